@@ -1,0 +1,108 @@
+"""The gated delta rule: S <- e^g S;  S <- S + k [beta (v - S^T k)]^T;  o = S^T q."""
+
+from importlib import import_module
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.target import current_target
+
+# Imported on use: each accelerator's Pallas dialect takes a while to load.
+_SCAN_MODULES = {"reference": "reference", "xla": "chunked", "tpu": "tpu", "gpu": "gpu"}
+_STEP_MODULES = {"reference": "reference", "xla": "reference", "tpu": "decode_tpu", "gpu": "decode_gpu"}
+
+
+def default_backend(dtype: DTypeLike) -> str:
+    """What `backend="auto"` means here. Hopper's kernels multiply in bf16, so FP32 inputs go to XLA."""
+    target = current_target()
+    if target.platform == "tpu":
+        return "tpu"
+    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
+
+
+def gated_delta_rule(
+    q: Float[Array, "B T Hk K"],
+    k: Float[Array, "B T Hk K"],
+    v: Float[Array, "B T Hv V"],
+    g: Float[Array, "B T Hv"],
+    beta: Float[Array, "B T Hv"],
+    *,
+    segment_ids: Int[Array, "B T"] | None = None,
+    initial_state: Float[Array, "B Hv K V"] | None = None,
+    backend: str = "auto",
+) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
+    """Runs the recurrence over each row and returns the outputs and the FP32 state after its last unpadded token.
+
+    The caller normalises and scales q and k; g is the log decay. Value head j reads key head j // (Hv / Hk).
+    The state restarts where `segment_ids` changes. Segment 0 is padding: it may stand anywhere, leaves the
+    state alone and outputs zeros. `initial_state` feeds each row's first segment. Differentiable in all inputs.
+    Backends: reference, xla, tpu and gpu; the last two are interpreted on CPU.
+    """
+    _check_shapes(q, k, v, g, beta, segment_ids, initial_state)
+    module = _module(_SCAN_MODULES, backend, v.dtype)
+    batch, length, heads, value_size = v.shape
+    state_dtype = jnp.promote_types(v.dtype, jnp.float32)
+    if initial_state is None:
+        initial_state = jnp.zeros((batch, heads, k.shape[-1], value_size), state_dtype)
+    g, beta, state = (jnp.asarray(x, state_dtype) for x in (g, beta, initial_state))
+    runs = jnp.zeros((batch, length), jnp.int32)
+    if segment_ids is not None:
+        runs = _count_boundaries(jnp.asarray(segment_ids))
+        # With all five at zero a token is the identity. `where`, so that a NaN under padding stays there.
+        live = (segment_ids != 0)[..., None]
+        q, k, v = (jnp.where(live[..., None], x, 0) for x in (q, k, v))
+        g, beta = (jnp.where(live, x, 0) for x in (g, beta))
+    return import_module(module).scan(q, k, v, g, beta, runs, state)
+
+
+def gated_delta_step(
+    q: Float[Array, "B Hk K"],
+    k: Float[Array, "B Hk K"],
+    v: Float[Array, "B Hv V"],
+    g: Float[Array, "B Hv"],
+    beta: Float[Array, "B Hv"],
+    state: Float[Array, "B Hv K V"],
+    *,
+    backend: str = "auto",
+) -> tuple[Float[Array, "B Hv V"], Float[Array, "B Hv K V"]]:
+    """One decode step in FP32, in place when the state is donated. A row with g = beta = 0 keeps its state."""
+    return import_module(_module(_STEP_MODULES, backend, v.dtype)).step(q, k, v, g, beta, state)
+
+
+def _module(modules: dict[str, str], backend: str, dtype: DTypeLike) -> str:
+    name = default_backend(dtype) if backend == "auto" else backend
+    if name not in modules:
+        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(modules)}")
+    return f"{__name__}.{modules[name]}"
+
+
+def _count_boundaries(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
+    """How many times the segment has changed so far, looking through padding."""
+    live = segment_ids != 0
+    last_live = jax.lax.cummax(jnp.where(live, jnp.arange(live.shape[1]), -1), axis=1)
+    previous = jnp.pad(last_live[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    changed = segment_ids != jnp.take_along_axis(segment_ids, jnp.maximum(previous, 0), axis=1)
+    return jnp.cumsum(live & (previous >= 0) & changed, axis=1, dtype=jnp.int32)
+
+
+def _check_shapes(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, segment_ids: Array | None, initial_state: Array | None
+) -> None:
+    if q.ndim != 4 or v.ndim != 4 or 0 in q.shape + v.shape:
+        raise ValueError(f"q must be [B, T, Hk, K] and v [B, T, Hv, V], none empty; got {q.shape} and {v.shape}")
+    batch, length, key_heads, key_size = q.shape
+    heads, value_size = v.shape[2:]
+    if heads % key_heads:
+        raise ValueError(f"{heads} value heads are not a multiple of {key_heads} key heads")
+    for name, array, shape in (
+        ("k", k, q.shape),
+        ("v", v, (batch, length, heads, value_size)),
+        ("g", g, (batch, length, heads)),
+        ("beta", beta, (batch, length, heads)),
+        ("segment_ids", segment_ids, (batch, length)),
+        ("initial_state", initial_state, (batch, heads, key_size, value_size)),
+    ):
+        if array is not None and array.shape != shape:
+            raise ValueError(f"{name} has shape {array.shape}; q and v call for {shape}")

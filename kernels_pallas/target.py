@@ -1,0 +1,23 @@
+"""The device that the code being traced is meant for."""
+
+from dataclasses import dataclass
+
+import jax
+
+_HOPPER_NAMES = ("H100", "H200", "H800", "H20", "GH200")
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str  # "cpu", "gpu" or "tpu"
+    device_kind: str
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.platform == "gpu" and any(name in self.device_kind for name in _HOPPER_NAMES)
+
+
+def current_target() -> Target:
+    """The ambient mesh's device, so that a CPU host can compile for an accelerator; else the default device."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+    return Target("gpu" if device.platform == "cuda" else device.platform, device.device_kind)

@@ -1,0 +1,31 @@
+"""Puts the tests on 8 CPU devices and keeps TPU tooling off the network, before anything imports jax."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# `make test-gpu` and `make test-tpu` name their platform; everything else runs on CPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if "tpu" not in os.environ["JAX_PLATFORMS"]:
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v5p-8",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_WORKER_ID="0",
+        TPU_NAME="none",
+        NO_GCE_CHECK="true",
+        ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of public test files (GSM8K, released configs, chat templates), which is not in the repository."""
+    folder = os.environ.get("MAXQWEN_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("MAXQWEN_TEST_DATA does not name the folder of public test data")
+    return Path(folder)
