@@ -1,0 +1,53 @@
+"""Causal attention over packed rows, with grouped query heads."""
+
+from importlib import import_module
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+_BACKENDS = ("xla", "tpu", "gpu")
+
+
+def default_backend(dtype: DTypeLike) -> str:
+    """What `backend="auto"` means here."""
+    return "xla"
+
+
+def causal_attention(
+    q: Float[Array, "B T Hq D"],
+    k: Float[Array, "B T Hkv D"],
+    v: Float[Array, "B T Hkv D"],
+    segment_ids: Int[Array, "B T"],
+    *,
+    max_segments: int | None = None,
+    backend: str = "auto",
+) -> Float[Array, "B T Hq D"]:
+    """Each token attends, at scale D^-1/2, to itself and the earlier tokens of its run of equal `segment_ids`.
+
+    Query head j reads key head j // (Hq / Hkv). Segment 0 is padding: it may hold NaN, outputs zeros and gets a zero
+    gradient. `max_segments` bounds the runs in a row, those of padding included; only the gpu backend uses it.
+    Differentiable in q, k and v. Backends: xla, tpu (interpreted on CPU) and gpu (cuDNN on Hopper, bf16).
+    """
+    if q.ndim != 4 or k.ndim != 4 or 0 in q.shape + k.shape:
+        raise ValueError(f"q must be [B, T, Hq, D] and k [B, T, Hkv, D], none empty; got {q.shape} and {k.shape}")
+    batch, length, heads, size = q.shape
+    kv_shape = (batch, length, k.shape[2], size)
+    if (k.shape, v.shape, segment_ids.shape) != (kv_shape, kv_shape, (batch, length)):
+        raise ValueError(f"k {k.shape}, v {v.shape} and segment_ids {segment_ids.shape} do not fit q {q.shape}")
+    if heads % k.shape[2]:
+        raise ValueError(f"{heads} query heads are not a multiple of {k.shape[2]} key heads")
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must share a dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
+    if max_segments is not None and max_segments < 1:
+        raise ValueError(f"max_segments must be at least 1; got {max_segments}")
+    name = default_backend(q.dtype) if backend == "auto" else backend
+    if name not in _BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+
+    # Padding becomes one more run, of zeros, so that no query is left without a key.
+    runs = jnp.cumsum(jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0, axis=1, dtype=jnp.int32)
+    live = (segment_ids != 0)[..., None, None]
+    q, k, v = (jnp.where(live, x, 0) for x in (q, k, v))
+    options = {"max_runs": max_segments} if name == "gpu" else {}
+    return jnp.where(live, import_module(f"{__name__}.{name}").attend(q, k, v, runs, **options), 0)

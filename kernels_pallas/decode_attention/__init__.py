@@ -1,0 +1,46 @@
+"""Attention of one new token a sequence over that sequence's cached keys and values."""
+
+from importlib import import_module
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+_BACKENDS = ("xla", "tpu", "gpu")
+
+
+def default_backend(dtype: DTypeLike) -> str:
+    """What `backend="auto"` means here."""
+    return "xla"
+
+
+def decode_attention(
+    q: Float[Array, "B Hq D"],
+    keys: Float[Array, "B Hkv S D"],
+    values: Float[Array, "B Hkv S D"],
+    lengths: Int[Array, " B"],
+    *,
+    backend: str = "auto",
+) -> Float[Array, "B Hq D"]:
+    """Attends, at scale D^-1/2, to the first `lengths[b]` positions. The rest may hold NaN; length 0 gives zeros.
+
+    Query head j reads key head j // (Hq / Hkv). Backends: xla, tpu and gpu (Hopper, bf16). The last two read only
+    the live part of the cache, and are interpreted on CPU.
+    """
+    if q.ndim != 3 or keys.ndim != 4 or 0 in q.shape + keys.shape:
+        raise ValueError(f"q must be [B, Hq, D] and keys [B, Hkv, S, D], none empty; got {q.shape} and {keys.shape}")
+    batch, heads, size = q.shape
+    kv_heads, capacity = keys.shape[1:3]
+    cache_shape = (batch, kv_heads, capacity, size)
+    if (keys.shape, values.shape, lengths.shape) != (cache_shape, cache_shape, (batch,)):
+        raise ValueError(f"keys {keys.shape}, values {values.shape} and lengths {lengths.shape} do not fit q {q.shape}")
+    if heads % kv_heads:
+        raise ValueError(f"{heads} query heads are not a multiple of {kv_heads} key heads")
+    if not q.dtype == keys.dtype == values.dtype:
+        raise ValueError(f"q, keys and values must share a dtype; got {q.dtype}, {keys.dtype} and {values.dtype}")
+    name = default_backend(q.dtype) if backend == "auto" else backend
+    if name not in _BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    grouped = q.reshape(batch, kv_heads, -1, size)
+    lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
+    return import_module(f"{__name__}.{name}").attend(grouped, keys, values, lengths).reshape(q.shape)

@@ -1,0 +1,60 @@
+"""A matrix product in which each run of rows has its own right-hand side.
+
+A backend supplies two products, and the derivative is built from them here:
+`multiply(lhs, rhs, sizes, transpose_rhs=...)` and `rhs_gradient(lhs, grad, sizes)`.
+"""
+
+from functools import partial
+from importlib import import_module
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+_BACKENDS = ("xla", "tpu", "gpu")
+
+
+def default_backend(dtype: DTypeLike) -> str:
+    """What `backend="auto"` means here."""
+    return "xla"
+
+
+def grouped_matmul(
+    lhs: Float[Array, "M K"], rhs: Float[Array, "G K N"], group_sizes: Int[Array, " G"], *, backend: str = "auto"
+) -> Float[Array, "M N"]:
+    """Multiplies the first `group_sizes[0]` rows by `rhs[0]`, the next by `rhs[1]`, and so on, summing in FP32.
+
+    Rows past the last group are never multiplied: they may hold NaN, come out zero and get a zero gradient.
+    Differentiable in lhs and rhs. Backends: xla, tpu and gpu (Hopper, bf16); the last two are interpreted on CPU.
+    """
+    if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1] or 0 in lhs.shape + rhs.shape:
+        raise ValueError(f"lhs must be [M, K] and rhs [G, K, N], none empty; got {lhs.shape} and {rhs.shape}")
+    if group_sizes.shape != rhs.shape[:1] or not jnp.issubdtype(group_sizes.dtype, jnp.integer):
+        raise ValueError(f"group_sizes must be {len(rhs)} integers; got {group_sizes.dtype} {group_sizes.shape}")
+    if lhs.dtype != rhs.dtype:
+        raise ValueError(f"lhs is {lhs.dtype} but rhs is {rhs.dtype}")
+    name = default_backend(lhs.dtype) if backend == "auto" else backend
+    if name not in _BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    # Sizes are traced and cannot be checked; cut at the last row, they cannot send a kernel out of bounds.
+    ends = jnp.minimum(jnp.cumsum(jnp.maximum(group_sizes, 0), dtype=jnp.int32), len(lhs))
+    return _product(f"{__name__}.{name}", lhs, rhs, jnp.diff(ends, prepend=0))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(module: str, lhs: Array, rhs: Array, sizes: Array) -> Array:
+    return import_module(module).multiply(lhs, rhs, sizes, transpose_rhs=False)
+
+
+def _forward(module: str, lhs: Array, rhs: Array, sizes: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    return _product(module, lhs, rhs, sizes), (lhs, rhs, sizes)
+
+
+def _backward(module: str, saved: tuple[Array, Array, Array], grad: Array) -> tuple[Array, Array, None]:
+    lhs, rhs, sizes = saved
+    backend = import_module(module)
+    return backend.multiply(grad, rhs, sizes, transpose_rhs=True), backend.rhs_gradient(lhs, grad, sizes), None
+
+
+_product.defvjp(_forward, _backward)
