@@ -7,19 +7,23 @@ from jaxtyping import Array, Int
 
 
 class RowTiles(NamedTuple):
-    """Tile i holds rows start[i] to stop[i] of group[i]. Entries from `count` on are empty."""
+    """Tile i holds rows start[i] to stop[i] of group[i]. Only the first `used` entries mean anything."""
 
-    count: Int[Array, ""]
+    used: Int[Array, ""]
     group: Int[Array, " tiles"]
     start: Int[Array, " tiles"]
     stop: Int[Array, " tiles"]
 
 
-def row_tiles(sizes: Int[Array, " G"], rows: int, tile: int) -> RowTiles:
-    """Tiles of at most `tile` rows, for groups that hold at most `rows` in all."""
-    tiles = -(-sizes // tile)
-    tile_ends, row_ends = jnp.cumsum(tiles), jnp.cumsum(sizes)
-    index = jnp.arange(rows // tile + min(len(sizes), rows), dtype=jnp.int32)
-    group = jnp.searchsorted(tile_ends[:-1], index, side="right", method="compare_all").astype(jnp.int32)
-    start = (row_ends - sizes - (tile_ends - tiles) * tile)[group] + index * tile
-    return RowTiles(tile_ends[-1], group, start, jnp.clip(row_ends[group], start, start + tile))
+def row_tiles(sizes: Int[Array, " G"], rows: int, tile: int, align: int = 1) -> RowTiles:
+    """Tiles for groups that hold at most `rows` in all. Each lies within `tile` rows from a multiple of `align`."""
+    ends = jnp.cumsum(sizes)
+    starts = ends - sizes
+    bases = starts - starts % align
+    tiles = jnp.where(sizes > 0, -((bases - ends) // tile), 0)
+    tile_ends = jnp.cumsum(tiles)
+    groups = min(len(sizes), rows)
+    index = jnp.arange((rows + groups * (align - 1)) // tile + groups, dtype=jnp.int32)
+    group = (index[:, None] >= tile_ends[:-1]).sum(1, dtype=jnp.int32)
+    base = (bases - (tile_ends - tiles) * tile)[group] + index * tile
+    return RowTiles(tile_ends[-1], group, jnp.maximum(base, starts[group]), jnp.minimum(base + tile, ends[group]))

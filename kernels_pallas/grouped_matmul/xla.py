@@ -24,7 +24,7 @@ def multiply(
         kept = lax.dynamic_slice_in_dim(out, first, tile)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(live, product, kept), first, 0)
 
-    return lax.fori_loop(0, tiles.count, step, jnp.zeros((len(lhs), rhs.shape[1 if transpose_rhs else 2]), lhs.dtype))
+    return lax.fori_loop(0, tiles.used, step, jnp.zeros((len(lhs), rhs.shape[1 if transpose_rhs else 2]), lhs.dtype))
 
 
 @jax.jit
@@ -39,7 +39,7 @@ def rhs_gradient(lhs: Float[Array, "M K"], grad: Float[Array, "M N"], sizes: Int
         return lax.dynamic_update_index_in_dim(out, out[group] + _dot("mk,mn->kn", left, right), group, 0)
 
     zeros = jnp.zeros((len(sizes), lhs.shape[1], grad.shape[1]), jnp.promote_types(lhs.dtype, jnp.float32))
-    return lax.fori_loop(0, tiles.count, step, zeros).astype(lhs.dtype)
+    return lax.fori_loop(0, tiles.used, step, zeros).astype(lhs.dtype)
 
 
 def _tile_size(rows: int, groups: int) -> int:
