@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.target import current_target
 
+NORM_EPSILON = 1e-6
+
 # Imported on use: each accelerator's Pallas dialect takes a while to load.
 _SCAN_MODULES = {"reference": "reference", "xla": "chunked", "tpu": "tpu", "gpu": "gpu"}
 _STEP_MODULES = {"reference": "reference", "xla": "reference", "tpu": "decode_tpu", "gpu": "decode_gpu"}
@@ -40,21 +42,34 @@ def gated_delta_rule(
     state alone and outputs zeros. `initial_state` feeds each row's first segment. Differentiable in all inputs.
     Backends: reference, xla, tpu and gpu; the last two are interpreted on CPU.
     """
-    _check_shapes(q, k, v, g, beta, segment_ids, initial_state)
-    module = _module(_SCAN_MODULES, backend, v.dtype)
-    batch, length, heads, value_size = v.shape
-    state_dtype = jnp.promote_types(v.dtype, jnp.float32)
-    if initial_state is None:
-        initial_state = jnp.zeros((batch, heads, k.shape[-1], value_size), state_dtype)
-    g, beta, state = (jnp.asarray(x, state_dtype) for x in (g, beta, initial_state))
-    runs = jnp.zeros((batch, length), jnp.int32)
-    if segment_ids is not None:
-        runs = _count_boundaries(jnp.asarray(segment_ids))
-        # With all five at zero a token is the identity. `where`, so that a NaN under padding stays there.
-        live = (segment_ids != 0)[..., None]
-        q, k, v = (jnp.where(live[..., None], x, 0) for x in (q, k, v))
-        g, beta = (jnp.where(live, x, 0) for x in (g, beta))
-    return import_module(module).scan(q, k, v, g, beta, runs, state)
+    return _scan(q, k, v, g, beta, segment_ids, initial_state, backend, normalize=False)
+
+
+def normalized_delta_rule(
+    q: Float[Array, "B T Hk K"],
+    k: Float[Array, "B T Hk K"],
+    v: Float[Array, "B T Hv V"],
+    g: Float[Array, "B T Hv"],
+    beta: Float[Array, "B T Hv"],
+    *,
+    segment_ids: Int[Array, "B T"] | None = None,
+    initial_state: Float[Array, "B Hv K V"] | None = None,
+    backend: str = "auto",
+) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
+    """`gated_delta_rule` of `normalize_query_key(q, k)`. Hopper's kernels do it with no extra pass over memory."""
+    return _scan(q, k, v, g, beta, segment_ids, initial_state, backend, normalize=True)
+
+
+def normalize_query_key(
+    q: Float[Array, "... K"], k: Float[Array, "... K"]
+) -> tuple[Float[Array, "... K"], Float[Array, "... K"]]:
+    """Divides both by sqrt(sum of squares + 1e-6), and q by sqrt(K) as well, in at least FP32."""
+
+    def unit(x: Array) -> Array:
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + NORM_EPSILON)
+
+    return (unit(q) * q.shape[-1] ** -0.5).astype(q.dtype), unit(k).astype(k.dtype)
 
 
 def gated_delta_step(
@@ -69,6 +84,37 @@ def gated_delta_step(
 ) -> tuple[Float[Array, "B Hv V"], Float[Array, "B Hv K V"]]:
     """One decode step in FP32, in place when the state is donated. A row with g = beta = 0 keeps its state."""
     return import_module(_module(_STEP_MODULES, backend, v.dtype)).step(q, k, v, g, beta, state)
+
+
+def _scan(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    segment_ids: Array | None,
+    initial_state: Array | None,
+    backend: str,
+    *,
+    normalize: bool,
+) -> tuple[Array, Array]:
+    _check_shapes(q, k, v, g, beta, segment_ids, initial_state)
+    module = _module(_SCAN_MODULES, backend, v.dtype)
+    batch, length, heads, value_size = v.shape
+    state_dtype = jnp.promote_types(v.dtype, jnp.float32)
+    if initial_state is None:
+        initial_state = jnp.zeros((batch, heads, k.shape[-1], value_size), state_dtype)
+    g, beta, state = (jnp.asarray(x, state_dtype) for x in (g, beta, initial_state))
+    runs = jnp.zeros((batch, length), jnp.int32)
+    if segment_ids is not None:
+        runs = _count_boundaries(jnp.asarray(segment_ids))
+        # With all five at zero a token is the identity. `where`, so that a NaN under padding stays there.
+        live = (segment_ids != 0)[..., None]
+        q, k, v = (jnp.where(live[..., None], x, 0) for x in (q, k, v))
+        g, beta = (jnp.where(live, x, 0) for x in (g, beta))
+    if normalize:
+        q, k = normalize_query_key(q, k)
+    return import_module(module).scan(q, k, v, g, beta, runs, state)
 
 
 def _module(modules: dict[str, str], backend: str, dtype: DTypeLike) -> str:
