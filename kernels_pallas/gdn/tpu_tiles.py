@@ -1,0 +1,111 @@
+"""Arithmetic on a stack of tiles inside a TPU kernel: products of a chosen accuracy, and the triangular inverse."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+LANES = 128
+SUBLANES = 8
+_SUBSTITUTED_BLOCK = 16
+
+type Ref = Any
+# A matrix as the sum of its parts, largest first.
+type Parts = tuple[Array, ...]
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """Matrix products for inputs of `dtype`. FP32 inputs get full FP32 products, whatever an operand is marked."""
+
+    dtype: DTypeLike
+
+    @property
+    def is_fp32(self) -> bool:
+        return self.dtype == jnp.float32
+
+    def rough(self, x: Array) -> Parts:
+        """An operand rounded to the inputs' precision."""
+        return (x.astype(self.dtype),)
+
+    def fine(self, x: Array) -> Parts:
+        """An operand that keeps 16 bits of mantissa, for one more pass through the matrix unit."""
+        if self.is_fp32:
+            return (x,)
+        # Masked, since a compiler may drop a cast to bf16 and back.
+        bits = jax.lax.bitcast_convert_type(x, jnp.uint32) & jnp.uint32(0xFFFF0000)
+        high = jax.lax.bitcast_convert_type(bits, jnp.float32)
+        return high.astype(self.dtype), (x - high).astype(self.dtype)
+
+    def __call__(self, a: Parts, b: Parts, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+        """a @ b for each tile of the stack, in FP32. The product of two low parts is too small to count."""
+        axes = ((1 if transpose_a else 2,), (2 if transpose_b else 1,)), ((0,), (0,))
+        precision = jax.lax.Precision.HIGHEST if self.is_fp32 else jax.lax.Precision.DEFAULT
+        pairs = [(part, b[0]) for part in a] + [(a[0], part) for part in b[1:]]
+        first, *rest = (jax.lax.dot_general(x, y, axes, precision, jnp.float32) for x, y in pairs)
+        return sum(rest, first)
+
+
+def positions(rows: int) -> tuple[Array, Array]:
+    """The row and the column of each entry of a tile that is one vector wide."""
+    shape = (1, rows, LANES)
+    return jax.lax.broadcasted_iota(jnp.int32, shape, 1), jax.lax.broadcasted_iota(jnp.int32, shape, 2)
+
+
+def repeat(tiles: Float[Array, "Hk M N"], heads: int) -> Float[Array, "H M N"]:
+    """Each key head's tile, once for each of its value heads."""
+    copies = jnp.broadcast_to(tiles[:, None], (len(tiles), heads // len(tiles), *tiles.shape[1:]))
+    return copies.reshape(heads, *tiles.shape[1:])
+
+
+def spread_down(rows: Float[Array, "H 1 M"], width: int) -> Float[Array, "H M width"]:
+    """Stands each row vector up as a column, and repeats it `width` times."""
+    return jnp.broadcast_to(rows, (len(rows), width, rows.shape[2])).mT
+
+
+def count_groups(key_heads: int, heads: int, most_heads: int) -> int:
+    """The fewest equal groups of key heads with at most `most_heads` value heads each, or one key head each."""
+    return next((n for n in range(1, key_heads) if key_heads % n == 0 and heads // n <= most_heads), key_heads)
+
+
+def invert(lower: Float[Array, "H C C"], multiply: Multiplier) -> Float[Array, "H C C"]:
+    """(I + lower)^-1 for strictly lower triangles, by block doubling.
+
+    The inverted diagonal blocks lie side by side in a [size, C] strip, so that a product streams only `size` rows.
+    """
+    row, column = positions(LANES)
+    size = _SUBSTITUTED_BLOCK
+    strip = _substitute(lower, size)
+    while size < LANES:
+        # The inverse of [[X^-1, 0], [L, Y^-1]] is [[X, 0], [-Y L X, Y]].
+        joints = jnp.where((row ^ column) & -size == size, lower, 0)
+        diagonal = jnp.where(row ^ column < size, jnp.tile(strip, (1, LANES // size, 1)), 0)
+        corners = multiply(multiply.fine(strip), multiply.fine(joints))
+        corners = multiply(multiply.fine(corners), multiply.fine(diagonal))
+        is_left = positions(size)[1] & size == 0
+        strip = jnp.concatenate([jnp.where(is_left, strip, 0), jnp.where(is_left, -corners, strip)], axis=1)
+        size *= 2
+    return strip
+
+
+def _substitute(lower: Float[Array, "H C C"], size: int) -> Float[Array, "H size C"]:
+    """The strip of inverted diagonal blocks, by forward substitution in FP32 on the vector unit."""
+    row, column = positions(size)
+    blocks = lower[:, :size]
+    for start in range(size, LANES, size):
+        blocks = jnp.where(column >= start, lower[:, start : start + size], blocks)
+    pending = jnp.broadcast_to(jnp.where(row == column & (size - 1), 1.0, 0.0), blocks.shape)
+    solved = []
+    for start in range(0, size, SUBLANES):
+        factors = blocks[:, start:].reshape(-1, LANES)
+        block_start = jax.lax.broadcasted_iota(jnp.int32, factors.shape, 1) & -size
+        for pivot in range(start, min(start + SUBLANES, size - 1)):
+            factor = jnp.take_along_axis(factors, block_start + pivot, axis=1, mode="promise_in_bounds")
+            pending -= factor.reshape(pending.shape) * pending[:, pivot - start, None]
+        solved.append(pending[:, :SUBLANES])
+        if start + SUBLANES < size:
+            pending = pending[:, SUBLANES:]
+    return jnp.concatenate(solved, axis=1)
