@@ -1,0 +1,116 @@
+"""Gathers a folder's vocabulary, chat template and stop tokens into one object."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, SupportsInt
+
+from maxqwen import files
+from maxqwen.chat.template import render_template
+from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
+from maxqwen.errors import UserError
+from maxqwen.hub import ModelSource
+
+# An export copies those of these that the source has.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_TURN_ENDS = ("<|im_end|>", "<|endoftext|>")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tokenizer:
+    name: str
+    stop_ids: tuple[int, ...]  # Every id that ends a turn; the tokenizer's own eos comes first.
+    _vocabulary: Vocabulary = dataclasses.field(repr=False)
+    _template: str | None = dataclasses.field(repr=False)
+    _named_tokens: dict[str, str] = dataclasses.field(repr=False)  # bos_token and the like, for the template.
+
+    @property
+    def vocab_size(self) -> int:
+        """How many ids are defined. A model's embedding may have more rows."""
+        return self._vocabulary.size
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens in the text become their ids, and none is added."""
+        return self._vocabulary.encode(text)
+
+    def decode(self, ids: Iterable[SupportsInt]) -> str:
+        """Keeps special tokens. A broken UTF-8 character gives U+FFFD, and an undefined id gives nothing."""
+        size = self.vocab_size
+        return self._vocabulary.decode([token_id for token_id in map(int, ids) if 0 <= token_id < size])
+
+    def render(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None) -> str:
+        """The prompt for the assistant's next turn. `thinking=None` leaves the template's own default."""
+        if self._template is None:
+            raise UserError(
+                f"{self.name} has no chat template. Add a chat_template.jinja to the folder, "
+                "or set model.tokenizer to a model that has one"
+            )
+        variables = {"messages": list(messages), "add_generation_prompt": True, "tools": None, "documents": None}
+        if thinking is not None:
+            variables["enable_thinking"] = thinking
+        return render_template(self._template, self.name, self._named_tokens | variables)
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer:
+    settings = _optional_json(source, "tokenizer_config.json")
+    added = _added_tokens(source, settings)
+    vocabulary: Vocabulary
+    if "tokenizer.json" in source.files:
+        vocabulary = JsonVocabulary(source.fetch("tokenizer.json"), added)
+    elif "tokenizer.model" in source.files:
+        vocabulary = SentencePieceVocabulary(source.fetch("tokenizer.model"), added, settings)
+    else:
+        raise UserError(
+            f"{source.name} has neither tokenizer.json nor tokenizer.model. Set model.tokenizer to a model that has one"
+        )
+    named = _named_tokens(_optional_json(source, "special_tokens_map.json")) | _named_tokens(settings)
+    if isinstance(vocabulary, SentencePieceVocabulary):
+        named = vocabulary.named_tokens | named
+    return Tokenizer(source.name, _stop_ids(source, vocabulary, named), vocabulary, _template(source, settings), named)
+
+
+def _optional_json(source: ModelSource, filename: str) -> dict[str, Any]:
+    return source.read_json(filename) if filename in source.files else {}
+
+
+def _added_tokens(source: ModelSource, settings: dict[str, Any]) -> AddedTokens:
+    if "added_tokens_decoder" in settings:
+        return {int(token_id): token for token_id, token in settings["added_tokens_decoder"].items()}
+    if "tokenizer.json" in source.files:
+        return {}
+    return {token_id: {"content": text} for text, token_id in _optional_json(source, "added_tokens.json").items()}
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    entries = settings | (extra if isinstance(extra, dict) else {})
+    tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in entries.items()}
+    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
+
+def _template(source: ModelSource, settings: dict[str, Any]) -> str | None:
+    if "chat_template.jinja" in source.files:
+        return files.read_text(source.fetch("chat_template.jinja"))
+    template = settings.get("chat_template") or _optional_json(source, "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
+
+
+def _stop_ids(source: ModelSource, vocabulary: Vocabulary, named: dict[str, str]) -> tuple[int, ...]:
+    ids = [vocabulary.token_id(token) for token in (named.get("eos_token"), *_TURN_ENDS) if token]
+    config = _optional_json(source, "config.json")
+    for section in (config, config.get("text_config") or {}, _optional_json(source, "generation_config.json")):
+        eos = section.get("eos_token_id")
+        ids += eos if isinstance(eos, list) else [eos]
+    # A cut-down model may keep the config of a larger vocabulary, whose ids it can never sample.
+    return tuple(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < vocabulary.size))
