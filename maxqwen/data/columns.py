@@ -1,0 +1,136 @@
+"""Finds the question and the reference answer in a row."""
+
+import dataclasses
+import decimal
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from absl import logging
+
+from maxqwen.data.tables import Row
+from maxqwen.errors import UserError
+from maxqwen.grading import gold_answer
+
+# In order of preference.
+_QUESTIONS = ("question", "problem", "prompt", "query", "input")
+_ANSWERS = (
+    "answer",
+    "final_answer",
+    "ground_truth",
+    "reward_model.ground_truth",
+    "expected_answer",
+    "gold",
+    "target",
+    "solution",
+    "response",
+    "label",
+)
+_MISSING = re.compile(r"nan|null|n/a|#(?:n/a|[a-z/0]+[!?])", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,(?:\d{1,2}|\d{4,})|-?0,\d+|-?\d{1,3}(?:\.\d{3})+,\d+")
+_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}|-?\d{1,3}(?:\.\d{3}){2,}")
+# What a JSON parser makes of \boxed, \frac, \times and \right when their backslash is not doubled.
+_EATEN_BACKSLASH = re.compile(r"\x08(?=[a-z])|\x0c(?=rac|box|orall)|\t(?=imes\b|ext\{|heta\b)|\r(?=ight\b)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The columns that the user named; None stands for the usual names."""
+
+    question: str | None
+    answer: str | None
+
+    def are_in(self, header: Sequence[str]) -> bool:
+        names = set(map(_fold, header))
+        return all(
+            names.intersection(_wanted(*role)) for role in ((self.question, _QUESTIONS), (self.answer, _ANSWERS))
+        )
+
+    def read(self, row: Row) -> tuple[str, str]:
+        """The row's question and its gold answer."""
+        column, cell = _find(row, "question", _wanted(self.question, _QUESTIONS))
+        question = _text(_user_message(cell), row, column)
+        if not question:
+            raise UserError(f"{row.origin}: the row has no question: {column!r} is empty")
+        column, cell = _find(row, "answer", _wanted(self.answer, _ANSWERS))
+        written = _text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, row, column)
+        if not written or _MISSING.fullmatch(written):
+            raise UserError(f"{row.origin}: the row has no answer: {column!r} is {written or 'empty'}")
+        _check_locale(written, row)
+        answer = gold_answer(written)
+        if answer is None:
+            raise UserError(
+                f"{row.origin}: the row has no answer: {column!r} is not a short value, and has no `#### value` "
+                f"or \\boxed{{value}}. It ends in {written[-40:]!r}"
+            )
+        # Spreadsheets and data frames write the whole number 27 as 27.0.
+        return question, re.sub(r"^(-?\d+)\.0+$", r"\1", answer)
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def _wanted(chosen: str | None, usual: Sequence[str]) -> list[str]:
+    return [_fold(name) for name in (usual if chosen is None else [chosen])]
+
+
+def _flat(cells: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    for name, cell in cells.items():
+        if isinstance(cell, dict):
+            yield from ((f"{name}.{inner}", value) for inner, value in cell.items())
+        else:
+            yield name, cell
+
+
+def _find(row: Row, role: str, wanted: list[str]) -> tuple[str, Any]:
+    cells = [(_fold(name), name, cell) for name, cell in _flat(row.cells)]
+    for folded in wanted:
+        found = [(name, cell) for key, name, cell in cells if key == folded]
+        if any(cell != found[0][1] for _, cell in found[1:]):
+            raise UserError(f"{row.origin}: both {found[0][0]!r} and {found[1][0]!r} could be the {role}; rename one")
+        if found:
+            return found[0]
+    present = ", ".join(repr(name[:40]) for _, name, _ in cells[:12]) or "none"
+    raise UserError(
+        f"{row.origin}: the row has no {role}. Its columns are {present}; "
+        f"call one {role!r}, or set data.{role}_column to its name"
+    )
+
+
+def _user_message(cell: Any) -> Any:
+    """The text of a conversation that is one user message, as RL data sets often store their prompts."""
+    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict) and cell[0].get("role") == "user":
+        return cell[0].get("content")
+    return cell
+
+
+def _text(cell: Any, row: Row, column: str) -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, int | float | decimal.Decimal):
+        number = decimal.Decimal(str(cell))
+        return format(number, "f") if number.is_finite() and abs(number.adjusted()) < 20 else str(number)
+    if not isinstance(cell, str):
+        kind = f"a list of {len(cell)}" if isinstance(cell, list) else f"a {type(cell).__name__} value"
+        raise UserError(f"{row.origin}: {column!r} must be text or a number, not {kind}")
+    if re.search("[\ud800-\udfff]", cell):
+        raise UserError(f"{row.origin}: {column!r} holds half of a Unicode surrogate pair")
+    cell, restored = _EATEN_BACKSLASH.subn(lambda eaten: json.dumps(eaten[0]).strip('"'), cell)
+    if restored:
+        logging.warning("%s: restored %d LaTeX backslashes that were not doubled in %r.", row.origin, restored, column)
+    return cell.replace("\r\n", "\n").strip()
+
+
+def _check_locale(written: str, row: Row) -> None:
+    """Spreadsheets write 3.5 as "3,5" in much of the world, above all where they separate cells with semicolons."""
+    if row.delimiter and (
+        _DECIMAL_COMMA.fullmatch(written) or (row.delimiter == ";" and _GROUPED_OR_DECIMAL.fullmatch(written))
+    ):
+        raise UserError(
+            f"{row.origin}: the answer {written!r} depends on the locale. Write decimals with a point, no thousands "
+            f"separator, and a space after each comma of a list; or keep it as it is with \\boxed{{{written}}}"
+        )

@@ -1,0 +1,88 @@
+"""Loads a set of problems, whole and checked, before a run starts."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+
+from absl import logging
+from etils import epath
+
+from maxqwen import files, hub
+from maxqwen.data import tables
+from maxqwen.data.columns import Columns
+from maxqwen.data.hub_layout import choose_files
+from maxqwen.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Problem:
+    question: str
+    answer: str  # The gold answer alone, without the solution around it.
+    origin: str  # "train.jsonl:17"
+
+
+@dataclasses.dataclass(frozen=True)
+class ProblemSet:
+    name: str  # The file's stem, or the hub set's name without its owner.
+    commit: str | None  # None for a file.
+    problems: tuple[Problem, ...] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the questions and answers in order. Moving the file, or saving it in another format, keeps it."""
+        digest = hashlib.sha256()
+        for problem in self.problems:
+            digest.update(json.dumps([problem.question, problem.answer]).encode())
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.problems)
+
+    def __getitem__(self, index: int) -> Problem:
+        return self.problems[index]
+
+    def __iter__(self) -> Iterator[Problem]:
+        return iter(self.problems)
+
+
+def load_problems(
+    spec: str,
+    *,
+    split: str,
+    revision: str | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+) -> ProblemSet:
+    """Reads a file, or the hub set `owner/name[:config][:split]`. `split` applies when a hub id names none."""
+    name, commit, sources = _locate(spec, split, revision)
+    columns = Columns(question_column, answer_column)
+    problems = tuple(
+        Problem(*columns.read(row), row.origin)
+        for filename, path in sources.items()
+        for row in tables.read_rows(path, filename, columns.are_in)
+    )
+    if not problems:
+        raise UserError(f"{spec} holds no problems")
+    return ProblemSet(name, commit, problems)
+
+
+def _locate(spec: str, split: str, revision: str | None) -> tuple[str, str | None, dict[str, epath.Path]]:
+    """The set's name and commit, and its files by the names that messages give them."""
+    scheme = "hf://" if spec.startswith("hf://") else ""
+    repo, *selectors = spec.removeprefix(scheme).split(":")
+    is_file_name = tables.split_format(spec)[1] is not None and not scheme
+    if not is_file_name and len(selectors) <= 2 and (repo_id := hub.hub_id(scheme + repo)):
+        source = hub.resolve_dataset(repo_id, revision)
+        paths = {path: source.fetch(path) for path in choose_files(source, selectors, split)}
+        return repo_id.partition("/")[2], source.commit, paths
+    path = files.user_path(spec)
+    with files.reading(path):
+        if not spec or not path.exists():
+            raise UserError(f"{spec or repr(spec)}: no such file" + ("" if is_file_name else f". {hub.hub_hint(repo)}"))
+        if path.is_dir():
+            raise UserError(f"{spec} is a folder; name one file in it")
+    if revision is not None:
+        logging.warning("%s is a file, so the revision %s does not apply to it.", spec, revision)
+    return tables.split_format(path.name)[0], None, {path.name: path}

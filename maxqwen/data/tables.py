@@ -1,0 +1,214 @@
+"""Reads the rows of a JSONL, JSON, CSV, TSV or Parquet file, each with the place it came from."""
+
+import csv
+import dataclasses
+import decimal
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from absl import logging
+from etils import epath
+
+from maxqwen import files
+from maxqwen.errors import UserError
+
+MAX_ROW_CHARS = 1_000_000
+FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_LINES = 20
+_ROW_LISTS = ("data", "rows", "problems", "examples", "items")
+_SPACE = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    origin: str  # "train.jsonl:17"; for Parquet the number counts rows.
+    cells: dict[str, Any]
+    delimiter: str | None = None  # Set for CSV and TSV, whose numbers are text in some locale.
+
+
+def split_format(filename: str) -> tuple[str, str | None]:
+    """Splits "train.jsonl.gz" into "train" and ".jsonl". The format is None when it is not one of ours."""
+    name = filename[:-3] if filename.lower().endswith(".gz") else filename
+    return next(((name[: -len(f)], f) for f in FORMATS if name.lower().endswith(f)), (filename, None))
+
+
+def read_rows(path: epath.Path, name: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Row]:
+    """Yields every row but the blank ones. `is_header` tells a CSV file's header from the titles above it."""
+    suffix = split_format(name)[1]
+    if suffix is None:
+        raise UserError(f"{name}: the file's name must end in one of {', '.join(FORMATS)}")
+    if suffix == ".parquet":
+        return _parquet_rows(path, name)
+    with files.reading(path):
+        data = path.read_bytes()
+    if name.lower().endswith(".gz"):
+        try:
+            data = gzip.decompress(data)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{name} is not a gzip file, or is cut off: {error}") from None
+    text = files.decode_text(data, name)
+    if suffix in (".csv", ".tsv"):
+        return _delimited_rows(text, name, is_header, "\t" if suffix == ".tsv" else ",")
+    return _JsonReader(text, name).rows()
+
+
+def _check_size(characters: int, origin: str) -> None:
+    if characters > MAX_ROW_CHARS:
+        raise UserError(f"{origin}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters")
+
+
+class _JsonReader:
+    """Reads objects that follow one another or sit in one array, whichever of the two the file's name promises."""
+
+    def __init__(self, text: str, name: str) -> None:
+        self._text, self._name = text, name
+        self._position, self._line = 0, 1
+        # Decimal keeps every digit that was written.
+        self._decoder = json.JSONDecoder(parse_float=decimal.Decimal, object_pairs_hook=self._object)
+
+    def rows(self) -> Iterator[Row]:
+        self._move(0)
+        wrapper = re.compile(rf'\{{\s*"(?:{"|".join(_ROW_LISTS)})"\s*:\s*(?=\[\s*\{{)').match(
+            self._text, self._position
+        )
+        if wrapper:
+            self._move(wrapper.end())
+        if self._take("["):
+            yield from self._array()
+            if (wrapper and not self._take("}")) or self._position < len(self._text):
+                raise UserError(f"{self._origin()}: the file must end after its list of rows, with its brackets closed")
+        while self._position < len(self._text):
+            yield self._row()
+            self._take(",")
+
+    def _array(self) -> Iterator[Row]:
+        while not self._take("]"):
+            if self._position == len(self._text):
+                raise UserError(f"{self._origin()}: the list of rows is never closed; the file may be cut off")
+            yield self._row()
+            self._take(",")
+
+    def _row(self) -> Row:
+        origin = self._origin()
+        try:
+            cells, end = self._decoder.raw_decode(self._text, self._position)
+        except json.JSONDecodeError as error:
+            hint = "write a backslash as \\\\" if "escape" in error.msg else "the row may be cut off"
+            place = f"line {error.lineno}, column {error.colno}"
+            raise UserError(f"{origin}: not valid JSON ({error.msg.removesuffix(' at')} at {place}); {hint}") from None
+        except RecursionError:
+            raise UserError(f"{origin}: the row is nested too deeply") from None
+        except (ValueError, ArithmeticError) as error:
+            raise UserError(f"{origin}: {error}") from None
+        _check_size(end - self._position, origin)
+        if not isinstance(cells, dict):
+            raise UserError(f'{origin}: a row must be an object such as {{"question": "...", "answer": "..."}}')
+        self._move(end)
+        return Row(origin, cells)
+
+    @staticmethod
+    def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in cells:
+                raise ValueError(f"the key {key!r} is repeated")
+            cells[key] = value
+        return cells
+
+    def _origin(self) -> str:
+        return f"{self._name}:{self._line}"
+
+    def _take(self, character: str) -> bool:
+        found = self._text.startswith(character, self._position)
+        if found:
+            self._move(self._position + 1)
+        return found
+
+    def _move(self, position: int) -> None:
+        """Goes to the first thing that is not space, at or after `position`."""
+        space = _SPACE.match(self._text, position)
+        assert space is not None
+        self._line += self._text.count("\n", self._position, space.end())
+        self._position = space.end()
+
+
+def _delimited_rows(text: str, name: str, is_header: Callable[[Sequence[str]], bool], usual: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    lines = io.StringIO(text).readlines()
+    if not text.strip():
+        return
+    titles, delimiter, header = _find_header(lines, name, is_header, usual)
+    if any(line.strip(_DELIMITERS + " \n") for line in lines[:titles]):
+        logging.info("%s: the header is on line %d; the lines above it are taken as a title.", name, titles + 1)
+    named = [column for column in header if column]
+    if len(set(named)) < len(named):
+        repeated = next(column for column in named if named.count(column) > 1)
+        raise UserError(f"{name}:{titles + 1}: the column {repeated!r} is repeated")
+    reader = csv.reader(lines[titles + 1 :], delimiter=delimiter, strict=True, skipinitialspace=True)
+    while True:
+        origin = f"{name}:{titles + reader.line_num + 2}"
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            _check_size(MAX_ROW_CHARS + ("field limit" in str(error)), origin)
+            raise UserError(
+                f"{origin}: a quote is misplaced or never closed, or the file is cut off ({error})"
+            ) from None
+        _check_size(sum(map(len, cells)), origin)
+        if any(cells[max(index for index, column in enumerate(header) if column) + 1 :]):
+            raise UserError(f"{origin}: more cells than the header has; put text that holds {delimiter!r} in quotes")
+        if cells == header:
+            logging.info("%s repeats the header, and is skipped.", origin)
+        elif any(cells):
+            padded = itertools.zip_longest(header, cells, fillvalue="")
+            yield Row(origin, {column: cell for column, cell in padded if column}, delimiter)
+
+
+def _find_header(
+    lines: list[str], name: str, is_header: Callable[[Sequence[str]], bool], usual: str
+) -> tuple[int, str, list[str]]:
+    """The header's line and delimiter. Failing that, the likeliest ones, so that the caller can say what is missing."""
+    candidates: list[tuple[int, str, list[str]]] = []
+    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        _check_size(len(line), f"{name}:{index + 1}")
+        for delimiter in dict.fromkeys(usual + _DELIMITERS):
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            if is_header(cells):
+                return index, delimiter, cells
+            if any(cells) and (not candidates or candidates[0][0] == index):
+                candidates.append((index, delimiter, cells))
+    if not candidates:
+        raise UserError(f"{name}: no header in the first {_MAX_TITLE_LINES} lines")
+    return max(candidates, key=lambda candidate: len(candidate[2]))
+
+
+def _parquet_rows(path: epath.Path, name: str) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    number = 0
+    with files.reading(path), path.open("rb") as file:
+        try:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024):
+                for index, field in enumerate(batch.schema):
+                    if field.type == pyarrow.float32():  # Widened directly, 0.1 would become 0.10000000149.
+                        shortest = batch.column(index).cast(pyarrow.string()).cast(pyarrow.float64())
+                        batch = batch.set_column(index, field.name, shortest)
+                for cells in batch.to_pylist():
+                    number += 1
+                    _check_size(sum(len(cell) for cell in cells.values() if isinstance(cell, str)), f"{name}:{number}")
+                    if any(cell not in (None, "") for cell in cells.values()):
+                        yield Row(f"{name}:{number}", cells)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{name} is not a Parquet file, or is cut off: {error}") from None

@@ -1,0 +1,109 @@
+"""Sorts an answer into what can be compared: an exact number, an expression, or only its spelling."""
+
+import dataclasses
+import re
+from fractions import Fraction
+
+from maxqwen.grading import notation
+from maxqwen.grading.numbers import read_number
+
+MAX_ANSWER_CHARS = 1000
+
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
+_CHOICE = re.compile(r"\(([A-Ja-j])\)|([A-J])\)?")
+_BASE = re.compile(r"([0-9A-F]+)_\{?(\d+)\}?")
+_VARIABLE = re.compile(r"\\?[A-Za-z]+(?:_\{?\w+\}?)? ?")
+# Any of these makes a text several values, or a range of them, and so never equal to one number.
+_SEVERAL = re.compile(r"[<>;]|,(?!\d{3}(?!\d))|\\(?:[lgn]eq?|pm|mp|in|cup|[lg]t)(?![a-z])|\\\\|!=|\b(?:or|and)\b")
+_ADJACENT_NUMBERS = re.compile(r"(?<![\^_\w])(?<!frac )[\d.]+ [\d.]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    spelling: str  # Equal for answers that differ only in dress.
+    number: Fraction | None = None
+    percent: bool = False
+    digits_in_base: str | None = None  # "52" for 52_8.
+    latex: str | None = None  # For the symbolic check. None for prose, whose letters would be read as a product.
+    single: str | None = None  # The same, where the answer is one value: the right side of `x = 2^5`.
+
+
+def read_value(text: str, *, is_gold: bool = False) -> Value:
+    if len(text) > MAX_ANSWER_CHARS:
+        return Value(text)
+    plain, latex = notation.unwrap(text), notation.tidy(text)
+    spelling = _spelling(plain)
+    if base := _BASE.fullmatch(spelling):
+        return Value(f"{base[1]}_{base[2]}", digits_in_base=base[1])
+    result = _result(plain, is_gold)
+    reading = read_number(result, lenient=not is_gold) if result else None
+    if reading is None and not is_gold:
+        reading = _bold_number(text)
+    if reading is not None:
+        number, percent = reading
+        exact = rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
+        return Value(spelling, number, percent, latex=exact, single=exact)
+    return Value(spelling, latex=_expression(latex), single=_single(latex))
+
+
+def _spelling(plain: str) -> str:
+    if choice := _CHOICE.fullmatch(plain):
+        return (choice[1] or choice[2]).upper()
+    if notation.words(plain) and re.fullmatch(r"(?:[^\W\d]|[ '\-])+", plain):
+        return plain.casefold()
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=\d), (?=\d)", ",\0", plain))
+
+
+def _result(text: str, is_gold: bool = False) -> str | None:
+    """What a calculation such as `4 * 9 = 36` arrives at. A reference is reduced only when it reads `x = 36`."""
+    working, equals, result = text.rpartition("=")
+    if equals and (_SEVERAL.search(working) or (is_gold and not _VARIABLE.fullmatch(working))):
+        return None
+    exact, approximately, rounded = (part.strip() for part in result.partition(r"\approx"))
+    if not approximately:
+        return exact
+    # "17.6 ≈ 18 buses" answers 18, while "1/3 ≈ 0.33" only illustrates a third.
+    return exact if re.search(r"\d|\\pi", exact) and re.match(r"-?\d*\.\d", rounded) else rounded
+
+
+def _bold_number(text: str) -> tuple[Fraction, bool] | None:
+    """In "She sells 9 eggs for **$18**", the emphasis says which number is the answer."""
+    bold = [part for part in _BOLD.findall(text) if re.search(r"\d", part)]
+    if len(bold) != 1:
+        return None
+    # The other numbers are taken out, so that the sentence still has to pass as one that states a value.
+    before, _, after = text.partition(f"**{bold[0]}**")
+    if not notation.words(before) or re.search(r"\bor\b", text):
+        return None
+    before, after = (re.sub(r"\d[\d,.]*%?", "some", notation.unwrap(part)) for part in (before, after))
+    return read_number(f"{before} {notation.unwrap(bold[0])} {after}".strip(), lenient=True)
+
+
+def _expression(latex: str) -> str | None:
+    latex = notation.without_filler(latex)
+    if r"\approx" in latex:
+        latex = latex.partition(r"\approx")[0]
+    latex = re.sub(r"(?<=[\d})]) [a-z]{3,}(?: [a-z]{3,})?$", lambda unit: _as_unit(unit[0]), latex)
+    latex = re.sub(r",? ?(?:\\text ?\{ ?(?:and|or) ?\}|\b(?:and|or)\b) ?", ", ", latex)
+    outside_text = re.sub(r"\\(?:text\w*|mbox|mathrm) ?\{[^{}]*\}", "", latex)
+    if notation.words(outside_text) or not outside_text.strip() or _ADJACENT_NUMBERS.search(outside_text):
+        return None
+    return latex
+
+
+def _as_unit(words: str) -> str:
+    return "" if read_number(f"1{words}", lenient=False) == (1, False) and notation.words(words) else words
+
+
+def _single(latex: str) -> str | None:
+    result = _result(latex)
+    if not result or _SEVERAL.search(result):
+        return None
+    # The symbolic parser drops trailing text as a unit, whatever it says.
+    if any(read_number(f"1 {notation.unwrap(t)}".strip(), lenient=True) != (1, False) for t in _texts(result)):
+        return None
+    return _expression(result)
+
+
+def _texts(latex: str) -> list[str]:
+    return re.findall(r"\\(?:text\w*|mbox) ?\{([^{}]*)\}", latex)

@@ -1,0 +1,97 @@
+"""The symbolic grader's process: reads `[gold, answer, seconds]` lines, and answers true, false or null.
+
+It is run as a file and imports nothing from maxqwen. It ends when its input closes.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import warnings
+from typing import Any, NoReturn
+
+_MEMORY_BYTES = 2 * 1024**3
+_DIGITS = 40
+_GRACE_SECONDS = 20
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, because sympy and math-verify swallow those."""
+
+
+def _out_of_time(*_: object) -> NoReturn:
+    raise _OutOfTime
+
+
+def _parse(latex: str) -> Any:
+    import math_verify
+
+    parsed = math_verify.parse(
+        f"\\boxed{{{latex}}}",
+        [math_verify.LatexExtractionConfig(boxed_match_priority=0)],
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        parsing_timeout=None,
+    )
+    return parsed[0] if parsed else None
+
+
+def _constants_differ(gold: Any, answer: Any) -> bool:
+    """math-verify rounds to six decimals, which would let 0 pass for any tiny value, and 1.414214 for a root."""
+    import sympy
+
+    if not all(isinstance(side, sympy.Expr) and side.is_number and side.is_finite for side in (gold, answer)):
+        return False
+    gold, answer = (
+        side.xreplace({number: sympy.Rational(str(number)) for number in side.atoms(sympy.Float)}).doit()
+        for side in (gold, answer)
+    )
+    size, gap = abs(sympy.N(gold, _DIGITS)), abs(sympy.N(gold - answer, _DIGITS))
+    return bool(gap > (size * sympy.Float(10) ** -_DIGITS if size else sympy.Float(10) ** -100))
+
+
+def _compare(gold_latex: str, answer_latex: str) -> bool | None:
+    import math_verify
+
+    gold, answer = _parse(gold_latex), _parse(answer_latex)
+    if gold is None:
+        return None
+    if answer is None:
+        return False
+    equal = math_verify.verify(gold, answer, timeout_seconds=None, raise_on_error=True)
+    return bool(equal) and not _constants_differ(gold, answer)
+
+
+def _compare_within(gold: str, answer: str, seconds: float) -> bool | None:
+    signal.alarm(_GRACE_SECONDS)  # Ends this process if it is stuck in C code and its parent is gone.
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_PROF, seconds, 0.1)  # Repeats, in case a bare `except` swallows one.
+            return _compare(gold, answer)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.alarm(0)
+    except (Exception, _OutOfTime):
+        return None
+
+
+def _serve() -> None:
+    replies = os.dup(1)
+    os.dup2(2, 1)  # Whatever a library prints must not be taken for a reply.
+    logging.disable()
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGPROF, _out_of_time)
+    _compare(r"\frac{\sqrt{8}}{2} + (x + 1)^2", r"x^2 + 2x + 1 + \sqrt{2}")  # Imports, before any deadline runs.
+    with contextlib.suppress(ValueError, OSError):  # Not every system has this limit.
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    with contextlib.suppress(BrokenPipeError):
+        os.write(replies, b"true\n")
+        for line in sys.stdin:
+            os.write(replies, json.dumps(_compare_within(*json.loads(line))).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    _serve()
