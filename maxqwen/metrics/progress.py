@@ -1,0 +1,70 @@
+"""Shows a run's progress: a live bar on a terminal, and one plain line a step anywhere else."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+
+import absl.logging
+
+type Show = Callable[[int, Mapping[str, float]], None]
+
+_HEADLINES = {"reward/mean": "{:.3f}", "loss": "{:.4g}", "policy/logprob_gap": "{:.2g}", "time/step": "{:.2f}s"}
+_ACCURACY = re.compile(r"eval/.+/accuracy")
+
+
+@contextlib.contextmanager
+def show_progress(first_step: int, total_steps: int) -> Iterator[Show]:
+    def print_line(step: int, values: Mapping[str, float]) -> None:
+        print("  ".join([f"step {step}/{total_steps}", *_headlines(values), *_accuracies(values)]), flush=True)
+
+    if not sys.stdout.isatty():
+        yield print_line
+        return
+
+    from rich import console, live, progress, text
+
+    terminal = console.Console(markup=False, highlight=False, emoji=False)
+    if not terminal.is_interactive:  # TERM=dumb cannot redraw a line.
+        yield print_line
+        return
+    bar = progress.Progress(
+        progress.TextColumn("step"),
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=terminal,
+        speed_estimate_period=3600,  # The default of 30 s can be shorter than one step.
+    )
+    task = bar.add_task("", total=total_steps, completed=first_step)
+    stderr = sys.stderr
+    display = live.Live(bar, console=terminal, refresh_per_second=2, redirect_stderr=stderr.isatty())
+
+    def update(step: int, values: Mapping[str, float]) -> None:
+        if accuracies := _accuracies(values):  # These stay on the screen, above the bar.
+            terminal.print("  ".join([f"step {step}/{total_steps}", *accuracies]))
+        bar.update(task, completed=step)
+        display.update(console.Group(bar, text.Text("  ".join(_headlines(values)))), refresh=True)
+
+    with display, _logs_following(stderr):
+        yield update
+
+
+@contextlib.contextmanager
+def _logs_following(stderr: object) -> Iterator[None]:
+    """Rich replaces sys.stderr to print above the bar, but log handlers hold on to the stream they were made with."""
+    with contextlib.ExitStack() as restore:
+        for handler in (*logging.getLogger().handlers, absl.logging.get_absl_handler().python_handler):
+            if isinstance(handler, logging.StreamHandler) and handler.stream is stderr is not sys.stderr:
+                restore.callback(handler.setStream, handler.setStream(sys.stderr))
+        yield
+
+
+def _headlines(values: Mapping[str, float]) -> list[str]:
+    return [f"{name} {form.format(values[name])}" for name, form in _HEADLINES.items() if name in values]
+
+
+def _accuracies(values: Mapping[str, float]) -> list[str]:
+    return [f"{name} {value:.3f}" for name, value in values.items() if _ACCURACY.fullmatch(name)]

@@ -1,0 +1,86 @@
+"""Writes each step to every place where a run reports it."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from maxqwen import files
+from maxqwen.errors import RunError
+from maxqwen.metrics.events import EventLog
+from maxqwen.metrics.journal import Journal, lines_up_to, replace_records
+from maxqwen.metrics.progress import show_progress
+
+
+class RunLog:
+    """A run's logs. Entering it drops whatever was logged after `resume_step`, or everything when that is None.
+
+    Log a step before saving its checkpoint: a resumed run does not log that step again.
+    """
+
+    def __init__(self, output_dir: str | os.PathLike[str], *, total_steps: int, resume_step: int | None) -> None:
+        self._folder = files.user_path(output_dir)
+        self._total_steps = total_steps
+        self._last_step = -1 if resume_step is None else resume_step
+
+    def __enter__(self) -> Self:
+        with self._writing(), contextlib.ExitStack() as stack:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._metrics = stack.enter_context(contextlib.closing(self._journal("metrics.jsonl")))
+            self._samples = stack.enter_context(contextlib.closing(self._journal("samples.jsonl")))
+            events = EventLog(self._folder / "tensorboard", self._last_step)
+            self._events = stack.enter_context(contextlib.closing(events))
+            self._show = stack.enter_context(show_progress(max(self._last_step, 0), self._total_steps))
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """Logs one step. JSON has no NaN or infinity, so metrics.jsonl gets null for them."""
+        numbers = {name: value if type(value) is int else float(value) for name, value in values.items()}
+        with self._writing():
+            self._metrics.append(_json_line(step, numbers))
+            self._events.scalars(step, numbers)
+        self._show(step, numbers)
+
+    def samples(self, step: int, samples: Sequence[Mapping[str, Any]], *, tag: str = "samples") -> None:
+        """Logs one line a sample. TensorBoard shows the first few under `tag`, which is used once a step."""
+        if samples:
+            with self._writing():
+                self._samples.append(b"".join(_json_line(step, sample) for sample in samples))
+                self._events.samples(step, tag, _plain(samples))
+
+    def _journal(self, filename: str) -> Journal:
+        path = self._folder / filename
+        replace_records(path, lines_up_to(path, self._last_step) if self._last_step >= 0 else ())
+        return Journal(path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"the logs in {self._folder} cannot be written: {error.strerror or error}. "
+                "Mend that and run the same command again"
+            ) from None
+
+
+def _json_line(step: int, values: Mapping[str, Any]) -> bytes:
+    # Escaped to ASCII, so that no completion can put a line separator or a terminal's control code in the file.
+    return json.dumps({"step": int(step)} | _plain(values) | {"step": int(step)}, allow_nan=False).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """The same data in JSON's own types."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
