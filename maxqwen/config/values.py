@@ -77,14 +77,15 @@ class Converter:
             matches = (c for c in choices if isinstance(node, Scalar) and _scalar(node.text, type(c)) == c)
             return next(matches, _NO_MATCH)
         if is_null:
-            # A section whose keys are all commented out.
-            return {} if is_section(option) and isinstance(node, Scalar) and not node.text else _NO_MATCH
+            if isinstance(node, Scalar) and not node.text and (option is str or _is_section(option)):
+                return "" if option is str else {}  # The second is a section whose keys are all commented out.
+            return _NO_MATCH
         if _is_list(option):
             return self._list(node.items if isinstance(node, Sequence) else [node], option, key)
         if _has_keys(option):
             if not isinstance(node, Mapping):
                 return _NO_MATCH
-            if is_section(option):
+            if _is_section(option):
                 return self._section(node, option, key)
             value_type = typing.get_args(option)[1]
             return {name: self._value(child, value_type, (*key, name)) for name, child in node.entries.items()}
@@ -122,12 +123,12 @@ def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def is_section(option: Any) -> bool:
+def _is_section(option: Any) -> bool:
     return isinstance(option, type) and issubclass(option, pydantic.BaseModel)
 
 
 def _has_keys(option: Any) -> bool:
-    return is_section(option) or typing.get_origin(option) is dict
+    return _is_section(option) or typing.get_origin(option) is dict
 
 
 def _is_list(option: Any) -> bool:
@@ -184,5 +185,7 @@ def _describe(options: list[Any]) -> str:
 
 def _show(node: Node) -> str:
     if isinstance(node, Scalar):
-        return repr(node.text[:60]) if node.text else "empty"
+        if node.text.lower() in NULL_WORDS and not node.quoted:
+            return "null" if node.text else "empty"
+        return repr(node.text[:60])
     return f"a list of {len(node.items)}" if isinstance(node, Sequence) else "a section of keys"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import decimal
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -49,11 +50,11 @@ class Columns:
 
     def read(self, row: Row) -> tuple[str, str]:
         """The row's question and its gold answer."""
-        column, cell = _find(row, "question", _wanted(self.question, _QUESTIONS))
+        column, cell = _find(row, "question", self.question, _QUESTIONS)
         question = _text(_user_message(cell), row, column)
         if not question:
             raise UserError(f"{row.origin}: the row has no question: {column!r} is empty")
-        column, cell = _find(row, "answer", _wanted(self.answer, _ANSWERS))
+        column, cell = _find(row, "answer", self.answer, _ANSWERS)
         written = _text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, row, column)
         if not written or _MISSING.fullmatch(written):
             raise UserError(f"{row.origin}: the row has no answer: {column!r} is {written or 'empty'}")
@@ -68,6 +69,7 @@ class Columns:
         return question, re.sub(r"^(-?\d+)\.0+$", r"\1", answer)
 
 
+@functools.lru_cache(maxsize=1024)
 def _fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
@@ -84,15 +86,17 @@ def _flat(cells: dict[str, Any]) -> Iterable[tuple[str, Any]]:
             yield name, cell
 
 
-def _find(row: Row, role: str, wanted: list[str]) -> tuple[str, Any]:
+def _find(row: Row, role: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, Any]:
     cells = [(_fold(name), name, cell) for name, cell in _flat(row.cells)]
-    for folded in wanted:
+    for folded in _wanted(chosen, usual):
         found = [(name, cell) for key, name, cell in cells if key == folded]
         if any(cell != found[0][1] for _, cell in found[1:]):
             raise UserError(f"{row.origin}: both {found[0][0]!r} and {found[1][0]!r} could be the {role}; rename one")
         if found:
             return found[0]
     present = ", ".join(repr(name[:40]) for _, name, _ in cells[:12]) or "none"
+    if chosen is not None:
+        raise UserError(f"{row.origin}: no column {chosen!r}, which data.{role}_column names. There are {present}")
     raise UserError(
         f"{row.origin}: the row has no {role}. Its columns are {present}; "
         f"call one {role!r}, or set data.{role}_column to its name"

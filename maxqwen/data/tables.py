@@ -24,6 +24,7 @@ FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _ROW_LISTS = ("data", "rows", "problems", "examples", "items")
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
 
 
@@ -57,7 +58,7 @@ def read_rows(path: epath.Path, name: str, is_header: Callable[[Sequence[str]], 
     text = files.decode_text(data, name)
     if suffix in (".csv", ".tsv"):
         return _delimited_rows(text, name, is_header, "\t" if suffix == ".tsv" else ",")
-    return _JsonReader(text, name).rows()
+    return _JsonReader(text, name, is_header).rows()
 
 
 def _check_size(characters: int, origin: str) -> None:
@@ -68,51 +69,70 @@ def _check_size(characters: int, origin: str) -> None:
 class _JsonReader:
     """Reads objects that follow one another or sit in one array, whichever of the two the file's name promises."""
 
-    def __init__(self, text: str, name: str) -> None:
-        self._text, self._name = text, name
+    def __init__(self, text: str, name: str, is_header: Callable[[Sequence[str]], bool]) -> None:
+        self._text, self._name, self._is_header = text, name, is_header
         self._position, self._line = 0, 1
         # Decimal keeps every digit that was written.
         self._decoder = json.JSONDecoder(parse_float=decimal.Decimal, object_pairs_hook=self._object)
 
     def rows(self) -> Iterator[Row]:
         self._move(0)
-        wrapper = re.compile(rf'\{{\s*"(?:{"|".join(_ROW_LISTS)})"\s*:\s*(?=\[\s*\{{)').match(
-            self._text, self._position
-        )
-        if wrapper:
-            self._move(wrapper.end())
-        if self._take("["):
-            yield from self._array()
-            if (wrapper and not self._take("}")) or self._position < len(self._text):
-                raise UserError(f"{self._origin()}: the file must end after its list of rows, with its brackets closed")
         while self._position < len(self._text):
-            yield self._row()
+            if self._take("["):
+                yield from self._array()
+            else:
+                yield from self._row_or_wrapper()
             self._take(",")
+
+    def _row_or_wrapper(self) -> Iterator[Row]:
+        """A file that is one object, such as {"version": 2, "data": [...]}, is read for the rows in it."""
+        start, line, origin = self._position, self._line, self._origin()
+        value = self._value()
+        lists = [name for name in _ROW_LISTS if isinstance(value, dict) and isinstance(value.get(name), list)]
+        is_whole_file = self._position == len(self._text) and _SPACE.fullmatch(self._text, 0, start)
+        if not is_whole_file or len(lists) != 1 or self._is_header(list(value)):
+            yield self._row(value, origin, self._position - start)
+            return
+        self._position, self._line = start, line
+        self._take("{")
+        while self._value() != lists[0]:
+            self._take(":")
+            self._value()
+            self._take(",")
+        self._take(":")
+        self._take("[")
+        yield from self._array()
+        self._move(len(self._text))
 
     def _array(self) -> Iterator[Row]:
         while not self._take("]"):
             if self._position == len(self._text):
                 raise UserError(f"{self._origin()}: the list of rows is never closed; the file may be cut off")
-            yield self._row()
+            start, origin = self._position, self._origin()
+            yield self._row(self._value(), origin, self._position - start)
             self._take(",")
 
-    def _row(self) -> Row:
+    @staticmethod
+    def _row(value: Any, origin: str, characters: int) -> Row:
+        _check_size(characters, origin)
+        if not isinstance(value, dict):
+            raise UserError(f'{origin}: a row must be an object such as {{"question": "...", "answer": "..."}}')
+        return Row(origin, value)
+
+    def _value(self) -> Any:
         origin = self._origin()
         try:
-            cells, end = self._decoder.raw_decode(self._text, self._position)
+            value, end = self._decoder.raw_decode(self._text, self._position)
         except json.JSONDecodeError as error:
-            hint = "write a backslash as \\\\" if "escape" in error.msg else "the row may be cut off"
+            hint = "write a backslash as \\\\" if "escape" in error.msg else "it may be cut off"
             place = f"line {error.lineno}, column {error.colno}"
             raise UserError(f"{origin}: not valid JSON ({error.msg.removesuffix(' at')} at {place}); {hint}") from None
         except RecursionError:
             raise UserError(f"{origin}: the row is nested too deeply") from None
         except (ValueError, ArithmeticError) as error:
             raise UserError(f"{origin}: {error}") from None
-        _check_size(end - self._position, origin)
-        if not isinstance(cells, dict):
-            raise UserError(f'{origin}: a row must be an object such as {{"question": "...", "answer": "..."}}')
         self._move(end)
-        return Row(origin, cells)
+        return value
 
     @staticmethod
     def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -152,7 +172,12 @@ def _delimited_rows(text: str, name: str, is_header: Callable[[Sequence[str]], b
     if len(set(named)) < len(named):
         repeated = next(column for column in named if named.count(column) > 1)
         raise UserError(f"{name}:{titles + 1}: the column {repeated!r} is repeated")
-    reader = csv.reader(lines[titles + 1 :], delimiter=delimiter, strict=True, skipinitialspace=True)
+    body = lines[titles + 1 :]
+    width = max(index for index, column in enumerate(header) if column) + 1
+    is_unquoted = delimiter == "\t" and _quotes_are_text(body, len(header))
+    reader = csv.reader(
+        body, delimiter=delimiter, quotechar=None if is_unquoted else '"', strict=True, skipinitialspace=True
+    )
     while True:
         origin = f"{name}:{titles + reader.line_num + 2}"
         try:
@@ -165,13 +190,22 @@ def _delimited_rows(text: str, name: str, is_header: Callable[[Sequence[str]], b
                 f"{origin}: a quote is misplaced or never closed, or the file is cut off ({error})"
             ) from None
         _check_size(sum(map(len, cells)), origin)
-        if any(cells[max(index for index, column in enumerate(header) if column) + 1 :]):
+        if any(cells[width:]):
             raise UserError(f"{origin}: more cells than the header has; put text that holds {delimiter!r} in quotes")
+        if reader.line_num == len(body) and not text.endswith("\n") and any(cells) and len(cells) < width:
+            raise UserError(f"{origin}: fewer cells than the header has; the file may be cut off")
         if cells == header:
             logging.info("%s repeats the header, and is skipped.", origin)
         elif any(cells):
             padded = itertools.zip_longest(header, cells, fillvalue="")
             yield Row(origin, {column: cell for column, cell in padded if column}, delimiter)
+
+
+def _quotes_are_text(lines: list[str], width: int) -> bool:
+    """Spreadsheets quote TSV as they do CSV; scripts do not quote at all, and then every line is one whole row."""
+    filled = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
+    quoted = (cell for cells in filled for cell in cells if cell.startswith('"'))
+    return all(len(cells) == width for cells in filled) and not all(map(_QUOTED_CELL.fullmatch, quoted))
 
 
 def _find_header(

@@ -21,7 +21,9 @@ _MARKER = re.compile(
 )
 _MID_SENTENCE = re.compile(r"\b(?:our|my|your|this|that|the) \Z", re.IGNORECASE)  # "Check the answer: 4 + 5 = 9."
 _HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):]\s+\S|\s+[A-Z][a-z]+)")
-_SENTENCE_END = re.compile(r"\n|。|(?<!\d)!(?=\s)|(?<!\bsq)(?<!approx)\.[*_]*(?=\s)")
+_NUMBERED_LIST = re.compile(r"\d+[.)] [^\n]+\n\s*\d+[.)] ")
+_PLACEHOLDER = re.compile(r"\W*(?:and|(?:(?:your|the|final) )*(?:answer|number|result)(?: goes)?(?: here)?)\W*", re.I)
+_SENTENCE_END = re.compile(r"\n|。|!(?=\s)|(?<!\bsq)(?<!approx)\.[*_]*(?=\s)")
 _DISPLAY_MATH = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]", re.DOTALL)
 _LEAD_IN = re.compile(r"(?:[\s:#>]|[*_}]+(?=[\s:])|-\s)*")
 _MAX_GOLD_WORDS = 6
@@ -73,7 +75,7 @@ def gold_answer(text: str) -> str | None:
 
 
 def _is_working(text: str) -> bool:
-    return "<<" in text or ("\n" in text and bool(notation.words(text)))
+    return "<<" in text or r"\boxed" in text or ("\n" in text and bool(notation.words(text)))
 
 
 def _outside_reasoning(text: str, inside: bool) -> list[str]:
@@ -91,7 +93,8 @@ def _outside_reasoning(text: str, inside: bool) -> list[str]:
 
 def _has_content(text: str) -> bool:
     """False for the empty tags and placeholders with which models repeat their instructions."""
-    return any(character.isalnum() or character in "∞∅" for character in notation.unwrap(text[:MAX_ANSWER_CHARS]))
+    plain = notation.unwrap(text[:MAX_ANSWER_CHARS])
+    return any(character.isalnum() or character == "∅" for character in plain) and not _PLACEHOLDER.fullmatch(plain)
 
 
 def _last_tag(text: str) -> tuple[str | None, str]:
@@ -174,11 +177,12 @@ def _after_hashes(following: str) -> tuple[str, bool]:
 def _statement(following: str, *, labelled: bool) -> tuple[str, bool]:
     lead_in = _LEAD_IN.match(following)
     following = following[lead_in.end() if lead_in else 0 :].partition("<answer>")[0]
+    if _NUMBERED_LIST.match(following):
+        return "", False
     display = _DISPLAY_MATH.match(following)
     sentence = (display[0] if display else _SENTENCE_END.split(following + " ", maxsplit=1)[0]).strip()
     plain = notation.unwrap(sentence)
-    if _HEADING.match(notation.unwrap(following[:40])) and "\n" in (lead_in[0] if lead_in else "") and plain == "1":
-        return "", False  # A numbered list follows the label.
     # After "Answer:" a whole sentence may give the value; after "the answer is" it is more often a remark.
-    firm = notation.starts_with_value(plain) or (labelled and read_value(sentence).number is not None)
+    is_claim = labelled or plain.startswith("that ")
+    firm = notation.starts_with_value(plain) or (is_claim and read_value(sentence).number is not None)
     return sentence, firm

@@ -27,13 +27,14 @@ _SIGN_UNIT = re.compile(
 )
 _LETTER_UNIT = re.compile(r"(?: ?[mgL]| [shlJKNVWCF])\b")
 _UNIT_START = re.compile(
-    rf" (?:[A-Za-z]{{3,}}|(?i:{_SYMBOL_UNITS}|of|to|is|a (?=[a-z]{{3}}))\b)| ?[\u3400-\u9fff]| ?/ ?[a-z]{{2}}"
+    rf" (?:(?:[A-Z]-)?[A-Za-z]{{3,}}|(?i:{_SYMBOL_UNITS}|of|to|is|a (?=[a-z]{{3}}))\b)"
+    r"| ?[\u3400-\u9fff]| ?/ ?[a-z]{2}"
 )
 _UNIT_POWER = re.compile(r"(?<=[A-Za-z]) ?\^ ?(?:\{-?\d\}|\d)")
 _UNIT_REST = re.compile(r"(?:[^\W\d]|[ /'.\-)!])*")
 # Where the value ends and a remark on it begins.
 _REMARK = re.compile(
-    r"[,;:] (?=[A-Za-z]{2})| ?\((?=[^()]*[A-Za-z]{3})| ?—| - (?=[A-Za-z]{3})"
+    r"[,;:] (?=[A-Za-z]{2})| \((?=[^()]*(?<![\\A-Za-z])(?!sin|cos|tan|log|exp)[A-Za-z]{3})| ?—| - (?=[A-Za-z]{3})"
     r"| (?:for|in|on|at|after|over|per|every|each|from|with|when|because|since|which|as|so|if|out of)\b(?= )"
 )
 # Words that make the number next to them stand for some other value.
@@ -72,6 +73,11 @@ def read_number(plain: str, *, lenient: bool) -> tuple[Fraction, bool] | None:
         return _evaluate(match), bool(percent)
     except ZeroDivisionError:
         return None
+
+
+def is_unit(plain: str) -> bool:
+    """Whether these words, written after a value, leave it as it is."""
+    return _is_unit(f" {plain}", lenient=True)
 
 
 def _is_lead_in(before: str) -> bool:

@@ -1,11 +1,12 @@
 """Sorts an answer into what can be compared: an exact number, an expression, or only its spelling."""
 
 import dataclasses
+import itertools
 import re
 from fractions import Fraction
 
 from maxqwen.grading import notation
-from maxqwen.grading.numbers import read_number
+from maxqwen.grading.numbers import is_unit, read_number
 
 MAX_ANSWER_CHARS = 1000
 
@@ -14,7 +15,11 @@ _CHOICE = re.compile(r"\(([A-Ja-j])\)|([A-J])\)?")
 _BASE = re.compile(r"([0-9A-F]+)_\{?(\d+)\}?")
 _VARIABLE = re.compile(r"\\?[A-Za-z]+(?:_\{?\w+\}?)? ?")
 # Any of these makes a text several values, or a range of them, and so never equal to one number.
-_SEVERAL = re.compile(r"[<>;]|,(?!\d{3}(?!\d))|\\(?:[lgn]eq?|pm|mp|in|cup|[lg]t)(?![a-z])|\\\\|!=|\b(?:or|and)\b")
+_SEVERAL = re.compile(r"[<>;]|,(?!\d{3}(?!\d))|\\(?:[lgn]eq?|pm|mp|in|cup|[lg]t)(?![a-z])|\\\\|! ?=|\b(?:or|and)\b")
+_DEGREES = re.compile(r"\^ ?(?:\\circ|\{ ?\\circ ?\})")
+_CONSTANT = re.compile(r"\\(?:text|mathrm) ?\{([dei])\}")
+_CONJUNCTION = re.compile(r",? ?(?:\\text ?\{ ?(?:and|or) ?\}|\b(?:and|or)\b) ?")
+_UNIT = re.compile(r"(?<=\S)(?: ?\\(?:text|mbox|mathrm)| (?=[a-z]{3,}(?: |$)|[ckm]m\b)).*")
 _ADJACENT_NUMBERS = re.compile(r"(?<![\^_\w])(?<!frac )[\d.]+ [\d.]")
 
 
@@ -57,7 +62,7 @@ def _spelling(plain: str) -> str:
 def _result(text: str, is_gold: bool = False) -> str | None:
     """What a calculation such as `4 * 9 = 36` arrives at. A reference is reduced only when it reads `x = 36`."""
     working, equals, result = text.rpartition("=")
-    if equals and (_SEVERAL.search(working) or (is_gold and not _VARIABLE.fullmatch(working))):
+    if equals and (_SEVERAL.search(working + equals) or (is_gold and not _VARIABLE.fullmatch(working))):
         return None
     exact, approximately, rounded = (part.strip() for part in result.partition(r"\approx"))
     if not approximately:
@@ -80,30 +85,19 @@ def _bold_number(text: str) -> tuple[Fraction, bool] | None:
 
 
 def _expression(latex: str) -> str | None:
-    latex = notation.without_filler(latex)
-    if r"\approx" in latex:
-        latex = latex.partition(r"\approx")[0]
-    latex = re.sub(r"(?<=[\d})]) [a-z]{3,}(?: [a-z]{3,})?$", lambda unit: _as_unit(unit[0]), latex)
-    latex = re.sub(r",? ?(?:\\text ?\{ ?(?:and|or) ?\}|\b(?:and|or)\b) ?", ", ", latex)
-    outside_text = re.sub(r"\\(?:text\w*|mbox|mathrm) ?\{[^{}]*\}", "", latex)
-    if notation.words(outside_text) or not outside_text.strip() or _ADJACENT_NUMBERS.search(outside_text):
+    """The mathematics without its units, or None if prose remains."""
+    latex = _DEGREES.sub("", notation.without_filler(latex).partition(r"\approx")[0]).strip()
+    latex = _CONJUNCTION.sub(", ", _CONSTANT.sub(r" \1 ", latex))
+    unit = _UNIT.search(latex)
+    if unit and is_unit(notation.unwrap(unit[0])):
+        latex = latex[: unit.start()]
+    if not latex or r"\text" in latex or notation.words(latex) or _ADJACENT_NUMBERS.search(latex):
         return None
-    return latex
-
-
-def _as_unit(words: str) -> str:
-    return "" if read_number(f"1{words}", lenient=False) == (1, False) and notation.words(words) else words
+    # The parser stops at a brace that closes nothing, and would read "18} + {3" as 18.
+    depths = list(itertools.accumulate({"{": 1, "}": -1}.get(token, 0) for token in re.findall(r"\\.|.", latex)))
+    return latex if min(depths) >= 0 == depths[-1] else None
 
 
 def _single(latex: str) -> str | None:
     result = _result(latex)
-    if not result or _SEVERAL.search(result):
-        return None
-    # The symbolic parser drops trailing text as a unit, whatever it says.
-    if any(read_number(f"1 {notation.unwrap(t)}".strip(), lenient=True) != (1, False) for t in _texts(result)):
-        return None
-    return _expression(result)
-
-
-def _texts(latex: str) -> list[str]:
-    return re.findall(r"\\(?:text\w*|mbox) ?\{([^{}]*)\}", latex)
+    return _expression(result) if result and not _SEVERAL.search(result) else None

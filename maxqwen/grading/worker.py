@@ -4,6 +4,7 @@ It is run as a file and imports nothing from maxqwen. It ends when its input clo
 """
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -29,9 +30,11 @@ def _out_of_time(*_: object) -> NoReturn:
 def _parse(latex: str) -> Any:
     import math_verify
 
+    # Units are already gone. Left on, that step would also take the t from 18t.
+    steps = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
     parsed = math_verify.parse(
         f"\\boxed{{{latex}}}",
-        [math_verify.LatexExtractionConfig(boxed_match_priority=0)],
+        [math_verify.LatexExtractionConfig(boxed_match_priority=0, normalization_config=steps)],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
         parsing_timeout=None,

@@ -1,0 +1,109 @@
+"""A loopback server that answers the hub's listing and download routes, for the real huggingface_hub client."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+import time
+
+import pytest
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
+
+ROUTE = re.compile(
+    r"/api/(?:model|dataset)s/(?P<listed>[^/]+/[^/]+)/revision/(?P<at>[^/?]+).*"
+    r"|/(?:datasets/)?(?P<repo>[^/]+/[^/]+)/resolve/(?P<commit>[^/]+)/(?P<file>[^?]+).*"
+)
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits = {}  # (repo, revision) -> (commit, files)
+        self.requests, self.downloads = [], []
+        self.failure = None  # (status, error code) for every request
+        self.gated = self.cuts_off = False
+
+    def publish(self, repo, files):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[repo, "main"] = self.commits[repo, commit] = commit, files
+        return commit
+
+    def go_down(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, route = self.server, ROUTE.fullmatch(self.path)
+        hub.requests.append(self.path)
+        if hub.failure or route is None:
+            return self.refuse(*(hub.failure or (404, "")))
+        repo, revision = route["listed"] or route["repo"], route["at"] or route["commit"]
+        if (repo, revision) not in hub.commits:
+            return self.refuse(*((404, "RevisionNotFound") if (repo, "main") in hub.commits else (401, "RepoNotFound")))
+        commit, files = hub.commits[repo, revision]
+        if route["listed"]:
+            listing = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(listing).encode(), {})
+        if hub.gated:  # The hub lists a gated repository, and refuses its files.
+            return self.refuse(403, "GatedRepo")
+        if route["file"] not in files:
+            return self.refuse(404, "EntryNotFound")
+        content = files[route["file"]]
+        if self.command == "GET":
+            hub.downloads.append(route["file"])
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
+        return self.reply(200, content, headers, sent=len(content) // 2 if hub.cuts_off else None)
+
+    do_HEAD = do_GET
+
+    def refuse(self, status, code):
+        self.reply(status, b"", {"X-Error-Code": code})
+
+    def reply(self, status, body, headers, sent=None):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:sent])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The stand-in, with an empty cache, no token and an empty working directory."""
+    server = Hub()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # The client reads its environment once, at import.
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    for module in (_http, file_download):  # The client waits between its retries.
+        monkeypatch.setattr(module, "time", Impatient())
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    _http.close_session()
+    yield server
+    server.go_down()
+    _http.close_session()
+
+
+class Impatient:
+    def __getattr__(self, name):
+        return (lambda _: None) if name == "sleep" else getattr(time, name)
