@@ -6,12 +6,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.target import current_target
+
 _BACKENDS = ("xla", "tpu", "gpu")
 
 
 def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here."""
-    return "xla"
+    """What `backend="auto"` means here. Splash and cuDNN multiply in bf16, so other dtypes go to XLA."""
+    target = current_target()
+    return target.platform if dtype == jnp.bfloat16 and (target.platform == "tpu" or target.is_hopper) else "xla"
 
 
 def causal_attention(
@@ -26,7 +29,8 @@ def causal_attention(
     """Each token attends, at scale D^-1/2, to itself and the earlier tokens of its run of equal `segment_ids`.
 
     Query head j reads key head j // (Hq / Hkv). Segment 0 is padding: it may hold NaN, outputs zeros and gets a zero
-    gradient. `max_segments` bounds the runs in a row, those of padding included; only the gpu backend uses it.
+    gradient. `max_segments` bounds the runs in a row, those of padding included. Only the gpu backend uses it:
+    a row that breaks the bound comes out NaN, and with no bound a batch with over 128 runs in a row goes to xla.
     Differentiable in q, k and v. Backends: xla, tpu (interpreted on CPU) and gpu (cuDNN on Hopper, bf16).
     """
     if q.ndim != 4 or k.ndim != 4 or 0 in q.shape + k.shape:

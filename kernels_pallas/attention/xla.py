@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.arrays import full_precision
+
 _MAX_BLOCK = 512
 
 
@@ -17,10 +19,10 @@ def attend(
 
     def attend_block(queries: Float[Array, "B Q Hq D"], where: Int[Array, " Q"]) -> Float[Array, "B Q Hq D"]:
         grouped = queries.reshape(batch, len(where), k.shape[2], -1, size)
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, precision="highest", preferred_element_type=wide)
+        scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, precision=full_precision(q), preferred_element_type=wide)
         visible = (runs[:, where, None] == runs[:, None, :]) & (positions <= where[:, None])
         weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores * size**-0.5, -jnp.inf)).astype(v.dtype)
-        out = jnp.einsum("bhgqk,bkhd->bhgqd", weights, v, precision="highest", preferred_element_type=wide)
+        out = jnp.einsum("bhgqk,bkhd->bhgqd", weights, v, precision=full_precision(q), preferred_element_type=wide)
         return jnp.moveaxis(out, 3, 1).reshape(queries.shape).astype(q.dtype)
 
     blocks = -(-length // _MAX_BLOCK)

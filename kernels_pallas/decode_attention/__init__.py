@@ -6,12 +6,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.target import current_target
+
 _BACKENDS = ("xla", "tpu", "gpu")
 
 
 def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here."""
-    return "xla"
+    """What `backend="auto"` means here. Hopper's kernel takes only bf16."""
+    target = current_target()
+    if target.platform == "tpu":
+        return "tpu"
+    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
 
 
 def decode_attention(
@@ -25,7 +30,8 @@ def decode_attention(
     """Attends, at scale D^-1/2, to the first `lengths[b]` positions. The rest may hold NaN; length 0 gives zeros.
 
     Query head j reads key head j // (Hq / Hkv). Backends: xla, tpu and gpu (Hopper, bf16). The last two read only
-    the live part of the cache, and are interpreted on CPU.
+    the live part of the cache, and are interpreted on CPU. The gpu backend reads the cache in place if D is a
+    multiple of 64 and S is a multiple of 8 from 64 up; it pads a copy of any other.
     """
     if q.ndim != 3 or keys.ndim != 4 or 0 in q.shape + keys.shape:
         raise ValueError(f"q must be [B, Hq, D] and keys [B, Hkv, S, D], none empty; got {q.shape} and {keys.shape}")

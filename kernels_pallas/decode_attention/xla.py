@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.arrays import full_precision
+
 
 @jax.jit
 def attend(
@@ -14,8 +16,8 @@ def attend(
 ) -> Float[Array, "B H G D"]:
     wide = jnp.promote_types(q.dtype, jnp.float32)
     live = jnp.arange(keys.shape[2]) < lengths[:, None, None]
-    scores = jnp.einsum("bhgd,bhsd->bhgs", q, keys, precision="highest", preferred_element_type=wide)
+    scores = jnp.einsum("bhgd,bhsd->bhgs", q, keys, precision=full_precision(q), preferred_element_type=wide)
     weights = jax.nn.softmax(scores * q.shape[-1] ** -0.5, where=live[:, :, None]).astype(q.dtype)
     values = jnp.where(live[..., None], values, 0)  # a weight of zero would not stop a NaN
-    out = jnp.einsum("bhgs,bhsd->bhgd", weights, values, precision="highest", preferred_element_type=wide)
+    out = jnp.einsum("bhgs,bhsd->bhgd", weights, values, precision=full_precision(q), preferred_element_type=wide)
     return out.astype(q.dtype)

@@ -12,12 +12,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.target import current_target
+
 _BACKENDS = ("xla", "tpu", "gpu")
 
 
 def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here."""
-    return "xla"
+    """What `backend="auto"` means here. Hopper's kernel takes only bf16."""
+    target = current_target()
+    if target.platform == "tpu":
+        return "tpu"
+    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
 
 
 def grouped_matmul(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.arrays import full_precision
 from kernels_pallas.grouped_matmul.tiles import RowTiles, row_tiles
 
 
@@ -55,4 +56,6 @@ def _window(tiles: RowTiles, i: Array, rows: int, tile: int) -> tuple[Int[Array,
 
 
 def _dot(spec: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+    return jnp.einsum(
+        spec, a, b, precision=full_precision(a), preferred_element_type=jnp.promote_types(a.dtype, jnp.float32)
+    )

@@ -1,0 +1,92 @@
+"""Causal attention at the 35B's head shape, and decode attention at the 0.8B's."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Case, Row, Side, relative_error
+
+_BATCH, _LENGTH, _HEADS, _KV_HEADS, _SIZE = 4, 4096, 16, 2, 256
+_SEQUENCES, _CAPACITY, _DECODE_HEADS = 256, 2048, 8
+_LAYERS = 6  # in one call, as in the 0.8B: a single layer is too short to hide the host's dispatch
+
+
+def _random(*shapes: tuple[int, ...]) -> list[Any]:
+    import jax
+
+    return [jax.random.normal(jax.random.key(i), shape, "bfloat16") for i, shape in enumerate(shapes)]
+
+
+def _causal(segments: int, through_jax: bool = False) -> Case:
+    import jax
+    import jax.numpy as jnp
+
+    from kernels_pallas.attention import causal_attention
+
+    inputs = _random(*((_BATCH, _LENGTH, heads, _SIZE) for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS)))
+    length = _LENGTH // segments
+    ids = jnp.tile(1 + jnp.arange(_LENGTH) // length, (_BATCH, 1))
+    plain = partial(jax.nn.dot_product_attention, is_causal=True)
+
+    @partial(jax.jit, static_argnums=0)
+    def step(attention: Any, q: jax.Array, k: jax.Array, v: jax.Array, grad: jax.Array, *rest: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, *rest), q, k, v)
+        return out, *pull_back(grad)
+
+    def error(results: tuple[jax.Array, ...]) -> float:
+        """On the batch's last segment, against jax's unfused attention in FP32."""
+        with jax.default_matmul_precision("highest"):
+            expected = step(plain, *(x[-1:, -length:].astype(jnp.float32) for x in inputs))
+        return relative_error([x[-1:, -length:] for x in results], expected)
+
+    if through_jax:
+        return Case(partial(step, partial(plain, implementation="cudnn"), *inputs), error)
+    return Case(partial(step, partial(causal_attention, max_segments=segments), *inputs, ids), error)
+
+
+def _decode(lengths: np.ndarray) -> Case:
+    import jax
+
+    from kernels_pallas.decode_attention import decode_attention
+
+    cache_shape = _SEQUENCES, _KV_HEADS, _CAPACITY, _SIZE
+    queries, keys, values = _random((_LAYERS, _SEQUENCES, _DECODE_HEADS, _SIZE), cache_shape, cache_shape)
+    on_device = jax.numpy.asarray(lengths)
+    step = jax.jit(lambda queries, *cache: [decode_attention(q, *cache) for q in queries])
+
+    def error(results: list[jax.Array]) -> float:
+        """On the last layer's last few sequences, in FP32 on the host."""
+        out, q, k, v = (np.asarray(x[-8:]).astype(np.float32) for x in (results[-1], queries[-1], keys, values))
+        scores = q.reshape(8, _KV_HEADS, -1, _SIZE) @ k.swapaxes(2, 3) * _SIZE**-0.5
+        weights = np.exp(scores) * (np.arange(_CAPACITY) < lengths[-8:, None, None, None])
+        return relative_error(out, (weights @ v / weights.sum(3, keepdims=True)).reshape(out.shape))
+
+    return Case(lambda: step(queries, keys, values, on_device), error)
+
+
+def _causal_row(segments: int, **peers: Side) -> Row:
+    return Row(
+        f"{_BATCH} × {_LENGTH:,} in segments of {_LENGTH // segments:,}, 16/2 heads of 256, forward and backward",
+        Side(partial(_causal, segments)),
+        peers,
+        # Two products forward and five backward, over half of each segment's square.
+        flops=7 * _BATCH * _HEADS * _LENGTH**2 // segments * _SIZE,
+    )
+
+
+def _decode_row(shortest: int, longest: int) -> Row:
+    lengths = np.random.default_rng(0).integers(shortest, longest + 1, _SEQUENCES, np.int32)
+    return Row(
+        f"{_LAYERS} layers of {_SEQUENCES} sequences of {shortest} to {longest:,}, 8/2 heads of 256",
+        Side(partial(_decode, lengths)),
+        bytes_moved=_LAYERS * 2 * int(lengths.sum()) * _KV_HEADS * _SIZE * 2,
+    )
+
+
+ROWS = {
+    "causal": _causal_row(1, unpacked_cudnn=Side(partial(_causal, 1, through_jax=True))),
+    "packed": _causal_row(32),
+    "decode": _decode_row(64, _CAPACITY),
+    "decode_short": _decode_row(128, 384),
+}

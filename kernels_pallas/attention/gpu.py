@@ -1,0 +1,139 @@
+"""cuDNN's fused attention, with each run of a packed row as a sequence of its own.
+
+cuDNN's backward pass reserves memory for as many sequences as there may be, each as long as the longest may be:
+8 GiB for 64 runs in 4 × 2,048 tokens. But few runs can be long. So the runs are sorted by length into bands, and
+each band gets a call of its own: up to 8 runs longer than an eighth of the row, up to 64 longer than a 64th, and
+so on. That needs offsets into the whole batch, which only jax's lowest layer over cuDNN takes.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.arrays import pad_to
+from kernels_pallas.attention import xla
+from kernels_pallas.hopper import require_bf16
+
+_BAND_RATIO = 8  # between the longest runs of one band and of the next
+_MAX_SLOTS = 16  # the last band may reserve this many times the batch, which often saves a call
+_USUAL_MAX_RUNS = 128
+
+
+class Band(NamedTuple):
+    """The runs of one call. It sees the batch as W windows, each as long as its longest run may be."""
+
+    sizes: Int[Array, "W slots"]  # read flat: the runs in order, then zeros
+    starts: Int[Array, "W slots+1"]  # likewise, in tokens from the batch's first, then the batch's end
+    tokens: Bool[Array, "B T"]
+
+
+@partial(jax.jit, static_argnames="max_runs")
+def attend(
+    q: Float[Array, "B T Hq D"],
+    k: Float[Array, "B T Hkv D"],
+    v: Float[Array, "B T Hkv D"],
+    runs: Int[Array, "B T"],
+    max_runs: int | None,
+) -> Float[Array, "B T Hq D"]:
+    require_bf16(q)
+    _, length, _, size = q.shape
+    if size > 256 or q.size >= 2**31:
+        raise ValueError(f"cuDNN takes heads of up to 256 and under 2^31 query values; got q {q.shape}")
+    if max_runs is None and length > _USUAL_MAX_RUNS:
+        usual = partial(attend, max_runs=_USUAL_MAX_RUNS)
+        return jax.lax.cond(runs.max() < _USUAL_MAX_RUNS, usual, xla.attend, q, k, v, runs)
+    max_runs = min(max_runs or length, length)
+    multiple = 8 * _windows_per_row(max_runs)[-1]
+    q, k, v = (pad_to(x, 1, multiple, 1, 8) for x in (q, k, v))
+    bands = plan_bands(jnp.pad(runs, ((0, 0), (0, -length % multiple)), mode="edge"), max_runs)
+    out = _attend_bands(size**-0.5, q, k, v, bands)[:, :length, :, :size]
+    return jnp.where((runs[:, -1] < max_runs)[:, None, None, None], out, jnp.nan)
+
+
+def plan_bands(runs: Int[Array, "B T"], max_runs: int) -> list[Band]:
+    batch, length = runs.shape
+    edges = (runs[:, None, :] < jnp.arange(max_runs + 1)[:, None]).sum(2, dtype=jnp.int32)
+    sizes, starts = jnp.diff(edges), edges[:, :-1] + length * jnp.arange(batch)[:, None]
+    bands = []
+    counts = _windows_per_row(max_runs)
+    for windows in counts:
+        last = windows == counts[-1]
+        # With one slot jax would not pass the offsets on.
+        slots = max(2, -(-max_runs // windows)) if last else _BAND_RATIO
+        chosen = (sizes <= length // windows) & (sizes > (0 if last else length // (windows * _BAND_RATIO)))
+        place = jnp.where(chosen, jnp.cumsum(chosen).reshape(chosen.shape) - 1, jnp.iinfo(jnp.int32).max)
+        band_sizes = jnp.zeros(batch * windows * slots, jnp.int32).at[place].set(sizes, mode="drop")
+        band_starts = jnp.full(batch * windows * (slots + 1), runs.size, jnp.int32).at[place].set(starts, mode="drop")
+        tokens = jnp.take_along_axis(chosen, runs, axis=1, mode="clip")
+        bands.append(Band(band_sizes.reshape(-1, slots), band_starts.reshape(-1, slots + 1), tokens))
+    return bands
+
+
+def _windows_per_row(max_runs: int) -> list[int]:
+    counts = [1]
+    while max_runs > counts[-1] * _MAX_SLOTS:
+        counts.append(counts[-1] * _BAND_RATIO)
+    return counts
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend_bands(scale: float, q: Array, k: Array, v: Array, bands: list[Band]) -> Array:
+    outs = [_call(cudnn._dot_product_attention_fwd_p, scale, band, q, k, v, is_training=False)[0] for band in bands]
+    return _merge(bands, outs)
+
+
+def _forward(scale: float, q: Array, k: Array, v: Array, bands: list[Band]) -> tuple[Array, Any]:
+    results = [_call(cudnn._dot_product_attention_fwd_p, scale, band, q, k, v, is_training=True) for band in bands]
+    out = _merge(bands, [out for out, _ in results])
+    return out, (q, k, v, bands, [log_sums for _, log_sums in results], out)
+
+
+def _backward(scale: float, saved: Any, grad: Array) -> tuple[Array | None, ...]:
+    q, k, v, bands, log_sums, out = saved
+    grads = [
+        _call(cudnn._dot_product_attention_bwd_p, scale, band, q, k, v, sums, _windows(band, out), _windows(band, grad))
+        for band, sums in zip(bands, log_sums, strict=True)
+    ]
+    return *(_merge(bands, list(parts)) for parts in zip(*grads, strict=True)), None
+
+
+_attend_bands.defvjp(_forward, _backward)
+
+
+def _call(primitive: Any, scale: float, band: Band, q: Array, k: Array, v: Array, *rest: Array, **options: Any) -> Any:
+    absent = jnp.zeros(0, q.dtype)
+    offsets = [band.starts * x.shape[2] * x.shape[3] for x in (q, k)]
+    return primitive.bind(
+        *(_windows(band, x) for x in (q, k, v)),
+        absent,  # bias
+        band.sizes,
+        band.sizes,
+        *offsets,
+        absent,  # page tables
+        absent,
+        *rest,
+        scale=scale,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(False, False),
+        mask_type=cudnn.MaskType.PADDING_CAUSAL,
+        layout=cudnn.AttentionLayout.BTNH.value,
+        sliding_window_length=None,
+        **options,
+    )
+
+
+def _windows(band: Band, x: Float[Array, "B T H D"]) -> Float[Array, "W _ H D"]:
+    return x.reshape(len(band.sizes), -1, *x.shape[2:])
+
+
+def _merge(bands: list[Band], results: list[Array]) -> Float[Array, "B T H D"]:
+    """Each call leaves the other bands' tokens unwritten."""
+    merged, *others = (x.reshape(*bands[0].tokens.shape, *x.shape[2:]) for x in results)
+    for band, other in zip(bands[1:], others, strict=True):
+        merged = jnp.where(band.tokens[..., None, None], other, merged)
+    return merged

@@ -1,0 +1,30 @@
+"""jax's splash attention."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.arrays import pad_to, round_up
+from kernels_pallas.target import current_target
+
+
+@jax.jit
+def attend(
+    q: Float[Array, "B T Hq D"], k: Float[Array, "B T Hkv D"], v: Float[Array, "B T Hkv D"], runs: Int[Array, "B T"]
+) -> Float[Array, "B T Hq D"]:
+    _, length, heads, size = q.shape
+    block = min(round_up(length, 128), 512)
+    padded = round_up(length, block)
+    attention = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
+        block_sizes=splash.BlockSizes(
+            block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+        ),
+        interpret=current_target().platform == "cpu",
+    )
+    # The added tokens come last, where causality hides them, and each can see at least itself.
+    q = (q.astype(jnp.float32) * size**-0.5).astype(q.dtype)
+    q, k, v = (pad_to(x, 1, block, 1, 1).swapaxes(1, 2) for x in (q, k, v))
+    runs = pad_to(runs, 1, block)
+    return jax.vmap(attention)(q, k, v, splash.SegmentIds(runs, runs)).swapaxes(1, 2)[:, :length]

@@ -1,0 +1,55 @@
+"""jax's megablox kernels, with padding, tile sizes, and zeros for the rows that they leave unwritten."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.arrays import full_precision, pad_to, round_up
+from kernels_pallas.target import current_target
+
+_LANES = 128
+
+
+@partial(jax.jit, static_argnames="transpose_rhs")
+def multiply(
+    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], sizes: Int[Array, " G"], *, transpose_rhs: bool
+) -> Float[Array, "M N"]:
+    rows, columns = len(lhs), rhs.shape[1 if transpose_rhs else 2]
+    # A tile that spans the contraction keeps its part of a group's matrix in VMEM for all of that group's rows.
+    inner = _tile(lhs.shape[1], 4096 // lhs.itemsize)
+    tiling = _row_tile(lhs, sizes), inner, _tile(columns, min(1024, 2**21 // (inner * lhs.itemsize)))
+    lhs, rhs = pad_to(lhs, tiling[0], _LANES), pad_to(rhs, 1, _LANES, _LANES)
+    with _precision(lhs):
+        out = gmm(lhs, rhs, sizes, lhs.dtype, tiling, transpose_rhs=transpose_rhs, interpret=_on_cpu())
+    return jnp.where(jnp.arange(rows)[:, None] < sizes.sum(), out[:rows, :columns], 0)
+
+
+@jax.jit
+def rhs_gradient(lhs: Float[Array, "M K"], grad: Float[Array, "M N"], sizes: Int[Array, " G"]) -> Float[Array, "G K N"]:
+    inner, columns = lhs.shape[1], grad.shape[1]
+    tiling = _row_tile(lhs, sizes), _tile(inner, 2048 // lhs.itemsize), _tile(columns, 512)
+    lhs, grad = (pad_to(x, tiling[0], _LANES) for x in (lhs, grad))
+    with _precision(lhs):
+        return tgmm(lhs.T, grad, sizes, lhs.dtype, tiling, interpret=_on_cpu())[:, :inner, :columns]
+
+
+def _row_tile(lhs: Array, sizes: Array) -> int:
+    """A tile is multiplied once for every group that it touches, so small groups get small tiles."""
+    return min(round_up(len(lhs), 16), 256 if len(lhs) >= 512 * len(sizes) else 128)
+
+
+def _tile(size: int, limit: int) -> int:
+    """The largest whole number of lanes within the limit that divides the padded size."""
+    return max(tile for tile in range(_LANES, limit + 1, _LANES) if round_up(size, _LANES) % tile == 0)
+
+
+def _precision(x: Array) -> AbstractContextManager[None]:
+    return jax.default_matmul_precision(full_precision(x).name.lower())
+
+
+def _on_cpu() -> bool:
+    return current_target().platform == "cpu"

@@ -1,0 +1,58 @@
+"""What the Hopper kernels for matrix products and attention share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from kernels_pallas.target import current_target
+
+SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+_TILING = plgpu.TilingTransform((8, 64))  # type: ignore[abstract]
+_INTERPRETED_CORES = 4
+
+
+def core_count() -> int:
+    if current_target().platform == "cpu":
+        return _INTERPRETED_CORES
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device and device.num_cores) or jax.devices()[0].core_count
+
+
+def require_bf16(x: Array) -> None:
+    if x.dtype != jnp.bfloat16:
+        raise ValueError(f"the gpu backend takes bfloat16, not {x.dtype}; use backend='xla'")
+
+
+def bf16_tiles(*shape: int) -> Any:
+    """Shared memory in the layout that wgmma reads. Its slices, and copies into it, start at multiples of 8 rows."""
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=(_TILING, SWIZZLE))
+
+
+def hopper_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    """`plgpu.kernel` with explicit layouts, interpreted on CPU.
+
+    The interpreter holds one of XLA's threads for each warpgroup. With few cores, set JAX_NUM_CPU_DEVICES=8.
+    """
+    return plgpu.kernel(
+        body,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
+        interpret=plgpu.InterpretGPUParams() if current_target().platform == "cpu" else None,
+        **options,
+    )
+
+
+def row_numbers(shape: tuple[int, ...]) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
+
+
+def zero_rows_outside(block: Any, start: Array | int, stop: Array) -> None:
+    """Rewrites shared memory, 64 columns at a time to spare registers."""
+    rows = row_numbers((block.shape[0], 64))
+    for column in range(0, block.shape[1], 64):
+        part = block.at[:, pl.ds(column, 64)]
+        part[...] = jnp.where((rows >= start) & (rows < stop), part[...], 0)

@@ -1,0 +1,85 @@
+"""The harness, through its command line, on toy rows beside a copy of it. No figure is judged for its speed."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import benchmarks
+from benchmarks.__main__ import _compare, main
+from benchmarks.harness import Case, Row, Side, measure, relative_error
+
+TOY = """
+import os
+from benchmarks.harness import Case, Row, Side
+
+def side(error):
+    return Side(lambda: Case(lambda: sum(range(1000)), lambda _: error, {"process": os.getpid()}))
+
+absent = Side(None, ("no_such_peer",), "pip install no-such-peer")
+ROWS = {
+    "good": Row("good", side(0.0), {"peer": side(0.0), "absent": absent}, tokens=10),
+    "bad": Row("bad", side(0.5), {"crash": Side(lambda: 1 / 0)}),
+}
+"""
+
+
+def run_toy(folder, *arguments):
+    shutil.copytree(Path(benchmarks.__file__).parent, folder / "benchmarks")
+    (folder / "benchmarks/toy.py").write_text(TOY)
+    command = [sys.executable, "-m", "benchmarks", *arguments, "--no-ceilings", "--out", "out.json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    [row] = json.loads((folder / "out.json").read_text())["rows"].values()
+    return done, row
+
+
+def test_sides_run_apart_and_a_missing_peer_is_named(tmp_path):
+    done, row = run_toy(tmp_path, "toy/good")
+    ours, peer = row["sides"]["ours"], row["sides"]["peer"]
+    assert done.returncode == 0
+    assert ours["process"] != peer["process"]
+    assert row["ratios"] == {"peer": peer["ms"] / ours["ms"]}
+    assert ours["tokens_per_s"] == pytest.approx(10_000 / ours["ms"])
+    assert "pip install no-such-peer" in done.stdout
+
+
+def test_a_wrong_or_crashed_side_fails_the_run(tmp_path):
+    done, row = run_toy(tmp_path, "toy/bad")
+    assert done.returncode == 1
+    assert [side["status"] for side in row["sides"].values()] == ["wrong", "failed"]
+    assert not row["ratios"] and "ms" not in row["sides"]["ours"]
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_nan_anywhere_is_wrong():
+    ones = np.ones(3)
+    case = Case(lambda: [ones, ones * np.nan, ones], lambda result: relative_error(result, [ones] * 3))
+    assert measure(Side(lambda: case), tolerance=1.0)["status"] == "wrong"
+
+
+def test_the_share_is_of_the_nearer_ceiling():
+    ceilings = {
+        "ceilings/copy": {"sides": {"ours": {"bytes_per_s": 100.0}}},
+        "ceilings/matmul": {"sides": {"ours": {"flops_per_s": 1000.0}}},
+    }
+    row = Row("toy", Side(None), flops=400, bytes_moved=150)
+    assert _compare(row, {"ours": {"status": "ok", "ms": 2000.0}}, ceilings)["share_of_ceiling"] == pytest.approx(0.75)
+
+
+def test_every_module_of_rows_loads(capsys):
+    assert main(["--list"]) == 0
+    assert "grouped_matmul/skewed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["nothing"], "choose from"), (["ceilings/nothing"], "copy, matmul"), (["ceilings", "--side", "ours"], "one row")],
+)
+def test_a_mistaken_name_exits_2(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
