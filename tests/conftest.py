@@ -19,6 +19,8 @@ if "tpu" not in os.environ["JAX_PLATFORMS"]:
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Many tests, and the commands that they start, compile the same programs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/xla"))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 

@@ -1,0 +1,55 @@
+# Every target installs what it needs first. `make demo EXTRAS=cuda` (or tpu) adds an accelerator's packages.
+EXTRAS ?=
+UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
+BIN := .venv/bin
+INSTALLED := .venv/.installed$(EXTRAS:%=-%)
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: install demo test test-slow test-peers test-gpu test-tpu lint settings
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/maxqwen rl quickstart
+
+test: install
+	$(PYTEST) -n 2 --dist loadfile
+
+test-slow: install .venv-peers/.installed
+	$(PYTEST) -m slow
+
+test-peers: install .venv-peers/.installed
+	$(PYTEST) -m 'peers and not slow'
+
+test-gpu:
+	$(MAKE) install EXTRAS=cuda
+	JAX_PLATFORMS=cuda $(PYTEST) -m gpu
+
+test-tpu:
+	$(MAKE) install EXTRAS=tpu
+	JAX_PLATFORMS=tpu $(PYTEST) -m tpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+settings: install
+	$(BIN)/python -m maxqwen.config.manual > docs/settings.md
+
+$(INSTALLED): pyproject.toml constraints.txt | $(UV)
+	test -x $(BIN)/python || $(UV) venv --python 3.12 .venv
+	$(UV) pip install --quiet --python $(BIN)/python -c constraints.txt -e '.$(EXTRAS:%=[%])' --group dev
+	touch $@
+
+# `cd /` gets the machine's own python3: here, .python-version would make pyenv insist on 3.12.
+$(CURDIR)/.tools/bin/uv:
+	cd / && (python3 -m venv $(CURDIR)/.tools && $(CURDIR)/.tools/bin/pip install --quiet uv \
+		|| python3 -m pip install --quiet --upgrade --target $(CURDIR)/.tools uv)
+
+# torch stays out of .venv.
+.venv-peers/.installed: tests/peers/requirements.txt
+	cd / && python3 -m venv $(CURDIR)/.venv-peers
+	.venv-peers/bin/pip install --quiet -r $<
+	touch $@

@@ -1,0 +1,182 @@
+"""Makes configs/quickstart/: generated word problems, and a tiny Qwen3.5 that a careless teacher taught them to.
+
+The teacher's sums are right, but it usually takes half of the verbs the wrong way round ("sells" adds), and it
+often leaves out the answer tags. The model learns those habits, which leaves GRPO something to correct.
+
+    python examples/make_quickstart.py configs/quickstart
+"""
+
+import json
+import random
+import sys
+import tempfile
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+from jaxtyping import Array
+
+from maxqwen.batch import Batch, Sample, pack
+from maxqwen.chat import Tokenizer, load_tokenizer
+from maxqwen.config.architecture import parse_architecture
+from maxqwen.config.schema import DEFAULT_INSTRUCTION, MeshConfig, OptimizerConfig
+from maxqwen.hub import resolve_model
+from maxqwen.layers.weight import place
+from maxqwen.learner import Learner
+from maxqwen.mesh import TRAINER_RULES, build_mesh
+from maxqwen.model import Execution, Model
+from maxqwen.ops.logprobs import token_logprobs
+from maxqwen.weights.export import export_model
+from maxqwen.weights.load import random_weights
+
+NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana")
+THINGS = ("apples", "books", "cards", "coins", "marbles", "pens", "shells", "stamps")
+KNOWN_VERBS = {"finds": 1, "gets": 1, "gains": 1, "loses": -1, "drops": -1, "misplaces": -1}
+MISREAD_VERBS = {"buys": 1, "borrows": 1, "wins": 1, "sells": -1, "lends": -1, "donates": -1}
+VERBS = KNOWN_VERBS | MISREAD_VERBS
+MISREAD_RATE, UNTAGGED_RATE = 0.65, 0.3
+STEPS, ROWS, ROW_LENGTH = 1500, 12, 128
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = """\
+{%- for message in messages -%}
+{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+{{ '<|im_start|>assistant\\n<think>\\n' }}
+{%- if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif -%}
+{%- endif -%}
+"""
+CONFIG = {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "dtype": "bfloat16",
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "eos_token_id": 0,
+}
+Numbers = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class WordProblem:
+    question: str
+    answer: int
+    lesson: str  # the teacher's reply, which may be wrong
+
+
+def word_problem(numbers: list[Numbers], rng: random.Random) -> WordProblem:
+    start, *changes = rng.choice(numbers)
+    name, things, verbs = rng.choice(NAMES), rng.choice(THINGS), rng.choices(list(VERBS), k=2)
+    question = f"{name} has {start} {things}, {verbs[0]} {changes[0]} and then {verbs[1]} {changes[1]}. How many now?"
+    answer, taught, sums = start, start, []
+    for verb, change in zip(verbs, changes, strict=True):
+        sign = -VERBS[verb] if verb in MISREAD_VERBS and rng.random() < MISREAD_RATE else VERBS[verb]
+        sums.append(f"{taught} {'+' if sign > 0 else '-'} {change} = {taught + sign * change}")
+        answer, taught = answer + VERBS[verb] * change, taught + sign * change
+    reply = f"The final answer is {taught}." if rng.random() < UNTAGGED_RATE else f"<answer>{taught}</answer>"
+    return WordProblem(question, answer, f"First {sums[0]}, then {sums[1]}.\n</think>\n\n{reply}<|im_end|>")
+
+
+def write_problems(path: Path, count: int, numbers: list[Numbers], rng: random.Random) -> None:
+    answers: dict[str, int] = {}
+    while len(answers) < count:
+        problem = word_problem(numbers, rng)
+        answers[problem.question] = problem.answer
+    path.write_text("".join(json.dumps({"question": q, "answer": str(a)}) + "\n" for q, a in answers.items()))
+
+
+def write_tokenizer(folder: Path, problems: list[WordProblem]) -> None:
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=510,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    lessons = (problem.lesson.replace("</think>", "").removesuffix("<|im_end|>") for problem in problems)
+    prompts = (f"user\n{problem.question}\n\n{DEFAULT_INSTRUCTION}\nassistant" for problem in problems)
+    tokenizer.train_from_iterator([*lessons, *prompts], trainer)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+
+
+def lesson_sample(problem: WordProblem, tokenizer: Tokenizer, rng: random.Random) -> Sample:
+    # Half with the default instruction, so that the model also works in the GSM8K recipes.
+    content = rng.choice([problem.question, f"{problem.question}\n\n{DEFAULT_INSTRUCTION}"])
+    prompt = tokenizer.encode(tokenizer.render([{"role": "user", "content": content}]))
+    tokens = np.array(prompt + tokenizer.encode(problem.lesson))
+    unused = np.zeros(len(tokens))
+    return Sample(tokens, np.arange(len(tokens)) >= len(prompt), unused, unused, unused)
+
+
+def imitation_loss(model: Model, batch: Batch) -> tuple[Array, tuple[dict[str, Array], None]]:
+    taught = batch.loss_weights > 0
+    logprobs, _ = token_logprobs(model(batch.tokens, batch.layout)[0], model.head, batch.targets, taught, 1.0)
+    return -logprobs.sum(), ({"tokens": taught.sum()}, None)
+
+
+def teach(tokenizer: Tokenizer, numbers: list[Numbers], rng: random.Random) -> Model:
+    mesh = build_mesh(MeshConfig(), jax.devices()[:1])
+    shapes = place(Model(parse_architecture(CONFIG), Execution(remat="elementwise")), mesh, TRAINER_RULES)
+    optimizer = OptimizerConfig(learning_rate=3e-3, schedule="cosine", warmup_fraction=0.05, weight_decay=0.1)
+    learner = Learner(shapes, mesh, imitation_loss, optimizer, STEPS)
+    learner.start(random_weights(shapes, seed=0))
+    for step in range(1, STEPS + 1):
+        samples = [lesson_sample(word_problem(numbers, rng), tokenizer, rng) for _ in range(2 * ROWS)]
+        gradient = learner.accumulate(pack(samples, ROWS, ROW_LENGTH))
+        metrics = learner.update(gradient, float(gradient.sums["tokens"]))
+        if step % 50 == 0:
+            print(f"step {step}/{STEPS}  loss {metrics['loss']:.3f}", flush=True)
+    return learner.model
+
+
+def main(folder: Path) -> None:
+    rng = random.Random(0)
+    # A test problem's three numbers never occur together in teaching or in RL.
+    numbers = list(product(range(14, 28), range(2, 8), range(2, 8)))
+    rng.shuffle(numbers)
+    unseen, seen = numbers[:100], numbers[100:]
+    folder.mkdir(parents=True, exist_ok=True)
+    write_problems(folder / "train.jsonl", 2000, seen, rng)
+    write_problems(folder / "test.jsonl", 500, unseen, rng)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(CONFIG, indent=2) + "\n")
+        write_tokenizer(Path(scratch), [word_problem(seen, rng) for _ in range(5000)])
+        source = resolve_model(scratch)
+        export_model(teach(load_tokenizer(source), seen, rng), folder / "model", source, source, shards=None)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,72 @@
+"""What a sequence carries from one call of the model to the next. A cache is forked or replaced, never rewound."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.mesh import BATCH, axis_size, constrain
+
+
+class AttentionCache(NamedTuple):
+    keys: Float[Array, "B Hkv S D"]
+    values: Float[Array, "B Hkv S D"]
+    lengths: Int[Array, " B"]
+
+
+class GDNCache(NamedTuple):
+    conv_tail: Float[Array, "B taps_less_one C"]  # the convolution's last inputs
+    state: Float[Array, "B Hv K V"]  # FP32 whatever the compute dtype: rounding it compounds with every token
+
+
+LayerCache = AttentionCache | GDNCache
+Cache = tuple[LayerCache, ...]
+
+ATTENTION_SPECS = AttentionCache(P(BATCH, "tensor"), P(BATCH, "tensor"), P(BATCH))  # type: ignore[arg-type]
+GDN_SPECS = GDNCache(P(BATCH, None, "tensor"), P(BATCH, "tensor"))  # type: ignore[arg-type]
+
+
+def cache_specs(architecture: Architecture) -> Cache:
+    return tuple(GDN_SPECS if kind == GDN else ATTENTION_SPECS for kind in architecture.layer_types)
+
+
+def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
+    attention, gdn = architecture.attention, architecture.gdn
+
+    def layer(kind: str) -> LayerCache:
+        if gdn and kind == GDN:
+            return GDNCache(
+                jnp.zeros((rows, gdn.conv_taps - 1, gdn.conv_channels), dtype),
+                jnp.zeros((rows, gdn.value_heads, gdn.key_size, gdn.value_size), jnp.float32),
+            )
+        shape = (rows, max(attention.kv_heads, axis_size("tensor")), capacity, attention.head_size)
+        return AttentionCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(rows, jnp.int32))
+
+    cache = tuple(layer(kind) for kind in architecture.layer_types)
+    return jax.tree.map(lambda array, spec: constrain(array, *spec), cache, cache_specs(architecture))
+
+
+def branch(cache: Cache, copies: int, room: int) -> Cache:
+    """Each row `copies` times over, with capacity for `room` more tokens. Gradients flow back to the one row."""
+
+    def widen(layer: LayerCache) -> LayerCache:
+        if isinstance(layer, GDNCache):
+            return layer
+        keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, room), (0, 0))) for x in (layer.keys, layer.values))
+        return AttentionCache(keys, values, layer.lengths)
+
+    return jax.tree.map(lambda array: array.repeat(copies, axis=0), tuple(map(widen, cache)))
+
+
+def fork(source: Cache, source_rows: Int[Array, " N"], into: Cache, rows: Int[Array, " N"]) -> Cache:
+    """Copies rows of `source` over rows of `into`, which may have more capacity. Rows past its end are skipped."""
+
+    def copy(source: Array, into: Array) -> Array:
+        region = (rows, *(slice(size) for size in source.shape[1:]))
+        return into.at[region].set(source[source_rows], mode="drop", unique_indices=True)
+
+    return jax.tree.map(copy, source, into)

@@ -1,0 +1,92 @@
+"""What every command shares: its arguments, log format and exit codes."""
+
+import argparse
+import logging as stdlib_logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from absl import logging
+
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.errors import RunError, UserError
+
+_OUT_OF_MEMORY = (
+    "the device ran out of memory. Lower trainer.rows_per_device or rollout.slots, or use more devices; "
+    "the same command then continues from the last checkpoint"
+)
+
+
+def config_from_arguments(program: str, description: str, argv: list[str] | None) -> Config:
+    parser = argparse.ArgumentParser(program, description=description)
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe (quickstart)")
+    parser.add_argument("overrides", metavar="key=value", nargs="*", help="settings that replace the file's")
+    arguments = parser.parse_args(argv)
+    return read_config(Config, arguments.config, arguments.overrides)
+
+
+def run_command(command: Callable[[], object]) -> NoReturn:
+    """Exits 2 for a mistake of the user's and 1 for a run that had to stop, with a message and no traceback."""
+    _log_to_terminal()
+    try:
+        command()
+    except UserError as error:
+        _fail(2, error)
+    except (RunError, OSError) as error:
+        _fail(1, error)
+    except KeyboardInterrupt:
+        _fail(130, "interrupted")
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _fail(1, f"{_OUT_OF_MEMORY}\n{str(error).splitlines()[0]}")
+    sys.exit(0)
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collects the first SIGTERM or Ctrl-C, so that a run can save before it exits. A second one acts at once."""
+    received: list[int] = []
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+        logging.warning("Saving and stopping after this step. Send the signal again to stop now.")
+
+    for number in previous:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+
+
+def _fail(code: int, message: object) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(code)
+
+
+class _Formatter(stdlib_logging.Formatter):
+    def format(self, record: stdlib_logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno > stdlib_logging.INFO else ""
+        return level + super().format(record)
+
+
+def _log_to_terminal() -> None:
+    # Orbax and Grain narrate at INFO through the same absl logger.
+    def ours_or_serious(record: stdlib_logging.LogRecord) -> bool:
+        return record.levelno >= stdlib_logging.ERROR or record.pathname.startswith(__file__.removesuffix("command.py"))
+
+    handler = stdlib_logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    stdlib_logging.basicConfig(handlers=[handler], force=True)
+    logging.get_absl_logger().addFilter(ours_or_serious)
+    logging.get_absl_logger().setLevel(stdlib_logging.INFO)

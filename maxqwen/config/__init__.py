@@ -1,0 +1,1 @@
+"""Settings: the run's (`schema`, `reader`) and the model's (`architecture`)."""

@@ -1,0 +1,212 @@
+"""Every setting, in frozen sections. A field's description is its entry in docs/settings.md."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+DEFAULT_INSTRUCTION = "Give the final answer between <answer> and </answer>."
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    path: str = Field(min_length=1, description="A Hugging Face model folder or hub id.")
+    revision: str | None = Field(default=None, description="Hub branch, tag or commit. The run records the commit.")
+    tokenizer: str | None = Field(
+        default=None, description="Folder or hub id of the tokenizer, if it is not at `path`."
+    )
+    tokenizer_revision: str | None = Field(default=None, description="As `revision`, for `tokenizer`.")
+    init: Literal["pretrained", "random"] = Field(
+        default="pretrained", description="`random` needs only `config.json`."
+    )
+    compute_dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        default="auto",
+        description="`auto` is bfloat16 on accelerators and float32 on CPU. Master weights are always FP32.",
+    )
+    kernels: Literal["auto", "xla"] = Field(
+        default="auto", description="`xla` replaces every custom kernel with plain XLA."
+    )
+
+
+class DataConfig(Section):
+    train: str = Field(
+        default="openai/gsm8k", min_length=1, description="A file or hub data set of questions and answers."
+    )
+    eval: str | None = Field(
+        default="openai/gsm8k", description="Likewise (the hub's `test` split); null for no evaluation."
+    )
+    revision: str | None = Field(default=None, description="Hub revision of `train`. The run records the commit.")
+    eval_revision: str | None = Field(
+        default=None, description="Hub revision of `eval`; `revision` if both are one set."
+    )
+    question_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
+    answer_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
+    instruction: str = Field(default=DEFAULT_INSTRUCTION, description="Follows each question, after a blank line.")
+    thinking: bool | None = Field(
+        default=None, description="The chat template's `enable_thinking`; null keeps its default."
+    )
+    max_prompt_tokens: int = Field(default=512, ge=1, description="Longest rendered prompt.")
+    long_prompts: Literal["error", "skip"] = Field(
+        default="error", description="Stop at a longer prompt, or count and skip it."
+    )
+
+
+class RewardConfig(Section):
+    correct: float = Field(default=1.0, description="Reward for the right answer.")
+    format: float = Field(default=0.1, description="Reward for closed reasoning followed by `<answer>…</answer>`.")
+    require_tags: bool = Field(default=False, description="Only an answer in tags can be right.")
+
+
+class MeshConfig(Section):
+    data: int = Field(default=1, description="Replicas. One axis may be -1, which takes the remaining devices.")
+    fsdp: int = Field(default=-1, description="Splits the batch and every weight, which is gathered for use.")
+    expert: int = Field(default=1, description="Splits the batch and the experts; tokens travel to their experts.")
+    tensor: int = Field(default=1, description="Splits heads, MLP width, experts and vocabulary.")
+
+    @field_validator("*")
+    @classmethod
+    def _positive_or_rest(cls, size: int) -> int:
+        if size < 1 and size != -1:
+            raise ValueError("must be at least 1, or -1 for the remaining devices")
+        return size
+
+
+class RolloutMeshConfig(MeshConfig):
+    data: int = Field(default=-1, description="As `mesh.data`, for the sampler.")
+    fsdp: int = Field(default=1, description="As `mesh.fsdp`; slow here, since each token gathers the weights.")
+
+
+class TrainerConfig(Section):
+    row_length: int | None = Field(
+        default=None, ge=2, description="Tokens in a packed row; null fits the longest possible sample."
+    )
+    rows_per_device: int = Field(
+        default=4, ge=1, description="Rows in one pass. Changes memory and speed, not the gradient."
+    )
+    share_prompts: bool | None = Field(
+        default=None,
+        description="Compute a group's prompt once, with a row for each completion, instead of packing whole samples; "
+        "null takes whichever needs fewer tokens.",
+    )
+    remat: Literal["full", "elementwise"] = Field(
+        default="full",
+        description="What the backward pass recomputes; `elementwise` keeps matmul results, in more memory.",
+    )
+
+
+class OptimizerConfig(Section):
+    learning_rate: float = Field(default=1e-6, ge=0, description="AdamW's peak rate.")
+    schedule: Literal["constant", "cosine"] = Field(default="constant", description="After warm-up; cosine ends at 0.")
+    warmup_fraction: float = Field(default=0.0, ge=0, lt=1, description="Share of the steps in which the rate rises.")
+    beta1: float = Field(default=0.9, ge=0, lt=1, description="Decay of the gradient's mean.")
+    beta2: float = Field(default=0.99, ge=0, lt=1, description="Decay of its square.")
+    weight_decay: float = Field(
+        default=0.0, ge=0, description="On matrices; not on norms, gates, routers or convolutions."
+    )
+    max_grad_norm: float = Field(default=1.0, gt=0, description="Larger gradients are scaled down to this norm.")
+
+
+class RLConfig(Section):
+    objective: Literal["grpo"] = Field(default="grpo", description="The loss.")
+    prompts_per_step: int = Field(default=8, ge=1, description="Questions in a step.")
+    group_size: int = Field(default=8, ge=2, description="Completions for each question.")
+    updates_per_step: int = Field(
+        default=1, ge=1, description="Updates on a step's samples. Clipping acts from the second."
+    )
+    clip: float = Field(default=0.2, gt=0, description="The probability ratio is clipped to 1 ± this.")
+    kl_beta: float = Field(
+        default=0.0, ge=0, description="Weight of the k3 KL to the first model; 0 keeps no such copy."
+    )
+    importance_cap: float = Field(
+        default=2.0, ge=1, description="Cap on a token's weight, trainer over sampler probability."
+    )
+    mask_truncated: bool = Field(
+        default=False, description="Leave completions that hit the length limit out of the loss."
+    )
+    max_logprob_gap: float | None = Field(
+        default=None,
+        gt=0,
+        description="Stop above this `policy/logprob_gap`; null is 0.1 in bfloat16 and 0.001 in float32.",
+    )
+
+
+class RolloutConfig(Section):
+    engine: Literal["native"] = Field(default="native", description="The sampler.")
+    max_new_tokens: int = Field(default=512, ge=1, description="Longest completion.")
+    temperature: float = Field(default=1.0, gt=0, description="Divides the logits, in sampler and trainer alike.")
+    top_k: int = Field(default=0, ge=0, description="Sample from this many likeliest tokens; 0 for all.")
+    top_p: float = Field(default=1.0, gt=0, le=1, description="Then from the likeliest that make up this probability.")
+    stop: tuple[str, ...] = Field(
+        default=(), description="Strings that end a completion, besides the end-of-turn tokens."
+    )
+    slots: int | None = Field(default=None, ge=1, description="Sequences decoded at once; null is a step's, up to 256.")
+    prefill_chunk: int = Field(default=128, ge=1, description="Prompt tokens read in one pass.")
+    device_fraction: float = Field(
+        default=0.0, ge=0, lt=1, description="Share of the devices that only sample; 0 shares all."
+    )
+    mesh: RolloutMeshConfig = RolloutMeshConfig()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string_is_a_list(cls, stop: object) -> object:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @field_validator("stop")
+    @classmethod
+    def _none_empty(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in stop:
+            raise ValueError("an empty stop string would end every completion at once; use [] for none")
+        return stop
+
+
+class EvalConfig(Section):
+    every: int = Field(default=100, ge=0, description="Steps between evaluations; 0 for only the first and the last.")
+    limit: int | None = Field(default=None, ge=1, description="Use only this many problems, from the top.")
+    samples: int = Field(default=1, ge=1, description="Completions for each problem.")
+    temperature: float | None = Field(
+        default=None, ge=0, description="0 is greedy; null is greedy for one sample and `rollout.temperature` for more."
+    )
+
+
+class CheckpointConfig(Section):
+    every: int = Field(default=100, ge=0, description="Steps between checkpoints; 0 for only the last.")
+    keep: int = Field(default=2, ge=1, description="How many of the newest are kept.")
+
+
+class Config(Section):
+    output_dir: str = Field(min_length=1, description="The run folder. A run that finds checkpoints there resumes.")
+    steps: int = Field(default=100, ge=0, description="Training steps.")
+    seed: int = Field(default=0, ge=0, lt=2**31, description="Decides data order, sampling and random weights.")
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    reward: RewardConfig = RewardConfig()
+    mesh: MeshConfig = MeshConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    rl: RLConfig = RLConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def longest_sample(self) -> int:
+        return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+
+    @property
+    def row_length(self) -> int:
+        return self.trainer.row_length or -(-self.longest_sample // 64) * 64
+
+    @property
+    def slots(self) -> int:
+        return self.rollout.slots or min(self.rl.prompts_per_step * self.rl.group_size, 256)
+
+    @model_validator(mode="after")
+    def _samples_fit_rows(self) -> Self:
+        if self.row_length < self.longest_sample:
+            raise ValueError(
+                f"trainer.row_length={self.row_length} is less than "
+                f"data.max_prompt_tokens + rollout.max_new_tokens = {self.longest_sample}"
+            )
+        return self

@@ -1,0 +1,56 @@
+"""What every rollout engine takes and gives: token ids in, token ids out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from maxqwen.model import Model
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: Sequence[int]
+    samples: int
+    sampling: Sampling
+    seed: tuple[int, ...]  # alone decides the draws: they do not depend on slots, batching or the mesh
+
+
+@dataclass
+class Completion:
+    """`logprobs` are at the request's temperature but before top-k and top-p, which is what the trainer computes."""
+
+    request_id: int
+    index: int
+    version: int
+    tokens: list[int] = field(default_factory=list)  # the token that stopped it included
+    logprobs: list[float] = field(default_factory=list)
+    truncated: bool = False
+
+
+class Engine(Protocol):
+    def load(self, weights: Model, version: int) -> None: ...
+
+    def submit(self, requests: Sequence[Request]) -> None: ...
+
+    def step(self) -> list[Completion]:
+        """Does a bounded amount of work and returns what finished in it."""
+
+
+def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:
+    """Each request's completions, in order."""
+    engine.submit(requests)
+    finished: dict[tuple[int, int], Completion] = {}
+    expected = sum(request.samples for request in requests)
+    while len(finished) < expected:
+        finished |= {(completion.request_id, completion.index): completion for completion in engine.step()}
+    return [[finished[request.id, index] for index in range(request.samples)] for request in requests]

@@ -1,0 +1,87 @@
+"""The native rollout engine: continuous batching over a fixed number of slots."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from jax.sharding import Mesh
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.engine import Completion, Request
+from maxqwen.engine.runner import Capacity, Runner
+from maxqwen.engine.scheduler import Scheduler
+from maxqwen.errors import RunError
+from maxqwen.layers.weight import named_weights, place
+from maxqwen.mesh import SAMPLER_RULES, pad_to_batch_shards
+from maxqwen.model import Execution, Model
+
+
+def sampler_shapes(architecture: Architecture, execution: Execution, mesh: Mesh) -> Model:
+    return place(Model(architecture, execution, scanned=False), mesh, SAMPLER_RULES, execution.dtype)
+
+
+class NativeEngine:
+    def __init__(
+        self,
+        architecture: Architecture,
+        execution: Execution,
+        mesh: Mesh,
+        capacity: Capacity,
+        stop_ids: tuple[int, ...],
+        decode: Callable[[Sequence[int]], str],
+    ) -> None:
+        self.shapes = sampler_shapes(architecture, execution, mesh)
+        self.capacity = replace(capacity, slots=pad_to_batch_shards(capacity.slots, mesh, "rollout.slots"))
+        self.runner = Runner(self.shapes, mesh, self.capacity, stop_ids)
+        self._scheduler = Scheduler(self.capacity.slots, stop_ids, decode)
+        self._weights: Model | None = None
+        self._version = -1
+
+    def unload(self) -> None:
+        """Frees the weights. Nothing is sampled until the next `load` succeeds."""
+        if self._scheduler.running:
+            raise RunError("the sampler's weights cannot change while it holds caches that the old ones filled")
+        self._weights = None
+
+    def load(self, weights: Model, version: int) -> None:
+        self.unload()
+        given, expected = named_weights(weights), named_weights(self.shapes)
+        for name in sorted(given.keys() ^ expected.keys()):
+            raise RunError(f"weight sync: {name} is {'not a weight of the sampler' if name in given else 'missing'}")
+        for name, wanted in expected.items():
+            value = given[name]
+            if (value.shape, value.dtype) != (wanted.shape, wanted.dtype):
+                raise RunError(f"weight sync: {name} is {value.dtype}{value.shape}, not {wanted.dtype}{wanted.shape}")
+            if not value.sharding.is_equivalent_to(wanted.sharding, value.ndim):
+                raise RunError(f"weight sync: {name} is laid out as {value.sharding}, not {wanted.sharding}")
+        self._weights, self._version = weights, version
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._check(request)
+        for request in requests:
+            self._scheduler.submit(request)
+
+    def step(self) -> list[Completion]:
+        if self._weights is None:
+            raise RunError("the sampler has no weights: a sync was skipped or failed")
+        while admitted := self._scheduler.admit(self.runner.prefill_rows, self._version):
+            # A prompt's last token is the first input of decoding, so that prefill needs no logits.
+            prompts = [np.asarray(request.prompt[:-1]) for request, _ in admitted]
+            self.runner.prefill(self._weights, prompts, [slots for _, slots in admitted])
+        if not self._scheduler.running:
+            return []
+        finished = self._scheduler.record(*self.runner.decode(self._weights, self._scheduler.table()))
+        if not all(np.isfinite(completion.logprobs).all() for completion in finished):
+            raise RunError(f"the sampler's logits are not finite with the weights of step {self._version}")
+        return finished
+
+    def _check(self, request: Request) -> None:
+        for what, count, limit in (
+            ("prompt tokens", len(request.prompt), self.capacity.max_prompt_tokens),
+            ("new tokens", request.sampling.max_new_tokens, self.capacity.max_new_tokens),
+        ):
+            if not 1 <= count <= limit:
+                raise ValueError(f"request {request.id} has {count} {what}; the engine takes 1 to {limit}")
+        if not 0 <= min(request.prompt) <= max(request.prompt) < self.shapes.architecture.vocab_size:
+            raise ValueError(f"request {request.id} has a token outside the model's vocabulary")

@@ -1,0 +1,117 @@
+"""The native engine's device side: prefill, fork and decode, each one program of one shape."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from maxqwen.batch import Layout
+from maxqwen.cache import Cache, cache_specs, empty_cache, fork
+from maxqwen.engine.sampling import sample
+from maxqwen.engine.scheduler import SlotTable
+from maxqwen.mesh import batch_shards, row_sharding
+from maxqwen.model import Model
+
+# Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.
+BURST = 32
+_FORK_WIDTH = 32
+
+
+@dataclass(frozen=True)
+class Capacity:
+    slots: int  # a multiple of the mesh's batch shards
+    max_prompt_tokens: int
+    max_new_tokens: int
+    prefill_chunk: int
+
+
+class Burst(NamedTuple):
+    tokens: Int[Any, "slots BURST"]
+    logprobs: Float[Any, "slots BURST"]
+    counts: Int[Any, " slots"]
+
+
+class Runner:
+    def __init__(self, shapes: Model, mesh: Mesh, capacity: Capacity, stop_ids: tuple[int, ...]) -> None:
+        self.mesh = mesh
+        shards = batch_shards(mesh)
+        self.prefill_rows = -(-min(max(capacity.slots // 8, 1), 16) // shards) * shards
+        self._chunk = min(capacity.prefill_chunk, capacity.max_prompt_tokens)
+        architecture, dtype = shapes.architecture, shapes.execution.dtype
+        layouts = jax.tree.map(partial(NamedSharding, mesh), cache_specs(architecture))
+
+        def allocator(rows: int, length: int) -> Any:
+            return jax.jit(partial(empty_cache, architecture, rows, length, dtype), out_shardings=layouts)
+
+        length = -(-(capacity.max_prompt_tokens + capacity.max_new_tokens) // 128) * 128
+        self.new_slots = allocator(capacity.slots, length)
+        self.new_staging = allocator(self.prefill_rows, capacity.max_prompt_tokens)
+        self.prefill_program = jax.jit(_prefill, donate_argnums=1, out_shardings=layouts)
+        self.fork_program = jax.jit(fork, donate_argnums=2, out_shardings=layouts)
+        self.decode_program = jax.jit(
+            partial(_decode, stop_ids), donate_argnums=1, out_shardings=(layouts, NamedSharding(mesh, P()))
+        )
+        self._slots = capacity.slots
+        with jax.set_mesh(mesh):
+            self.cache: Cache = self.new_slots()
+
+    def prefill(self, model: Model, prompts: list[np.ndarray], slots: list[list[int]]) -> None:
+        """Reads each prompt once, in chunks, and forks its cache into its slots."""
+        lengths = np.zeros(self.prefill_rows, np.int32)
+        lengths[: len(prompts)] = [len(prompt) for prompt in prompts]
+        # At least one chunk, so that the first call compiles the program whatever its prompts.
+        tokens = np.zeros((self.prefill_rows, -(-max(int(lengths.max()), 1) // self._chunk) * self._chunk), np.int32)
+        for row, prompt in enumerate(prompts):
+            tokens[row, : len(prompt)] = prompt
+        positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
+        segment_ids = (positions < lengths[:, None]).astype(np.int32)
+        pairs = [(row, slot) for row, group in enumerate(slots) for slot in group]
+        pairs += [(0, self._slots + spare) for spare in range(-len(pairs) % _FORK_WIDTH)]
+        with jax.set_mesh(self.mesh):
+            staging = self.new_staging()
+            for start in range(0, tokens.shape[1], self._chunk):
+                span = np.s_[:, start : start + self._chunk]
+                chunk = self._put((tokens[span], Layout(segment_ids[span], positions[span])))
+                staging = self.prefill_program(model, staging, *chunk)
+            for part in np.array(pairs, np.int32).reshape(-1, _FORK_WIDTH, 2):
+                self.cache = self.fork_program(staging, part[:, 0], self.cache, part[:, 1])
+
+    def decode(self, model: Model, table: SlotTable) -> Burst:
+        with jax.set_mesh(self.mesh):
+            self.cache, burst = self.decode_program(model, self.cache, self._put(table))
+        return jax.device_get(burst)
+
+    def _put(self, rows: Any) -> Any:
+        return jax.device_put(rows, row_sharding(self.mesh))
+
+
+def _prefill(model: Model, cache: Cache, tokens: Int[Array, "B T"], layout: Layout) -> Cache | None:
+    return model(tokens, layout, cache)[1]
+
+
+def _decode(stop_ids: tuple[int, ...], model: Model, cache: Cache, table: SlotTable) -> tuple[Cache, Burst]:
+    seeds = jax.random.wrap_key_data(jnp.asarray(table.seeds))
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        step, active, last, cache, burst = state
+        positions = table.positions + step
+        hidden, cache, _ = model(last[:, None], Layout(active[:, None].astype(jnp.int32), positions[:, None]), cache)
+        keys = jax.vmap(jax.random.fold_in)(seeds, positions)
+        tokens, logprobs = sample(model.project(hidden)[:, 0], keys, table.temperature, table.top_k, table.top_p)
+        burst = Burst(
+            burst.tokens.at[:, step].set(tokens), burst.logprobs.at[:, step].set(logprobs), burst.counts + active
+        )
+        active &= (burst.counts < table.budgets) & ~jnp.isin(tokens, jnp.array(stop_ids, jnp.int32))
+        return step + 1, active, tokens, cache, burst
+
+    shape = (len(table.budgets), BURST)
+    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(shape[0], jnp.int32))
+    start = (0, table.budgets > 0, table.tokens, cache, burst)
+    *_, cache, burst = jax.lax.while_loop(lambda state: (state[0] < BURST) & state[1].any(), advance, start)
+    return cache, burst

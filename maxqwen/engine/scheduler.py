@@ -1,0 +1,87 @@
+"""The native engine's host side: which sequence is in which slot, and when it is finished."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, UInt32
+
+from maxqwen.engine import Completion, Request
+
+
+class SlotTable(NamedTuple):
+    """What the decode program needs to know of each slot, besides its cache."""
+
+    tokens: Int[Any, " slots"]  # the next input, which is not in the cache yet
+    positions: Int[Any, " slots"]
+    budgets: Int[Any, " slots"]  # tokens still allowed; 0 for a free slot
+    seeds: UInt32[Any, "slots 2"]
+    temperature: Float[Any, " slots"]
+    top_k: Int[Any, " slots"]
+    top_p: Float[Any, " slots"]
+
+
+class Scheduler:
+    def __init__(self, slots: int, stop_ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> None:
+        self._slots, self._stop_ids, self._decode = slots, stop_ids, decode
+        self._waiting: deque[tuple[Request, range]] = deque()
+        self.running: dict[int, tuple[Request, Completion]] = {}
+        self._seeds = np.zeros((slots, 2), np.uint32)
+
+    def submit(self, request: Request) -> None:
+        for start in range(0, request.samples, self._slots):
+            self._waiting.append((request, range(request.samples)[start : start + self._slots]))
+
+    def admit(self, most: int, version: int) -> list[tuple[Request, list[int]]]:
+        """Up to `most` waiting groups with the slots that they now hold. A group waits until it fits whole."""
+        free = [slot for slot in range(self._slots) if slot not in self.running]
+        admitted: list[tuple[Request, list[int]]] = []
+        while self._waiting and len(admitted) < most and len(self._waiting[0][1]) <= len(free):
+            request, indices = self._waiting.popleft()
+            slots, free = free[: len(indices)], free[len(indices) :]
+            for slot, index in zip(slots, indices, strict=True):
+                self.running[slot] = request, Completion(request.id, index, version)
+                self._seeds[slot] = np.random.SeedSequence(request.seed, spawn_key=(index,)).generate_state(2)
+            admitted.append((request, slots))
+        return admitted
+
+    def table(self) -> SlotTable:
+        tokens, positions, budgets, top_k = np.zeros((4, self._slots), np.int32)
+        temperature, top_p = np.ones((2, self._slots), np.float32)
+        for slot, (request, completion) in self.running.items():
+            sampling, sampled = request.sampling, len(completion.tokens)
+            tokens[slot] = (completion.tokens or request.prompt)[-1]
+            positions[slot] = len(request.prompt) + sampled - 1
+            budgets[slot] = sampling.max_new_tokens - sampled
+            temperature[slot], top_k[slot], top_p[slot] = sampling.temperature, sampling.top_k, sampling.top_p
+        return SlotTable(tokens, positions, budgets, self._seeds.copy(), temperature, top_k, top_p)
+
+    def record(self, tokens: np.ndarray, logprobs: np.ndarray, counts: np.ndarray) -> list[Completion]:
+        """Takes in a burst of tokens, frees the slots that finished and returns their completions."""
+        finished = []
+        for slot, (request, completion) in list(self.running.items()):
+            before = len(completion.tokens)
+            completion.tokens += tokens[slot, : counts[slot]].tolist()
+            completion.logprobs += logprobs[slot, : counts[slot]].tolist()
+            if end := self._end_of_stop_string(completion.tokens, before, request.sampling.stop):
+                del completion.tokens[end:], completion.logprobs[end:]
+            elif completion.tokens[-1] not in self._stop_ids:
+                if len(completion.tokens) < request.sampling.max_new_tokens:
+                    continue
+                completion.truncated = True
+            finished.append(self.running.pop(slot)[1])
+        return finished
+
+    def _end_of_stop_string(self, tokens: list[int], checked: int, stops: tuple[str, ...]) -> int | None:
+        """The fewest tokens whose text holds a stop string, given that the first `checked` hold none."""
+        if not stops:
+            return None
+        # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
+        start = max(0, checked - max(len(stop.encode()) for stop in stops) - 1)
+
+        def stopped(end: int) -> bool:
+            text = self._decode(tokens[start:end])
+            return any(stop in text for stop in stops)
+
+        return next(filter(stopped, range(checked + 1, len(tokens) + 1))) if stopped(len(tokens)) else None

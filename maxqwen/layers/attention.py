@@ -1,0 +1,44 @@
+"""Grouped-query attention. Qwen3.5 adds an output gate and q/k norms, Qwen3 the norms, Llama neither."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from maxqwen.batch import Layout
+from maxqwen.cache import AttentionCache
+from maxqwen.config.architecture import Architecture
+from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
+from maxqwen.layers.norm import RMSNorm
+from maxqwen.layers.rope import rotate
+from maxqwen.ops.attention import attend
+
+
+class Attention(nnx.Module):
+    def __init__(self, architecture: Architecture, backend: str) -> None:
+        self.shape = shape = architecture.attention
+        self.backend = backend
+        hidden, width, bias = architecture.hidden_size, shape.heads * shape.head_size, shape.bias
+        self.q_proj = Linear(hidden, 2 * width if shape.gated else width, FROM_HIDDEN, bias=bias)
+        self.k_proj = Linear(hidden, shape.kv_heads * shape.head_size, FROM_HIDDEN, bias=bias)
+        self.v_proj = Linear(hidden, shape.kv_heads * shape.head_size, FROM_HIDDEN, bias=bias)
+        self.o_proj = Linear(width, hidden, TO_HIDDEN, bias=bias)
+        if shape.qk_norm:
+            self.q_norm = RMSNorm(shape.head_size, architecture.norm_eps, architecture.zero_centered_norms)
+            self.k_norm = RMSNorm(shape.head_size, architecture.norm_eps, architecture.zero_centered_norms)
+
+    def __call__(
+        self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | None
+    ) -> tuple[Float[Array, "B T H"], AttentionCache | None]:
+        shape, tokens = self.shape, x.shape[:2]
+        # Each head's query is followed by its gate.
+        q, gate = jnp.split(self.q_proj(x).reshape(*tokens, shape.heads, -1), [shape.head_size], axis=-1)
+        k = self.k_proj(x).reshape(*tokens, shape.kv_heads, -1)
+        v = self.v_proj(x).reshape(k.shape)
+        if shape.qk_norm:
+            q, k = self.q_norm(q, jnp.float32), self.k_norm(k, jnp.float32)
+        q, k = (rotate(heads, layout.positions, shape.rope).astype(x.dtype) for heads in (q, k))
+        output, cache = attend(q, k, v, layout, cache, self.backend)
+        if shape.gated:
+            output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        return self.o_proj(output.reshape(*tokens, -1)), cache

@@ -1,0 +1,21 @@
+"""A linear layer that computes in its input's dtype."""
+
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from maxqwen.layers.weight import declare
+from maxqwen.ops import einsum
+
+# The axes of the weight, [outputs, inputs].
+FROM_HIDDEN, TO_HIDDEN, UNSPLIT = ("width", "hidden"), ("hidden", "width"), (None, "hidden")
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str], *, bias: bool = False) -> None:
+        self.weight = declare((outputs, inputs), axes)
+        self.bias = declare((outputs,), (None,), "zeros") if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = checkpoint_name(einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype)), "matmul")
+        return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)

@@ -1,0 +1,21 @@
+"""The SwiGLU feed-forward layer."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
+
+
+class MLP(nnx.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        hidden, width, bias = architecture.hidden_size, architecture.mlp_width, architecture.mlp_bias
+        self.gate_proj = Linear(hidden, width, FROM_HIDDEN, bias=bias)
+        self.up_proj = Linear(hidden, width, FROM_HIDDEN, bias=bias)
+        self.down_proj = Linear(width, hidden, TO_HIDDEN, bias=bias)
+
+    def __call__(self, x: Float[Array, "B T H"]) -> Float[Array, "B T H"]:
+        gate = jax.nn.silu(self.gate_proj(x).astype(jnp.float32))
+        return self.down_proj((gate * self.up_proj(x)).astype(x.dtype))

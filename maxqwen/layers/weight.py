@@ -1,0 +1,60 @@
+"""Layers declare weights as shapes; values come later, straight into their shards."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from maxqwen.mesh import Rules
+
+# Only a "matrix" is rounded to the compute dtype, and only it decays. The rest are small and stay FP32.
+Kind = Literal["matrix", "router", "taps", "zeros", "ones", "decay"]
+
+
+def declare(shape: tuple[int, ...], axes: tuple[str | None, ...], kind: Kind = "matrix") -> nnx.Param:
+    """`axes` names each dimension for the sharding rules."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes, kind=kind)
+
+
+def map_weights[Tree](function: Callable[[str, nnx.Param], Any], tree: Tree) -> Tree:
+    """A copy of `tree` in which each weight's value is `function(its dotted path, the weight)`."""
+
+    def replace(path: tuple[Any, ...], weight: nnx.Param) -> nnx.Param:
+        value = function(jax.tree_util.keystr(path, simple=True, separator="."), weight)
+        return jax.tree.map(lambda _: value, weight)
+
+    return jax.tree.map_with_path(replace, tree, is_leaf=lambda node: isinstance(node, nnx.Param))
+
+
+def named_weights(tree: Any) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    map_weights(lambda name, weight: values.setdefault(name, weight.get_value()), tree)
+    return values
+
+
+def storage_dtype(weight: nnx.Param, compute_dtype: DTypeLike) -> DTypeLike:
+    return compute_dtype if weight.kind == "matrix" else jnp.float32
+
+
+def weight_sharding(weight: nnx.Param, mesh: Mesh, rules: Rules) -> NamedSharding:
+    stacked = [None] * (weight.get_value().ndim - len(weight.axes))
+    return NamedSharding(mesh, P(*stacked, *(rules.get(axis) for axis in weight.axes)))
+
+
+def place[Tree](tree: Tree, mesh: Mesh, rules: Rules, dtype: DTypeLike = jnp.float32) -> Tree:
+    """The shapes of `tree` with their shardings, and with matrices in `dtype`."""
+
+    def placed(_: str, weight: nnx.Param) -> jax.ShapeDtypeStruct:
+        sharding = weight_sharding(weight, mesh, rules)
+        return jax.ShapeDtypeStruct(weight.get_value().shape, storage_dtype(weight, dtype), sharding=sharding)
+
+    return map_weights(placed, tree)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)

@@ -1,0 +1,121 @@
+"""FP32 master weights and AdamW. Gradients are summed over any number of batches and divided once."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from maxqwen.config.schema import OptimizerConfig
+from maxqwen.errors import RunError
+from maxqwen.layers.weight import map_weights, named_weights, shardings_of
+from maxqwen.model import Model
+
+# (model, batch) -> (the batch's summed loss, (more sums by name, anything that the caller wants back))
+Loss = Callable[[Model, Any], tuple[jax.Array, tuple[dict[str, jax.Array], Any]]]
+
+
+class Gradient(NamedTuple):
+    total: Model
+    sums: dict[str, np.ndarray]  # over all batches, "loss" among them
+    outputs: list[Any]  # one for each batch
+
+
+class Learner:
+    def __init__(self, shapes: Model, mesh: Mesh, loss: Loss, config: OptimizerConfig, total_updates: int) -> None:
+        self.mesh, self._shapes = mesh, shapes
+        self._rate = partial(learning_rate, config, total_updates)
+        layout, scalar = shardings_of(shapes), NamedSharding(mesh, P())
+        moments_layout = optax.ScaleByAdamState(scalar, named_weights(layout), named_weights(layout))
+        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, shapes), out_shardings=layout)
+        self.accumulate_program = jax.jit(
+            partial(_accumulate, loss), donate_argnums=1, out_shardings=(layout, scalar, None)
+        )
+        self.update_program = jax.jit(
+            partial(_update, config), donate_argnums=(0, 1), out_shardings=(layout, moments_layout, scalar)
+        )
+        self._count_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=scalar)
+
+    def start(self, model: Model) -> None:
+        """Takes the model over: its buffers are donated to the first update."""
+        with jax.set_mesh(self.mesh):
+            count = jax.device_put(np.int32(0), self._count_shape.sharding)
+            self.moments = optax.ScaleByAdamState(count, named_weights(self._zeros()), named_weights(self._zeros()))
+        self.model = model
+
+    def accumulate(self, batches: Iterable[Any]) -> Gradient:
+        sums, outputs = [], []
+        with jax.set_mesh(self.mesh):
+            total = self._zeros()
+            for batch in batches:
+                total, batch_sums, output = self.accumulate_program(self.model, total, batch)
+                sums.append(batch_sums)
+                outputs.append(output)
+        added = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *jax.device_get(sums))
+        return Gradient(total, added, outputs)
+
+    def update(self, gradient: Gradient, count: float) -> dict[str, float]:
+        """One step on the summed loss over `count`."""
+        rate = self._rate(int(self.moments.count))
+        with jax.set_mesh(self.mesh):
+            self.model, self.moments, norm = self.update_program(
+                self.model, self.moments, gradient.total, np.float32(count), np.float32(rate)
+            )
+        if not np.isfinite(norm):
+            raise RunError(
+                f"the gradient's norm is {norm}, so the run stops and this update is not saved. Check that rewards "
+                "are finite; then run again from the last checkpoint with a lower optimizer.learning_rate"
+            )
+        return {"loss": float(gradient.sums["loss"] / count), "grad_norm": float(norm), "learning_rate": rate}
+
+    # What a checkpoint holds: plain dictionaries, so that the format does not follow optax's or flax's classes.
+    def state_shapes(self) -> dict[str, Any]:
+        weights = named_weights(self._shapes)
+        return {"weights": weights, "mu": weights, "nu": weights, "count": self._count_shape}
+
+    def state(self) -> dict[str, Any]:
+        return {"weights": named_weights(self.model), **self.moments._asdict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.model = map_weights(lambda name, _: state["weights"][name], self._shapes)
+        self.moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
+
+
+def learning_rate(config: OptimizerConfig, total_updates: int, done: int) -> float:
+    """The rate of the update that follows `done` others. It is never 0, which would waste a step's samples."""
+    warmup = int(config.warmup_fraction * total_updates)
+    if done < warmup:
+        return config.learning_rate * (done + 1) / warmup
+    if config.schedule == "constant":
+        return config.learning_rate
+    return float(config.learning_rate * (1 + np.cos(np.pi * (done - warmup) / (total_updates - warmup))) / 2)
+
+
+def _accumulate(loss: Loss, model: Model, total: Model, batch: Any) -> tuple[Model, dict[str, jax.Array], Any]:
+    (value, (sums, output)), gradient = jax.value_and_grad(loss, has_aux=True)(model, batch)
+    return jax.tree.map(jnp.add, total, gradient), sums | {"loss": value}, output
+
+
+def _update(
+    config: OptimizerConfig,
+    model: Model,
+    moments: optax.ScaleByAdamState,
+    total: Model,
+    count: jax.Array,
+    rate: jax.Array,
+) -> tuple[Model, optax.OptState, jax.Array]:
+    norm = optax.tree.norm(total) / count
+    gradient = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm) / count, named_weights(total))
+    direction, new_moments = optax.scale_by_adam(config.beta1, config.beta2).update(gradient, moments)
+
+    def step(name: str, weight: nnx.Param) -> jax.Array:
+        decay = config.weight_decay if weight.kind == "matrix" else 0
+        return weight[...] - rate * (direction[name] + decay * weight[...])
+
+    return map_weights(step, model), new_moments, norm

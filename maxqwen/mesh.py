@@ -1,0 +1,135 @@
+"""The device mesh, and how weights and activations lie on it. Model code reads the ambient mesh (`jax.set_mesh`)."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import MeshConfig
+from maxqwen.errors import UserError
+
+AXES = ("data", "fsdp", "expert", "tensor")
+BATCH = ("data", "fsdp", "expert")
+EXPERTS = ("tensor", "expert")
+
+Rules = dict[str, str | tuple[str, ...]]
+# From the names that weights give their dimensions to mesh axes.
+TRAINER_RULES: Rules = {"hidden": ("fsdp", "expert"), "width": "tensor", "experts": EXPERTS, "expert_hidden": "fsdp"}
+# A decode step is too short to gather weights, so the expert axis replicates the dense ones.
+SAMPLER_RULES: Rules = TRAINER_RULES | {"hidden": "fsdp"}
+
+
+def split_devices(devices: Sequence[Any], sampler_fraction: float) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The trainer's devices and the sampler's."""
+    if not sampler_fraction:
+        return devices, devices
+    count = round(len(devices) * sampler_fraction)
+    if not 0 < count < len(devices) or abs(count - len(devices) * sampler_fraction) > 0.05:
+        raise UserError(
+            f"rollout.device_fraction={sampler_fraction} does not split {len(devices)} device(s) into two whole "
+            "parts; 0 lets trainer and sampler share them"
+        )
+    return devices[:-count], devices[-count:]
+
+
+def build_mesh(config: MeshConfig, devices: Sequence[Any], key: str = "mesh") -> Mesh:
+    sizes = {axis: getattr(config, axis) for axis in AXES}
+    described = ", ".join(f"{key}.{axis}={size}" for axis, size in sizes.items() if size != 1) or f"{key} of size 1"
+    open_axes = [axis for axis in AXES if sizes[axis] == -1]
+    # An axis that the user opened takes over from the one that is open by default.
+    chosen = [axis for axis in open_axes if getattr(type(config)(), axis) != -1] or open_axes
+    if len(chosen) > 1:
+        raise UserError(f"{described}: only one axis can be -1")
+    sizes |= dict.fromkeys(open_axes, 1)
+    if chosen:
+        sizes[chosen[0]] = len(devices) // math.prod(sizes.values())
+    if math.prod(sizes.values()) != len(devices):
+        raise UserError(f"{described} cannot be laid over {len(devices)} device(s): the axes must multiply to that")
+    shape = tuple(sizes.values())
+    if devices[0].platform == "tpu":
+        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
+    return Mesh(np.array(devices).reshape(shape), AXES)
+
+
+def check_divides(architecture: Architecture, mesh: Mesh, rules: Rules, key: str = "mesh") -> None:
+    """Refuses a mesh on which some size of the model would not split evenly."""
+    attention, gdn, moe = architecture.attention, architecture.gdn, architecture.moe
+    tensor = mesh.shape["tensor"]
+
+    def replicated(heads: int) -> int:
+        return tensor if tensor % heads == 0 else heads
+
+    splits = [
+        ("hidden size", architecture.hidden_size, rules["hidden"]),
+        ("vocabulary", architecture.vocab_size, "tensor"),
+        ("MLP width", architecture.mlp_width, "tensor"),
+        ("attention heads", attention.heads, "tensor"),
+        ("KV heads", replicated(attention.kv_heads), "tensor"),
+        ("KV width", attention.kv_heads * attention.head_size, "tensor"),
+    ]
+    if gdn:
+        splits.append(("GDN value heads", gdn.value_heads, "tensor"))
+        splits.append(("GDN key heads", replicated(gdn.key_heads), "tensor"))
+        splits.append(("GDN channels", gdn.conv_channels, "tensor"))
+    if moe:
+        splits.append(("experts", moe.experts, EXPERTS))
+    elif mesh.shape["expert"] > 1:
+        raise UserError(f"{key}.expert={mesh.shape['expert']}, but this model has no experts")
+    for name, size, axes in splits:
+        used = [axis for axis in ((axes,) if isinstance(axes, str) else axes) if mesh.shape[axis] > 1]
+        if size % math.prod(mesh.shape[axis] for axis in used):
+            product = " × ".join(f"{key}.{axis}={mesh.shape[axis]}" for axis in used)
+            raise UserError(f"{product} does not divide the model's {name} ({size})")
+
+
+def describe(mesh: Mesh) -> str:
+    axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
+    return f"{mesh.size} × {mesh.devices.flat[0].device_kind}" + (f" ({axes})" if axes else "")
+
+
+def batch_shards(mesh: Mesh | jax.sharding.AbstractMesh) -> int:
+    return math.prod(mesh.shape.get(axis, 1) for axis in BATCH)
+
+
+def pad_to_batch_shards(rows: int, mesh: Mesh | jax.sharding.AbstractMesh, what: str) -> int:
+    shards = batch_shards(mesh)
+    padded = -(-rows // shards) * shards
+    if padded != rows:
+        logging.info("%s: padded from %d to %d, a multiple of the %d batch shards", what, rows, padded, shards)
+    return padded
+
+
+def row_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(BATCH))
+
+
+def axis_size(axis: str) -> int:
+    return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
+
+
+def constrain(x: jax.Array, *axes: Any) -> jax.Array:
+    return x if _one_device() else jax.lax.with_sharding_constraint(x, P(*axes))
+
+
+def per_shard(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`function` on each device's part, which is how a kernel that the partitioner cannot see into is sharded."""
+    if _one_device():
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def replicate_heads(x: jax.Array) -> jax.Array:
+    """Repeats the heads of `[..., heads, size]` until each tensor shard has one."""
+    copies = axis_size("tensor") // x.shape[-2]
+    return x.repeat(copies, axis=-2) if copies > 1 else x
+
+
+def _one_device() -> bool:
+    return all(axis_size(axis) == 1 for axis in AXES)

@@ -1,0 +1,184 @@
+"""The model. One forward trains (no cache), prefills (a cache and several tokens) and decodes (a cache and one)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from maxqwen.batch import Batch, Layout, segment_positions
+from maxqwen.cache import Cache, LayerCache, branch, empty_cache
+from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.layers.attention import Attention
+from maxqwen.layers.gdn import GatedDeltaNet
+from maxqwen.layers.linear import FROM_HIDDEN, Linear
+from maxqwen.layers.mlp import MLP
+from maxqwen.layers.moe import MoE, Routing
+from maxqwen.layers.norm import RMSNorm
+from maxqwen.layers.weight import map_weights, named_weights
+from maxqwen.mesh import BATCH, constrain
+from maxqwen.ops import einsum
+
+_REMAT_POLICIES = {"full": None, "elementwise": jax.checkpoint_policies.save_only_these_names("matmul")}
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the model is computed, as opposed to what it is."""
+
+    dtype: str = "float32"
+    kernels: str = "auto"
+    remat: str = "full"
+
+
+class Block(nnx.Module):
+    def __init__(self, architecture: Architecture, kind: str, backend: str) -> None:
+        norm = (architecture.hidden_size, architecture.norm_eps, architecture.zero_centered_norms)
+        self.kind = kind
+        self.input_layernorm = RMSNorm(*norm)
+        if kind == GDN:
+            self.linear_attn = GatedDeltaNet(architecture, backend)
+        else:
+            self.self_attn = Attention(architecture, backend)
+        self.post_attention_layernorm = RMSNorm(*norm)
+        self.mlp = MoE(architecture, backend) if architecture.moe else MLP(architecture)
+
+    def __call__(
+        self, x: Float[Array, "B T H"], layout: Layout, cache: Any
+    ) -> tuple[Float[Array, "B T H"], LayerCache | None, Routing | None]:
+        mixer = self.linear_attn if self.kind == GDN else self.self_attn
+        mixed, cache = mixer(self.input_layernorm(x), layout, cache)
+        x = constrain(x + mixed, BATCH)
+        normed = self.post_attention_layernorm(x)
+        output, routing = self.mlp(normed, layout.live) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
+        return constrain(x + output, BATCH), cache, routing
+
+
+class Model(nnx.Module):
+    """Built with shapes in place of weights; `maxqwen.weights` fills them in.
+
+    A scanned model holds one period of blocks, each weight stacked over the periods, and compiles that period
+    once. Decoding uses the unrolled form, because slicing a stacked weight for a custom kernel copies it.
+    """
+
+    def __init__(self, architecture: Architecture, execution: Execution, *, scanned: bool = True) -> None:
+        self.architecture, self.execution, self.scanned = architecture, execution, scanned
+        hidden, kinds = architecture.hidden_size, architecture.layer_types
+        self.embed_tokens = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
+        period = architecture.period if scanned else len(kinds)
+        blocks = [Block(architecture, kind, execution.kernels) for kind in kinds[:period]]
+        if scanned:
+            blocks = jax.tree.map(lambda w: w.update(shape=(len(kinds) // period, *w.shape)), blocks)
+        self.layers = nnx.List(blocks)
+        self.norm = RMSNorm(hidden, architecture.norm_eps, architecture.zero_centered_norms)
+        if not architecture.tied_embeddings:
+            self.lm_head = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
+
+    def __call__(
+        self, tokens: Int[Array, "B T"], layout: Layout, cache: Cache | None = None
+    ) -> tuple[Float[Array, "B T H"], Cache | None, Routing | None]:
+        """Final hidden states, the advanced cache, and every layer's routing."""
+        x = constrain(self.embed_tokens.weight[...][tokens].astype(self.execution.dtype), BATCH)
+        if self.scanned:
+            x, (cache, routing) = self._scan_periods(x, layout, cache)
+        else:
+            x, (cache, routing) = _run_blocks(Block.__call__, list(self.layers), x, layout, cache)
+        return self.norm(x), cache, routing
+
+    def _scan_periods(self, x: Array, layout: Layout, cache: Cache | None) -> tuple[Array, tuple[Any, Any]]:
+        call = jax.checkpoint(Block.__call__, policy=_REMAT_POLICIES[self.execution.remat])
+        period, depth = len(self.layers), len(self.architecture.layer_types)
+        stacked = cache and tuple(_stack(cache[position::period]) for position in range(period))
+        x, (stacked, routing) = jax.lax.scan(
+            lambda x, each: _run_blocks(call, each[0], x, layout, each[1]), x, (list(self.layers), stacked)
+        )
+        cache = stacked and tuple(jax.tree.map(itemgetter(n // period), stacked[n % period]) for n in range(depth))
+        return x, (cache, jax.tree.map(lambda array: array.reshape(depth, *array.shape[2:]), routing))
+
+    def hidden_states(self, batch: Batch) -> tuple[Float[Array, "B T H"], Routing | None]:
+        """A shared prefix is computed once; its keys, values and state are forked to the rows that continue it."""
+        cache = None
+        if batch.prefixes:
+            count, (rows, length) = len(batch.prefixes.tokens), batch.tokens.shape
+            _, cache, _ = self(*batch.prefixes, empty_cache(self.architecture, count, 0, self.execution.dtype))
+            cache = cache and branch(cache, rows // count, length)
+        hidden, _, routing = self(batch.tokens, batch.layout, cache)
+        return hidden, routing
+
+    @property
+    def head(self) -> Float[Array, "V H"]:
+        return (self.embed_tokens if self.architecture.tied_embeddings else self.lm_head).weight[...]
+
+    def project(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
+        logits = einsum("bth,vh->btv", hidden, self.head.astype(hidden.dtype), jnp.float32)
+        return constrain(logits, BATCH, None, "tensor")
+
+    def logits(
+        self, tokens: ArrayLike, *, segment_ids: ArrayLike | None = None, positions: ArrayLike | None = None
+    ) -> Float[Array, "B T V"]:
+        """FP32 logits for `tokens` [B, T].
+
+        Each run of one segment id is a sequence of its own, and id 0 is padding. `positions` is [B, T], or
+        [3, B, T] for time, height and width; by default it counts from 0 in each segment.
+        """
+        tokens = jnp.asarray(tokens)
+        segment_ids = jnp.ones_like(tokens) if segment_ids is None else jnp.asarray(segment_ids)
+        _check_inputs(tokens, segment_ids, self.architecture.vocab_size)
+        positions = segment_positions(segment_ids) if positions is None else jnp.asarray(positions)
+        if positions.shape not in (tokens.shape, (3, *tokens.shape)):
+            raise ValueError(f"positions has shape {positions.shape}, not {tokens.shape} or {(3, *tokens.shape)}")
+        return _logits(self, tokens, Layout(segment_ids, positions))
+
+    def unrolled(self) -> "Model":
+        stacked = named_weights(self)
+
+        def take(name: str, weight: nnx.Param) -> Array:
+            if not name.startswith("layers."):
+                return stacked[name]
+            _, layer, rest = name.split(".", 2)
+            period, position = divmod(int(layer), len(self.layers))
+            return stacked[f"layers.{position}.{rest}"][period]
+
+        return map_weights(take, Model(self.architecture, self.execution, scanned=False))
+
+
+def _run_blocks(
+    call: Any, blocks: list[Block], x: Array, layout: Layout, cache: Cache | None = None
+) -> tuple[Array, Any]:
+    caches, routings = [], []
+    for index, block in enumerate(blocks):
+        x, layer_cache, routing = call(block, x, layout, cache and cache[index])
+        caches.append(layer_cache)
+        routings.append(routing)
+    return x, (cache and tuple(caches), _stack(routings))
+
+
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
+
+
+@jax.jit
+def _logits(model: Model, tokens: Array, layout: Layout) -> Array:
+    return model.project(model(tokens, layout)[0])
+
+
+def _check_inputs(tokens: Array, segment_ids: Array, vocab_size: int) -> None:
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"tokens must be integers of shape [B, T], not {tokens.dtype} of shape {tokens.shape}")
+    if segment_ids.shape != tokens.shape:
+        raise ValueError(f"segment_ids has shape {segment_ids.shape}, but tokens has {tokens.shape}")
+    if isinstance(tokens, jax.core.Tracer) or isinstance(segment_ids, jax.core.Tracer):
+        return
+    ids = np.asarray(tokens)
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ValueError(f"tokens range from {ids.min()} to {ids.max()}, but the vocabulary has {vocab_size}")
+    for number, row in enumerate(np.asarray(segment_ids)):
+        runs = row[(row != 0) & (np.diff(row, prepend=0) != 0)]
+        if len(set(runs)) < len(runs):
+            raise ValueError(f"row {number} of segment_ids returns to an earlier id; each segment must be one run")

@@ -1,0 +1,149 @@
+"""Builds a run's parts from its config. Whatever can be refused is refused before any weights are fetched."""
+
+from itertools import islice
+from typing import Any
+
+import jax
+from absl import logging
+
+from maxqwen import memory, ops
+from maxqwen.chat import load_tokenizer
+from maxqwen.checkpoint import Checkpoints
+from maxqwen.config.schema import Config
+from maxqwen.data import ProblemSet, PromptOrder, load_problems
+from maxqwen.engine import Sampling
+from maxqwen.engine.native import NativeEngine, sampler_shapes
+from maxqwen.engine.runner import Capacity
+from maxqwen.layers.weight import place, shardings_of
+from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, describe, split_devices
+from maxqwen.model import Execution, Model
+from maxqwen.rl.collect import Collector, Group
+from maxqwen.rl.environment import Environment, MathEnvironment
+from maxqwen.rl.packing import choose_packer
+from maxqwen.rl.policy import Policy
+from maxqwen.rl.prompts import Prompt, render_prompts
+from maxqwen.rl.sync import WeightSync, staging_mesh, to_compute_dtype
+from maxqwen.run_folder import with_settings
+from maxqwen.weights.origin import WEIGHTS_KEY, Origin
+
+_TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
+
+
+class Job:
+    def __init__(self, config: Config, environment: Environment | None = None) -> None:
+        self.config = config
+        self._environment = environment or MathEnvironment(config.data.instruction, config.reward)
+        self.origin = Origin(config.model, config.seed)
+        self._lay_out()
+        self.tokenizer = load_tokenizer(self.origin.tokenizer)
+        self._read_data()
+
+    def _lay_out(self) -> None:
+        config, architecture, devices = self.config, self.origin.architecture, jax.devices()
+        dtype = config.model.compute_dtype
+        if dtype == "auto":
+            dtype = "float32" if devices[0].platform == "cpu" else "bfloat16"
+        execution = Execution(dtype, config.model.kernels, config.trainer.remat)
+        model = Model(architecture, execution)
+        memory.check_fits_machine(model, config, devices)
+        trainer_devices, sampler_devices = split_devices(devices, config.rollout.device_fraction)
+        self._trainer_mesh = build_mesh(config.mesh, trainer_devices)
+        self._sampler_mesh = build_mesh(config.rollout.mesh, sampler_devices, "rollout.mesh")
+        check_divides(architecture, self._trainer_mesh, TRAINER_RULES)
+        check_divides(architecture, self._sampler_mesh, SAMPLER_RULES, "rollout.mesh")
+        self._staging_mesh = staging_mesh(self._trainer_mesh, self._sampler_mesh)
+        self.shapes = place(model, self._trainer_mesh, TRAINER_RULES)
+        sampler = sampler_shapes(architecture, execution, self._sampler_mesh)
+        memory.check_fits_devices(self.shapes, sampler, config, self._trainer_mesh, self._sampler_mesh)
+        weights = "random weights" if config.model.init == "random" else "parameters"
+        logging.info("Model: %s, %s %s, %s", config.model.path, f"{memory.parameter_count(model):,}", weights, dtype)
+        sharing = "its own" if config.rollout.device_fraction else "the same"
+        logging.info(
+            "Trainer on %s; sampler on %s %s", describe(self._trainer_mesh), sharing, describe(self._sampler_mesh)
+        )
+        backends = ops.backends(architecture, dtype, config.model.kernels)
+        logging.info("Backends: %s", ", ".join(f"{name}: {backend}" for name, backend in backends.items()))
+
+    def _read_data(self) -> None:
+        data = self.config.data
+        self._train_set, self._train_prompts = self._load(data.train, "train", data.revision, None)
+        self._order = PromptOrder(len(self._train_prompts), self.config.seed)
+        self.eval_set: ProblemSet | None = None
+        if data.eval is None:
+            logging.info("No evaluation: data.eval is null")
+            return
+        one_set = data.eval.split(":")[0] == data.train.split(":")[0]
+        revision = data.eval_revision or (self._train_set.commit if one_set else None)
+        self.eval_set, self._eval_prompts = self._load(data.eval, "test", revision, self.config.eval.limit)
+
+    def _load(self, spec: str, split: str, revision: str | None, limit: int | None) -> tuple[ProblemSet, list[Prompt]]:
+        data, vocab_size = self.config.data, self.origin.architecture.vocab_size
+        problems = load_problems(
+            spec, split=split, revision=revision, question_column=data.question_column, answer_column=data.answer_column
+        )
+        prompts = render_prompts(islice(problems, limit), self._environment, self.tokenizer, data, vocab_size)
+        purpose = "Training" if split == "train" else "Evaluating"
+        logging.info("%s on %d of the %d problems in %s", purpose, len(prompts), len(problems), spec)
+        return problems, prompts
+
+    def resolved_config(self) -> Config:
+        """With hub sources pinned to their commits."""
+        origin = self.origin
+        tokenizer_commit = origin.tokenizer.commit if self.config.model.tokenizer else None
+        config = with_settings(self.config, "model", revision=origin.source.commit, tokenizer_revision=tokenizer_commit)
+        eval_commit = self.eval_set.commit if self.eval_set else None
+        return with_settings(config, "data", revision=self._train_set.commit, eval_revision=eval_commit)
+
+    def identity(self) -> dict[str, Any]:
+        """What must not change when a run resumes: these decide the weights' meaning and the order of the data."""
+        return {
+            WEIGHTS_KEY: self.origin.fingerprint(),
+            "the model's parameter count": memory.parameter_count(self.shapes),
+            "data.train": f"{len(self._train_prompts)} problems ({self._train_set.digest[:12]})",
+            "seed": self.config.seed,
+            "rl.objective": self.config.rl.objective,
+            "rl.prompts_per_step": self.config.rl.prompts_per_step,
+            "rl.updates_per_step": self.config.rl.updates_per_step,
+        }
+
+    def start(self, resume_from: tuple[Checkpoints, int] | None = None) -> None:
+        """Puts weights and caches on the devices."""
+        config, shapes = self.config, self.shapes
+        mean_prompt = sum(len(prompt.tokens) for prompt in self._train_prompts) / len(self._train_prompts)
+        packer = choose_packer(config, batch_shards(self._trainer_mesh), mean_prompt)
+        self.policy = Policy(shapes, self._trainer_mesh, config, packer)
+        learner = self.policy.learner
+        first = self.origin.weights(shapes) if config.rl.kl_beta or not resume_from else None
+        if config.rl.kl_beta:
+            self.policy.reference = jax.jit(to_compute_dtype, out_shardings=shardings_of(shapes))(first)
+        if resume_from:
+            del first
+            learner.restore(resume_from[0].restore(resume_from[1], learner.state_shapes()))
+        elif first is not None:
+            learner.start(first)
+        rollout = config.rollout
+        capacity = Capacity(config.slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
+        stops = (self.tokenizer.stop_ids, self.tokenizer.decode)
+        self.engine = NativeEngine(shapes.architecture, shapes.execution, self._sampler_mesh, capacity, *stops)
+        self.sync = WeightSync(self._staging_mesh, self.engine)
+        self.collector = Collector(self.engine, self.tokenizer, self._environment)
+
+    def rollout(self, step: int) -> list[Group]:
+        """Prompts and random draws follow from the seed and the step alone, so a resumed run repeats neither."""
+        rl, rollout = self.config.rl, self.config.rollout
+        indices = self._order.take((step - 1) * rl.prompts_per_step, rl.prompts_per_step)
+        prompts = [self._train_prompts[index] for index in indices]
+        seed = (self.config.seed, _TRAINING_STREAM, step)
+        return self.collector.collect(prompts, rl.group_size, self._sampling(rollout.temperature), seed)
+
+    def evaluate(self) -> list[Group]:
+        """Every evaluation uses the same draws, so that its changes come from the weights."""
+        samples, temperature = self.config.eval.samples, self.config.eval.temperature
+        if temperature is None:
+            temperature = self.config.rollout.temperature if samples > 1 else 0.0
+        seed = (self.config.seed, _EVALUATION_STREAM, 0)
+        return self.collector.collect(self._eval_prompts, samples, self._sampling(temperature), seed)
+
+    def _sampling(self, temperature: float) -> Sampling:
+        rollout = self.config.rollout
+        return Sampling(rollout.max_new_tokens, temperature, rollout.top_k, rollout.top_p, rollout.stop)

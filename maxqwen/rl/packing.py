@@ -1,0 +1,33 @@
+"""Chooses how a step's samples become batches. The gradient is the same either way."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from absl import logging
+
+from maxqwen.batch import Batch, Sample, pack, pack_groups
+from maxqwen.config.schema import Config
+
+Packer = Callable[[Sequence[Sequence[Sample]]], list[Batch]]
+
+
+def choose_packer(config: Config, shards: int, mean_prompt_tokens: float) -> Packer:
+    """Packing repeats each prompt. Sharing does not, but pads every completion to the length limit."""
+    rl, trainer = config.rl, config.trainer
+    prefix, row = (math.ceil(n / 64) * 64 for n in (config.data.max_prompt_tokens, config.rollout.max_new_tokens))
+    group_tokens, budget = prefix + rl.group_size * row, trainer.rows_per_device * config.row_length
+    groups_per_shard, samples = math.ceil(rl.prompts_per_step / shards), rl.prompts_per_step * rl.group_size
+    share = trainer.share_prompts
+    if share is None:
+        # Completions are taken to run to half their limit.
+        packed_tokens = samples * (mean_prompt_tokens + config.rollout.max_new_tokens / 2) / shards
+        share = group_tokens <= budget and groups_per_shard * group_tokens < packed_tokens
+    if share:
+        passes = math.ceil(groups_per_shard / max(1, budget // group_tokens))
+        count = shards * math.ceil(groups_per_shard / passes)
+        logging.info("A pass takes %d shared prompt(s) and their completions; a short one is padded", count)
+        return lambda groups: pack_groups(groups, count, prefix, row)
+    most_rows = math.ceil(samples / (config.row_length // config.longest_sample))
+    rows = shards * min(trainer.rows_per_device, math.ceil(most_rows / shards))
+    logging.info("A pass takes %d packed row(s) of %d tokens; a short one is padded", rows, config.row_length)
+    return lambda groups: pack([sample for group in groups for sample in group], rows, config.row_length)

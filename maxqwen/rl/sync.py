@@ -1,0 +1,45 @@
+"""Direct weight sync: cast, unstack and reshard the trainer's weights, then hand them to the engine."""
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from maxqwen.engine.native import NativeEngine
+from maxqwen.errors import UserError
+from maxqwen.layers.weight import map_weights, shardings_of, storage_dtype
+from maxqwen.mesh import AXES
+from maxqwen.model import Model
+
+
+def to_compute_dtype(model: Model) -> Model:
+    return map_weights(lambda _, weight: weight[...].astype(storage_dtype(weight, model.execution.dtype)), model)
+
+
+def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
+    """The sampler's layout on the trainer's devices.
+
+    `jax.device_put` goes through the host unless every shard that it needs exists somewhere in just that shape.
+    So the resharding happens here, and whole shards then move from device to device.
+    """
+    if set(trainer.devices.flat) == set(sampler.devices.flat):
+        return Mesh(trainer.devices.reshape(sampler.devices.shape), AXES)
+    replica = sampler.size // sampler.shape["data"]
+    if trainer.size % replica:
+        raise UserError(
+            f"one replica of the sampler spans {replica} devices (rollout.mesh), which must divide the trainer's "
+            f"{trainer.size} (rollout.device_fraction) for the weights to move directly"
+        )
+    return Mesh(trainer.devices.reshape(-1, *sampler.devices.shape[1:]), AXES)
+
+
+class WeightSync:
+    def __init__(self, staging: Mesh, engine: NativeEngine) -> None:
+        self._engine = engine
+        self._layout = shardings_of(engine.shapes)
+        staged = jax.tree.map(lambda sharding: NamedSharding(staging, sharding.spec), self._layout)
+        self.program = jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
+
+    def __call__(self, model: Model, version: int) -> None:
+        # First, so that the two copies never coexist and a failure cannot leave the old one serving.
+        self._engine.unload()
+        weights = jax.device_put(self.program(model), self._layout)
+        self._engine.load(jax.block_until_ready(weights), version)

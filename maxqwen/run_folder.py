@@ -1,0 +1,81 @@
+"""A run's folder: one writer at a time, and a resume only of the run that it holds."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from maxqwen.config.reader import dump_config, read_config
+from maxqwen.config.schema import Config
+from maxqwen.errors import UserError
+
+_HEADER = "# The resolved settings of this run.\n"
+# Each source that may be on the hub, and the key that pins it.
+_PINS = (
+    ("model", "path", "revision"),
+    ("model", "tokenizer", "tokenizer_revision"),
+    ("data", "train", "revision"),
+    ("data", "eval", "eval_revision"),
+)
+
+
+def run_path(output_dir: str) -> Path:
+    if "://" in output_dir:
+        raise UserError(f"{output_dir}: a run's folder must be on a mounted file system")
+    return Path(output_dir).expanduser()
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"output_dir={folder} cannot be written: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another run is writing to {folder}; wait for it, or set another output_dir") from None
+        yield
+
+
+def check_unused(folder: Path) -> None:
+    """A run with no checkpoint starts from nothing, which must not replace what someone may want."""
+    if (folder / "export").exists():
+        raise UserError(f"{folder} holds an export but no checkpoint to continue from; set another output_dir")
+    if (folder / "config.yml").exists() and not (folder / "config.yml").read_text().startswith(_HEADER):
+        raise UserError(f"{folder}/config.yml was not written by a run, and would be replaced; set another output_dir")
+
+
+def write_config(folder: Path, config: Config) -> None:
+    partial = folder / ".config.yml.partial"
+    partial.write_text(_HEADER + dump_config(config))
+    partial.replace(folder / "config.yml")
+
+
+def read_run_config(folder: Path) -> Config:
+    if not (folder / "config.yml").is_file():
+        raise UserError(f"{folder} is not a run's folder: it has no config.yml")
+    return read_config(Config, str(folder / "config.yml"))
+
+
+def with_settings(config: Config, section: str, **settings: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=settings)})
+
+
+def keep_pins(config: Config, earlier: Config) -> Config:
+    """Unpinned hub sources stay at the commits that the run began with, even if the hub has moved on."""
+    for section, source, revision in _PINS:
+        now, then = getattr(config, section), getattr(earlier, section)
+        if getattr(now, revision) is None and getattr(now, source) == getattr(then, source):
+            config = with_settings(config, section, **{revision: getattr(then, revision)})
+    return config
+
+
+def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    if changes := [f"{key} was {value} and is {now[key]}" for key, value in saved.items() if now[key] != value]:
+        raise UserError(
+            f"{folder} holds a different run: {'; '.join(changes)}. Undo that to resume, or set another output_dir"
+        )

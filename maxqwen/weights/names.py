@@ -1,0 +1,87 @@
+"""The one table between the model's weights and a checkpoint's tensors. It serves import and export."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from maxqwen.config.architecture import GDNShape
+from maxqwen.layers.weight import named_weights
+from maxqwen.model import Model
+
+# Tensors that the text model does not use. An export carries them over unchanged.
+CARRIED = re.compile(r"(mtp|model\.visual)\..*|.*\.rotary_emb\.inv_freq")
+TIED_HEAD = "lm_head.weight"
+
+Region = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One layer's part of one weight. Ours is `stored[rows]`, with the last two axes swapped if `transposed`."""
+
+    weight: str
+    period: int | None  # its index along a stacked weight's first axis
+    name: str
+    shape: tuple[int, ...]  # as stored, with experts fused
+    transposed: bool = False
+    rows: np.ndarray | None = None
+    # For experts that are stored one by one: each expert's tensors, which are concatenated.
+    experts: tuple[tuple[str, ...], ...] = ()
+
+    @property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each tensor in the checkpoint."""
+        if not self.experts:
+            return {self.name: self.shape}
+        return {name: (self.shape[1] // len(names), self.shape[2]) for names in self.experts for name in names}
+
+    def split(self, value: np.ndarray) -> dict[str, np.ndarray]:
+        """Our `value` as the checkpoint's tensors."""
+        stored = (value.swapaxes(-1, -2) if self.transposed else value).reshape(self.shape)
+        if self.rows is not None:
+            stored = stored[np.argsort(self.rows)]
+        if not self.experts:
+            return {self.name: stored}
+        parts = (part for expert in stored for part in np.split(expert, len(self.experts[0])))
+        return dict(zip(self.tensors, parts, strict=True))
+
+
+def name_table(model: Model, stored_names: Collection[str] = ()) -> list[Entry]:
+    """The entries of a scanned model. `stored_names` decides the prefix and how experts are stored."""
+    nested = any(".language_model." in name for name in stored_names) if stored_names else model.architecture.multimodal
+    prefix = "model.language_model." if nested else "model."
+    table = []
+    for weight, value in named_weights(model).items():
+        if not weight.startswith("layers."):
+            table.append(Entry(weight, None, weight if weight == TIED_HEAD else prefix + weight, value.shape))
+            continue
+        _, position, rest = weight.split(".", 2)
+        for period in range(value.shape[0]):
+            name = f"{prefix}layers.{period * len(model.layers) + int(position)}.{rest}"
+            table.append(_layer_entry(weight, period, name, value.shape[1:], model.architecture.gdn, stored_names))
+    return table
+
+
+def _layer_entry(
+    weight: str, period: int, name: str, shape: tuple[int, ...], gdn: GDNShape | None, stored_names: Collection[str]
+) -> Entry:
+    if gdn and name.endswith("in_proj_qkv.weight"):
+        return Entry(weight, period, name, shape, rows=_grouped_by_key_head(gdn))
+    if gdn and name.endswith("conv1d.weight"):
+        return Entry(weight, period, name, (shape[1], 1, shape[0]), transposed=True, rows=_grouped_by_key_head(gdn))
+    parent, _, leaf = name.rpartition(".")
+    if not parent.endswith(".experts"):
+        return Entry(weight, period, name, shape)
+    parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+    one_by_one = tuple(tuple(f"{parent}.{expert}.{part}.weight" for part in parts) for expert in range(shape[0]))
+    experts = one_by_one if one_by_one[0][0] in stored_names else ()
+    return Entry(weight, period, name, (shape[0], shape[2], shape[1]), transposed=True, experts=experts)
+
+
+def _grouped_by_key_head(gdn: GDNShape) -> np.ndarray:
+    """Checkpoints hold all q, then all k, then all v."""
+    key_width = gdn.key_heads * gdn.key_size
+    q_k_v = np.split(np.arange(gdn.conv_channels), [key_width, 2 * key_width])
+    return np.concatenate([channels.reshape(gdn.key_heads, -1) for channels in q_k_v], axis=1).reshape(-1)

@@ -1,0 +1,37 @@
+"""The model that a run starts from, as `model.*` names it."""
+
+from functools import cached_property
+from pathlib import Path
+
+from maxqwen.config.architecture import read_architecture
+from maxqwen.config.schema import ModelConfig
+from maxqwen.hub import resolve_model
+from maxqwen.model import Model
+from maxqwen.weights.export import export_model
+from maxqwen.weights.load import random_weights, read_weights
+from maxqwen.weights.shards import Shards
+
+WEIGHTS_KEY = "the model's weights"  # the fingerprint's name in a checkpoint
+
+
+class Origin:
+    """Only `config.json` is fetched until weights are asked for."""
+
+    def __init__(self, config: ModelConfig, seed: int) -> None:
+        self._config, self._seed = config, seed
+        self.source = resolve_model(config.path, config.revision)
+        self.tokenizer = resolve_model(config.tokenizer, config.tokenizer_revision) if config.tokenizer else self.source
+        self.architecture = read_architecture(self.source.fetch("config.json"))
+
+    @cached_property
+    def _shards(self) -> Shards | None:
+        return Shards(self.source) if self._config.init == "pretrained" else None
+
+    def fingerprint(self) -> str:
+        return self._shards.fingerprint() if self._shards else "random"
+
+    def weights(self, shapes: Model) -> Model:
+        return read_weights(shapes, self._shards) if self._shards else random_weights(shapes, self._seed)
+
+    def export(self, model: Model, folder: Path) -> None:
+        export_model(model, folder, self.source, self.tokenizer, self._shards)
