@@ -4,6 +4,7 @@ YAML's own guesses (`no` is false, `010` is 8, `2e-5` is a string) never happen:
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 
 import yaml
@@ -47,6 +48,8 @@ def parse_document(text: str, origin_of_line: Callable[[int], str]) -> Node | No
         mark = error.problem_mark
         line = mark.line + 1 if mark else 1
         problem = "a tab; indent and separate with spaces" if "'\\t'" in str(error.problem) else error.problem
+        if pasted := re.search(r"^\s*\xa0|:\xa0", text, re.MULTILINE):
+            line, problem = text.count("\n", 0, pasted.end()) + 1, "a non-breaking space; type a plain one"
         start = error.context_mark
         context = f" ({error.context} that starts on line {start.line + 1})" if start and start.line + 1 != line else ""
         raise UserError(f"{origin_of_line(line)}: not valid YAML: {problem}{context}") from None

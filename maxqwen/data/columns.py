@@ -5,12 +5,12 @@ import decimal
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from absl import logging
 
-from maxqwen.data.tables import Row
+from maxqwen.data.tables import Row, flatten
 from maxqwen.errors import UserError
 from maxqwen.grading import gold_answer
 
@@ -31,6 +31,9 @@ _ANSWERS = (
 _MISSING = re.compile(r"nan|null|n/a|#(?:n/a|[a-z/0]+[!?])", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,(?:\d{1,2}|\d{4,})|-?0,\d+|-?\d{1,3}(?:\.\d{3})+,\d+")
 _GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}|-?\d{1,3}(?:\.\d{3}){2,}")
+_ACCOUNTING_NEGATIVE = re.compile(r"\([$€£]?\d+(?:\.\d+)?\)|\d[\d,.]*-")
+_DATE = re.compile(r"\d{1,2}-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)")
+_TOTAL = re.compile(r"(?:grand |sub)?total:?|sum:?", re.IGNORECASE)
 # What a JSON parser makes of \boxed, \frac, \times and \right when their backslash is not doubled.
 _EATEN_BACKSLASH = re.compile(r"\x08(?=[a-z])|\x0c(?=rac|box|orall)|\t(?=imes\b|ext\{|heta\b)|\r(?=ight\b)")
 
@@ -58,7 +61,8 @@ class Columns:
         written = _text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, row, column)
         if not written or _MISSING.fullmatch(written):
             raise UserError(f"{row.origin}: the row has no answer: {column!r} is {written or 'empty'}")
-        _check_locale(written, row)
+        if row.delimiter:
+            _check_spreadsheet_habits(question, written, row)
         answer = gold_answer(written)
         if answer is None:
             raise UserError(
@@ -78,16 +82,8 @@ def _wanted(chosen: str | None, usual: Sequence[str]) -> list[str]:
     return [_fold(name) for name in (usual if chosen is None else [chosen])]
 
 
-def _flat(cells: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    for name, cell in cells.items():
-        if isinstance(cell, dict):
-            yield from ((f"{name}.{inner}", value) for inner, value in cell.items())
-        else:
-            yield name, cell
-
-
 def _find(row: Row, role: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, Any]:
-    cells = [(_fold(name), name, cell) for name, cell in _flat(row.cells)]
+    cells = [(_fold(name), name, cell) for name, cell in flatten(row.cells).items()]
     for folded in _wanted(chosen, usual):
         found = [(name, cell) for key, name, cell in cells if key == folded]
         if any(cell != found[0][1] for _, cell in found[1:]):
@@ -129,12 +125,17 @@ def _text(cell: Any, row: Row, column: str) -> str:
     return cell.replace("\r\n", "\n").strip()
 
 
-def _check_locale(written: str, row: Row) -> None:
-    """Spreadsheets write 3.5 as "3,5" in much of the world, above all where they separate cells with semicolons."""
-    if row.delimiter and (
-        _DECIMAL_COMMA.fullmatch(written) or (row.delimiter == ";" and _GROUPED_OR_DECIMAL.fullmatch(written))
-    ):
-        raise UserError(
-            f"{row.origin}: the answer {written!r} depends on the locale. Write decimals with a point, no thousands "
-            f"separator, and a space after each comma of a list; or keep it as it is with \\boxed{{{written}}}"
-        )
+def _check_spreadsheet_habits(question: str, written: str, row: Row) -> None:
+    """Refuses the cells that a spreadsheet may have written to mean something else."""
+    if _TOTAL.fullmatch(question):
+        raise UserError(f"{row.origin}: {question!r} looks like a spreadsheet's total, not a question; remove the row")
+    # Spreadsheets that separate cells with semicolons are those that write 3.5 as "3,5".
+    if _DECIMAL_COMMA.fullmatch(written) or (row.delimiter == ";" and _GROUPED_OR_DECIMAL.fullmatch(written)):
+        doubt = "depends on the locale. Write decimals with a point, no thousands separator, and lists as `3, 5`"
+    elif _ACCOUNTING_NEGATIVE.fullmatch(written):
+        doubt = "may be a negative number. Write its minus sign in front"
+    elif _DATE.fullmatch(written):
+        doubt = "may be a fraction that a spreadsheet turned into a date. Format the column as text"
+    else:
+        return
+    raise UserError(f"{row.origin}: the answer {written!r} {doubt}; or keep it as it is with \\boxed{{{written}}}")

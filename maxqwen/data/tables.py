@@ -61,6 +61,14 @@ def read_rows(path: epath.Path, name: str, is_header: Callable[[Sequence[str]], 
     return _JsonReader(text, name, is_header).rows()
 
 
+def flatten(cells: dict[str, Any]) -> dict[str, Any]:
+    """Opens objects one level, so that {"a": {"b": 1}} has the column "a.b"."""
+    flat = {}
+    for name, cell in cells.items():
+        flat |= {f"{name}.{inner}": value for inner, value in cell.items()} if isinstance(cell, dict) else {name: cell}
+    return flat
+
+
 def _check_size(characters: int, origin: str) -> None:
     if characters > MAX_ROW_CHARS:
         raise UserError(f"{origin}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters")
@@ -90,7 +98,7 @@ class _JsonReader:
         value = self._value()
         lists = [name for name in _ROW_LISTS if isinstance(value, dict) and isinstance(value.get(name), list)]
         is_whole_file = self._position == len(self._text) and _SPACE.fullmatch(self._text, 0, start)
-        if not is_whole_file or len(lists) != 1 or self._is_header(list(value)):
+        if not is_whole_file or len(lists) != 1 or self._is_header(list(flatten(value))):
             yield self._row(value, origin, self._position - start)
             return
         self._position, self._line = start, line
@@ -124,7 +132,12 @@ class _JsonReader:
         try:
             value, end = self._decoder.raw_decode(self._text, self._position)
         except json.JSONDecodeError as error:
-            hint = "write a backslash as \\\\" if "escape" in error.msg else "it may be cut off"
+            if "escape" in error.msg:
+                hint = "write a backslash as \\\\"
+            elif error.pos == self._position:
+                hint = "a row starts with '{', and JSON has no comments or code fences"
+            else:
+                hint = "look for a stray comma or quote, or a file that is cut off"
             place = f"line {error.lineno}, column {error.colno}"
             raise UserError(f"{origin}: not valid JSON ({error.msg.removesuffix(' at')} at {place}); {hint}") from None
         except RecursionError:

@@ -20,10 +20,10 @@ _MARKER = re.compile(
     re.IGNORECASE,
 )
 _MID_SENTENCE = re.compile(r"\b(?:our|my|your|this|that|the) \Z", re.IGNORECASE)  # "Check the answer: 4 + 5 = 9."
-_HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):]\s+\S|\s+[A-Z][a-z]+)")
+_HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):]\s+\S|\s+[A-Z][a-z]+|(?:st|nd|rd|th) \w)|\(?[A-Za-z]\)?$")
 _NUMBERED_LIST = re.compile(r"\d+[.)] [^\n]+\n\s*\d+[.)] ")
 _PLACEHOLDER = re.compile(r"\W*(?:and|(?:(?:your|the|final) )*(?:answer|number|result)(?: goes)?(?: here)?)\W*", re.I)
-_SENTENCE_END = re.compile(r"\n|。|!(?=\s)|(?<!\bsq)(?<!approx)\.[*_]*(?=\s)")
+_SENTENCE_END = re.compile(r"\n|。|!(?=\s)|(?<!\b(?:sq|Mr|Ms|Dr))(?<!\bMrs)(?<!approx)\.[*_]*(?=\s)")
 _DISPLAY_MATH = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]", re.DOTALL)
 _LEAD_IN = re.compile(r"(?:[\s:#>]|[*_}]+(?=[\s:])|-\s)*")
 _MAX_GOLD_WORDS = 6

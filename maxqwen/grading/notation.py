@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|abs")
-_SHORT_WORDS = "or|to|is|of|in|no|on|at|by|as|so|be|it|he|we|if"
+_SHORT_WORDS = "or|to|is|of|in|no|on|at|by|as|so|be|it|he|we|if|ok|tv"
 _WORD = re.compile(rf"(?<![\\A-Za-z_])(?:[A-Za-z]{{3,}}|(?i:{_SHORT_WORDS})\b)(?!_)|[\u3400-\u9fff]+")
 _NOT_WORDS = re.compile(r"\\(?:begin|end|operatorname)\{[^{}]*\}|_\{[^{}]*\}")
 _APPROXIMATELY = r"(?:about|approximately|approx\.?|around|roughly|exactly|indeed|therefore|thus|then|still|actually)"
@@ -15,7 +15,7 @@ _CHARACTERS = str.maketrans(
     {chr(0xFF01 + offset): chr(0x21 + offset) for offset in range(94)}
     | dict.fromkeys("−–‐‑", "-")
     | dict.fromkeys("\u00a0\u2009\u202f\u3000", " ")
-    | dict.fromkeys("\u200b\ufeff", "")
+    | dict.fromkeys("\u200b\ufeff\ufe0f✅✔✓☑🎉👉", "")
     | {"×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "≈": r"\approx ", "°": r"^\circ "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "∪": r"\cup ", "。": ".", "’": "'"}
     | {c: r" \frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", c).split("⁄")) for c in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}

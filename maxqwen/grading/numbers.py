@@ -27,7 +27,7 @@ _SIGN_UNIT = re.compile(
 )
 _LETTER_UNIT = re.compile(r"(?: ?[mgL]| [shlJKNVWCF])\b")
 _UNIT_START = re.compile(
-    rf" (?:(?:[A-Z]-)?[A-Za-z]{{3,}}|(?i:{_SYMBOL_UNITS}|of|to|is|a (?=[a-z]{{3}}))\b)"
+    rf" (?:(?:[A-Z]-)?[A-Za-z]{{3,}}|(?i:{_SYMBOL_UNITS}|of|to|is|tv|a (?=[a-z]{{3}}))\b)"
     r"| ?[\u3400-\u9fff]| ?/ ?[a-z]{2}"
 )
 _UNIT_POWER = re.compile(r"(?<=[A-Za-z]) ?\^ ?(?:\{-?\d\}|\d)")
@@ -53,7 +53,7 @@ _ALTERNATIVE = re.compile(
 def read_number(plain: str, *, lenient: bool) -> tuple[Fraction, bool] | None:
     """The one number that `plain` gives, and whether it has a percent sign.
 
-    A model's answer is read with `lenient`: "5 m" is then five metres, and a sentence with one number gives it.
+    A model's answer is read with `lenient`: "5m" is then five metres, and a sentence with one number gives it.
     """
     plain = notation.without_filler(plain)
     if enclosed := re.fullmatch(r"\( ?([^(),]+?) ?\)|\{ ?([^{},]+?) ?\}", plain):
@@ -67,7 +67,9 @@ def read_number(plain: str, *, lenient: bool) -> tuple[Fraction, bool] | None:
     if before.strip() and not (lenient and _is_lead_in(before)):
         return None
     percent = _PERCENT.match(after)
-    if not _is_unit(after[percent.end() :] if percent else after, lenient):
+    # In a reference, "5 m" is a length, while "5m" and "\frac{5}{4} m" are multiples of a variable.
+    has_letter_unit = not match["top"] and after.startswith(" ") and _LETTER_UNIT.fullmatch(after)
+    if not has_letter_unit and not _is_unit(after[percent.end() :] if percent else after, lenient):
         return None
     try:
         return _evaluate(match), bool(percent)
@@ -82,7 +84,7 @@ def is_unit(plain: str) -> bool:
 
 def _is_lead_in(before: str) -> bool:
     is_prose = bool(re.fullmatch(r"(?:[^\W\d]|[ ,:'.\-])*", before) and notation.words(before))
-    ends_in_word = before[-1] == ":" or not before[-1].isascii() or before.split()[-1].isalpha()
+    ends_in_word = before[-1] == ":" or before.split()[-1][-1].isalpha()
     return is_prose and ends_in_word and not _DENIAL.search(before) and not _ARITHMETIC.search(before)
 
 

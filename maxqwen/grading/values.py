@@ -11,6 +11,7 @@ from maxqwen.grading.numbers import is_unit, read_number
 MAX_ANSWER_CHARS = 1000
 
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
+_FORMULA = re.compile(r"\$([^$]*[^$\s\\])\$(?!\d)|\\\((.+?)\\\)")
 _CHOICE = re.compile(r"\(([A-Ja-j])\)|([A-J])\)?")
 _BASE = re.compile(r"([0-9A-F]+)_\{?(\d+)\}?")
 _VARIABLE = re.compile(r"\\?[A-Za-z]+(?:_\{?\w+\}?)? ?")
@@ -48,6 +49,8 @@ def read_value(text: str, *, is_gold: bool = False) -> Value:
         number, percent = reading
         exact = rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
         return Value(spelling, number, percent, latex=exact, single=exact)
+    if not is_gold and (inner := _set_apart(text)):
+        return read_value(inner)
     return Value(spelling, latex=_expression(latex), single=_single(latex))
 
 
@@ -82,6 +85,19 @@ def _bold_number(text: str) -> tuple[Fraction, bool] | None:
         return None
     before, after = (re.sub(r"\d[\d,.]*%?", "some", notation.unwrap(part)) for part in (before, after))
     return read_number(f"{before} {notation.unwrap(bold[0])} {after}".strip(), lenient=True)
+
+
+def _set_apart(text: str) -> str | None:
+    """The value that prose sets apart: a sentence's only formula, or a bare number on the line below the working."""
+    working, _, last_line = text.strip().rpartition("\n")
+    if notation.words(working) and working.rstrip().endswith((".", ":")) and re.fullmatch(r"\W?[\d,.]+", last_line):
+        return last_line
+    formula = _FORMULA.search(text)
+    if formula is None:
+        return None
+    sentence = f"{text[: formula.start()]}1{text[formula.end() :]}"
+    stands_alone = notation.words(sentence) and read_number(notation.unwrap(sentence), lenient=True) == (1, False)
+    return formula[1] or formula[2] if stands_alone else None
 
 
 def _expression(latex: str) -> str | None:

@@ -143,6 +143,7 @@ def test_the_schema_decides_the_type(read, key, text, expected):
         ("rl:\n\tkl_beta: 1", "c.yml:2: not valid YAML: a tab"),
         ("output_dir: 'cut\nsteps: 1", "starts on line 1"),
         ("steps: 1\n\x01", "c.yml:2: not valid YAML: control character"),
+        ("steps:\xa01\nlimit: 2", "c.yml:1: not valid YAML: a non-breaking space"),
         ("steps=1", "c.yml:1: a config is made of `key: value` lines"),
         ("steps: 1\n---\nsteps: 2", "c.yml:2: a second YAML document"),
         ("steps: !!python/object/apply:os.getpid []", "is not supported"),

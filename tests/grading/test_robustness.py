@@ -135,7 +135,7 @@ def test_hostile_text_is_read_a_bounded_number_of_times(unit, monkeypatch):
 
 
 @pytest.mark.parametrize("answer", ["9" * 100_000, "1e999999999", "1" + ",000" * 50_000, "some words", "18 or 21"])
-def test_huge_numbers_and_prose_are_wrong_at_once(answer, monkeypatch):
+def test_huge_numbers_and_prose_are_wrong(answer, monkeypatch):
     monkeypatch.setattr(symbolic, "CPU_SECONDS", 0.1)
     assert not check(f"<answer>{answer}</answer>", "18").correct
 
