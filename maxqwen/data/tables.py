@@ -63,7 +63,7 @@ def read_rows(path: epath.Path, name: str, is_header: Callable[[Sequence[str]], 
 
 def flatten(cells: dict[str, Any]) -> dict[str, Any]:
     """Opens objects one level, so that {"a": {"b": 1}} has the column "a.b"."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, cell in cells.items():
         flat |= {f"{name}.{inner}": value for inner, value in cell.items()} if isinstance(cell, dict) else {name: cell}
     return flat
@@ -72,6 +72,10 @@ def flatten(cells: dict[str, Any]) -> dict[str, Any]:
 def _check_size(characters: int, origin: str) -> None:
     if characters > MAX_ROW_CHARS:
         raise UserError(f"{origin}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters")
+
+
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 class _JsonReader:
@@ -96,7 +100,7 @@ class _JsonReader:
         """A file that is one object, such as {"version": 2, "data": [...]}, is read for the rows in it."""
         start, line, origin = self._position, self._line, self._origin()
         value = self._value()
-        lists = [name for name in _ROW_LISTS if isinstance(value, dict) and isinstance(value.get(name), list)]
+        lists = [name for name in _ROW_LISTS if isinstance(value, dict) and _holds_rows(value.get(name))]
         is_whole_file = self._position == len(self._text) and _SPACE.fullmatch(self._text, 0, start)
         if not is_whole_file or len(lists) != 1 or self._is_header(list(flatten(value))):
             yield self._row(value, origin, self._position - start)

@@ -108,6 +108,7 @@ def test_columns(load):
     assert chosen[0] == Problem("t", "3", "a.jsonl:1")
     with pytest.raises(UserError, match="no column 'tsak'"):
         load("a.jsonl", json.dumps(row), question_column="tsak")
+    assert load("a.jsonl", json.dumps(row | {"examples": ROWS}))[0].question == "p"
     row = {"prompt": [{"role": "user", "content": "p"}], "reward_model": {"ground_truth": "5"}}
     assert load("a.parquet", parquet([row]))[0] == Problem("p", "5", "a.parquet:1")
 
