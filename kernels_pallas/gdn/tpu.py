@@ -1,26 +1,29 @@
 """The gated delta rule on TPU: lays the inputs out for the kernels of tpu_chunk.py and launches them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.gdn import tpu_chunk
 from kernels_pallas.gdn.chunked import forget_at_restarts, split_cumsum
-from kernels_pallas.gdn.tpu_chunk import CHUNK
+from kernels_pallas.gdn.tpu_chunk import CHUNK, Norms
 from kernels_pallas.gdn.tpu_tiles import LANES, count_groups
 from kernels_pallas.target import current_target
 
-# A head is a chain of dependent products; several in one grid step hide each other's latency.
-HEADS_PER_STEP = 4
+# A head is a chain of dependent products, so a grid step takes several to hide their latency. This many value heads
+# of 128 in bf16; fewer if they are larger. Twice as many save under a tenth of the bundles on v5p and v6e.
+HEADS_PER_STEP = 8
+_VMEM_LIMIT_BYTES = 32 << 20
 
 type Shaped = Array | jax.ShapeDtypeStruct
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="normalize")
 def scan(
     q: Float[Array, "B T Hk K"],
     k: Float[Array, "B T Hk K"],
@@ -28,22 +31,35 @@ def scan(
     g: Float[Array, "B T Hv"],
     beta: Float[Array, "B T Hv"],
     runs: Int[Array, "B T"],
-    state: Float[Array, "B Hv K V"],
+    state: Float[Array, "B Hv K V"] | None,
+    *,
+    live: Bool[Array, "B T"] | None = None,
+    normalize: bool = False,
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
-    """`reference.scan` for bf16 or FP32 inputs. Zeros fill the last chunk and the heads, and change nothing."""
+    """`reference.scan` for bf16 or FP32 inputs. Zeros fill the last chunk and the heads, and change nothing.
+
+    The kernels skip the tokens that are not `live` and can `normalize` q and k. XLA would copy each array to another
+    layout and back for that.
+    """
     dtype = jnp.result_type(q, k, v)
     if dtype not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"the tpu backend takes bfloat16 or float32 inputs, not {dtype}")
     batch, length, heads, value_size = v.shape
     key_size = k.shape[-1]
+    state = jnp.zeros((batch, heads, key_size, value_size)) if state is None else state
 
     def flat(x: Array) -> Array:
         x = _pad(x.astype(dtype), (1, CHUNK, 1, LANES))
         return x.reshape(*x.shape[:2], -1)
 
-    g, beta = (_pad(x, (1, CHUNK, 1)).reshape(batch, -1, CHUNK, heads).mT for x in (forget_at_restarts(g, runs), beta))
-    gates = jnp.stack([*split_cumsum(g), beta], axis=-2)
-    output, state = _scan(flat(q), flat(k), flat(v), gates, _pad(state, (1, 1, LANES, LANES)))
+    def gate(x: Array) -> Array:
+        x = x if live is None else jnp.where(live[..., None], x, 0)
+        return _pad(x.astype(jnp.float32), (1, CHUNK, 1)).reshape(batch, -1, CHUNK, heads).mT
+
+    gates = jnp.stack([*split_cumsum(gate(forget_at_restarts(g, runs))), gate(beta), gate(jnp.ones(g.shape))], axis=-2)
+    state = _pad(state.astype(jnp.float32), (1, 1, LANES, LANES))
+    norms = (key_size**-0.5, 1.0) if normalize else (None, None)
+    output, state = _scan(norms, flat(q), flat(k), flat(v), gates, state)
     output = output.reshape(*output.shape[:2], heads, -1)[:, :length, :, :value_size]
     return output.astype(v.dtype), state[..., :key_size, :value_size]
 
@@ -52,42 +68,37 @@ def _pad(x: Array, multiples: Sequence[int]) -> Array:
     return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
 
 
-@jax.custom_vjp
-def _scan(q: Array, k: Array, v: Array, gates: Array, state: Array) -> tuple[Array, Array]:
-    output, state = _launch(tpu_chunk.forward, "gdn_forward", (q, k, v, gates, state), (v, state))
-    return output, state
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _scan(norms: Norms, q: Array, k: Array, v: Array, gates: Array, state: Array) -> tuple[Array, ...]:
+    return _launch("gdn_forward", partial(tpu_chunk.forward, norms), (q, k, v, gates, state), (v, state))
 
 
-def _scan_and_save(q: Array, k: Array, v: Array, gates: Array, state: Array) -> tuple[tuple[Array, Array], tuple]:
-    saved = [
-        jax.ShapeDtypeStruct((*gates.shape[:3], *tile), dtype)
-        for tile, dtype in (
-            (state.shape[2:], v.dtype),
-            ((CHUNK, CHUNK), jnp.float32),
-            ((CHUNK, state.shape[3]), jnp.float32),
-        )
-    ]
-    output, state, *kept = _launch(tpu_chunk.forward, "gdn_forward_saving", (q, k, v, gates, state), (v, state, *saved))
-    return (output, state), (q, k, gates, *kept)
+def _scan_and_save(
+    norms: Norms, q: Array, k: Array, v: Array, gates: Array, state: Array
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    """Keeps each chunk's incoming state, inverse and errors; the last two are `fine` operands, and so FP32."""
+    tiles = ((state.shape[2:], v.dtype), ((CHUNK, CHUNK), state.dtype), ((CHUNK, state.shape[3]), state.dtype))
+    outputs: list[Shaped] = [v, state, *(jax.ShapeDtypeStruct(gates.shape[:3] + tile, dtype) for tile, dtype in tiles)]
+    results = _launch("gdn_forward_saving", partial(tpu_chunk.forward, norms), (q, k, v, gates, state), outputs)
+    return results[:2], (q, k, gates, *results[2:])
 
 
-def _scan_backward(residuals: tuple, cotangents: tuple[Array, Array]) -> tuple[Array, ...]:
-    q, k, gates = residuals[:3]
-    d_output, d_state = cotangents
-    outputs = (q, k, d_output, gates, d_state)
-    return tuple(_launch(tpu_chunk.backward, "gdn_backward", (*residuals, *cotangents), outputs, reverse=True))
+def _scan_backward(norms: Norms, saved: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple:
+    (q, k, gates), (d_output, d_state) = saved[:3], cotangents
+    kernel = partial(tpu_chunk.backward, norms)
+    return _launch("gdn_backward", kernel, (*saved, *cotangents), (q, k, d_output, gates, d_state), reverse=True)
 
 
 _scan.defvjp(_scan_and_save, _scan_backward)
 
 
 def _launch(
-    kernel: Callable[..., None], name: str, inputs: Sequence[Array], outputs: Sequence[Shaped], reverse: bool = False
-) -> list[Array]:
+    name: str, kernel: Callable[..., None], inputs: Sequence[Array], outputs: Sequence[Shaped], reverse: bool = False
+) -> tuple[Array, ...]:
     """Runs the kernel over (row, group of heads, chunk). The first input is q and the last is shaped as the state."""
-    batch, heads, key_size, value_size = inputs[-1].shape
-    chunks, key_heads = inputs[0].shape[1] // CHUNK, inputs[0].shape[2] // key_size
-    groups = count_groups(key_heads, heads, HEADS_PER_STEP * LANES**2 // (key_size * value_size))
+    q, (batch, heads, key_size, value_size) = inputs[0], inputs[-1].shape
+    chunks, head_bytes = q.shape[1] // CHUNK, key_size * value_size * q.dtype.itemsize
+    groups = count_groups(q.shape[2] // key_size, heads, HEADS_PER_STEP * 2 * LANES**2 // head_bytes)
 
     def chunk(step: Array) -> Array:
         return chunks - 1 - step if reverse else step
@@ -98,15 +109,20 @@ def _launch(
         tiles = (heads // groups, *x.shape[-2:])
         if x.ndim == 4:  # [B, Hv, K, V]
             return pl.BlockSpec((None, *tiles), lambda b, h, step: (b, h, 0, 0))
+        # [B, chunk, Hv, rows, columns]
         return pl.BlockSpec((None, None, *tiles), lambda b, h, step: (b, chunk(step), h, 0, 0))
 
     return pl.pallas_call(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
+        out_shape=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs),
         grid=(batch, groups, chunks),
         in_specs=[block(x) for x in inputs],
-        out_specs=[block(x) for x in outputs],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+        out_specs=tuple(block(x) for x in outputs),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary"),
+            vmem_limit_bytes=_VMEM_LIMIT_BYTES,
+            disable_bounds_checks=True,  # No index depends on the data.
+        ),
         interpret=current_target().platform == "cpu",
         name=name,
     )(*inputs)

@@ -1,5 +1,6 @@
 """Arithmetic on a stack of tiles inside a TPU kernel: products of a chosen accuracy, and the triangular inverse."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,13 +41,14 @@ class Multiplier:
         high = jax.lax.bitcast_convert_type(bits, jnp.float32)
         return high.astype(self.dtype), (x - high).astype(self.dtype)
 
-    def __call__(self, a: Parts, b: Parts, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+    def __call__(self, a: Parts, b: Parts, *, transpose_b: bool = False) -> Array:
         """a @ b for each tile of the stack, in FP32. The product of two low parts is too small to count."""
-        axes = ((1 if transpose_a else 2,), (2 if transpose_b else 1,)), ((0,), (0,))
+        b_axis = 2 if transpose_b else 1
         precision = jax.lax.Precision.HIGHEST if self.is_fp32 else jax.lax.Precision.DEFAULT
-        pairs = [(part, b[0]) for part in a] + [(a[0], part) for part in b[1:]]
-        first, *rest = (jax.lax.dot_general(x, y, axes, precision, jnp.float32) for x, y in pairs)
-        return sum(rest, first)
+        # One longer contraction, not a sum of products, whose partial results would spill from the registers.
+        left = jnp.concatenate([*a, *a[:1] * len(b[1:])], axis=2)
+        right = jnp.concatenate([*b[:1] * len(a), *b[1:]], axis=b_axis)
+        return jax.lax.dot_general(left, right, (((2,), (b_axis,)), ((0,), (0,))), precision, jnp.float32)
 
 
 def positions(rows: int) -> tuple[Array, Array]:
@@ -61,6 +63,15 @@ def repeat(tiles: Float[Array, "Hk M N"], heads: int) -> Float[Array, "H M N"]:
     return copies.reshape(heads, *tiles.shape[1:])
 
 
+def sum_groups(tiles: Float[Array, "H M N"], key_heads: int) -> Float[Array, "Hk M N"]:
+    """The gradient of `repeat`."""
+    return tiles.reshape(key_heads, -1, *tiles.shape[1:]).sum(1)
+
+
+def sum_rows(tiles: Float[Array, "H M N"]) -> Float[Array, "H 1 N"]:
+    return tiles.sum(1, keepdims=True)
+
+
 def spread_down(rows: Float[Array, "H 1 M"], width: int) -> Float[Array, "H M width"]:
     """Stands each row vector up as a column, and repeats it `width` times."""
     return jnp.broadcast_to(rows, (len(rows), width, rows.shape[2])).mT
@@ -71,28 +82,9 @@ def count_groups(key_heads: int, heads: int, most_heads: int) -> int:
     return next((n for n in range(1, key_heads) if key_heads % n == 0 and heads // n <= most_heads), key_heads)
 
 
-def invert(lower: Float[Array, "H C C"], multiply: Multiplier) -> Float[Array, "H C C"]:
-    """(I + lower)^-1 for strictly lower triangles, by block doubling.
-
-    The inverted diagonal blocks lie side by side in a [size, C] strip, so that a product streams only `size` rows.
-    """
-    row, column = positions(LANES)
+def invert_diagonal(lower: Float[Array, "H C C"]) -> Float[Array, "H size C"]:
+    """The small diagonal blocks of (I + lower)^-1, side by side in a strip. Forward substitution, in FP32."""
     size = _SUBSTITUTED_BLOCK
-    strip = _substitute(lower, size)
-    while size < LANES:
-        # The inverse of [[X^-1, 0], [L, Y^-1]] is [[X, 0], [-Y L X, Y]].
-        joints = jnp.where((row ^ column) & -size == size, lower, 0)
-        diagonal = jnp.where(row ^ column < size, jnp.tile(strip, (1, LANES // size, 1)), 0)
-        corners = multiply(multiply.fine(strip), multiply.fine(joints))
-        corners = multiply(multiply.fine(corners), multiply.fine(diagonal))
-        is_left = positions(size)[1] & size == 0
-        strip = jnp.concatenate([jnp.where(is_left, strip, 0), jnp.where(is_left, -corners, strip)], axis=1)
-        size *= 2
-    return strip
-
-
-def _substitute(lower: Float[Array, "H C C"], size: int) -> Float[Array, "H size C"]:
-    """The strip of inverted diagonal blocks, by forward substitution in FP32 on the vector unit."""
     row, column = positions(size)
     blocks = lower[:, :size]
     for start in range(size, LANES, size):
@@ -109,3 +101,34 @@ def _substitute(lower: Float[Array, "H C C"], size: int) -> Float[Array, "H size
         if start + SUBLANES < size:
             pending = pending[:, SUBLANES:]
     return jnp.concatenate(solved, axis=1)
+
+
+def complete_inverse(
+    strip: Float[Array, "H size C"], lower: Float[Array, "H C C"], multiply: Multiplier
+) -> Float[Array, "H C C"]:
+    """(I + lower)^-1 from its diagonal blocks, joined in pairs until one is left.
+
+    The inverse of [[X^-1, 0], [L, Y^-1]] is [[X, 0], [-Y L X, Y]]. With the strip on the left of each product, the
+    matrix unit handles every pair in `size` rows.
+    """
+    while (size := strip.shape[1]) < LANES:
+        block_start = positions(size)[1] & -size
+        pairs = range(0, LANES, 2 * size)
+        joints = [jnp.where(block_start == at, lower[:, at + size : at + 2 * size], 0) for at in pairs]
+        firsts = [jnp.where(block_start == at, strip, 0) for at in pairs]
+        corners = multiply(multiply.fine(strip), _alternate(map(multiply.fine, joints), zeros_first=True))
+        corners = multiply(multiply.fine(corners), _alternate(map(multiply.fine, firsts), zeros_first=False))
+        is_first = block_start & size == 0
+        strip = jnp.concatenate([jnp.where(is_first, strip, 0), jnp.where(is_first, -corners, strip)], axis=1)
+    return strip
+
+
+def _alternate(bands: Iterable[Parts], zeros_first: bool) -> Parts:
+    """Stacks bands of rows, each beside a band of zeros. Done after the split, which then skips the zeros."""
+
+    def with_zeros(band: Array) -> list[Array]:
+        return [jnp.zeros_like(band), band] if zeros_first else [band, jnp.zeros_like(band)]
+
+    return tuple(
+        jnp.concatenate([x for band in part for x in with_zeros(band)], 1) for part in zip(*bands, strict=True)
+    )

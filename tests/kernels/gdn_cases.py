@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernels_pallas import gated_delta_rule
+from kernels_pallas.gdn import gated_delta_rule, normalized_delta_rule
 
 INPUTS = ("q", "k", "v", "g", "beta", "state")
 RESULTS = ("output", "final_state", *(f"d_{name}" for name in INPUTS))
@@ -30,6 +30,7 @@ class Case:
     segment_ids: np.ndarray | None
     d_output: np.ndarray
     d_final_state: np.ndarray
+    normalize: bool = False
 
     @property
     def inputs(self):
@@ -37,7 +38,7 @@ class Case:
 
     @cached_property
     def expected(self):
-        return oracle(self)
+        return _normalizing_oracle(self) if self.normalize else oracle(self)
 
 
 def random_case(dtype="float32", *, batch=2, length=LENGTH, key_heads=1, ratio=2, key_size=128, value_size=128):
@@ -134,6 +135,26 @@ def make_case(name, dtype="float32", **shape):
     return edit(case) if edit else case
 
 
+def unnormalized(case):
+    """The case for `normalized_delta_rule`: queries and keys get lengths from 1e-3, where epsilon counts, to 10."""
+    rng = np.random.default_rng(3)
+    q, k = (_unit(x.astype(np.float64)) * 10 ** rng.uniform(-3, 1, (*x.shape[:3], 1)) for x in (case.q, case.k))
+    return replace(case, q=q.astype(case.q.dtype), k=k.astype(case.k.dtype), normalize=True)
+
+
+def _normalizing_oracle(case):
+    """Rounds the unit vectors to the inputs' dtype, as `normalize_query_key` is defined to."""
+    raw = {name: np.nan_to_num(getattr(case, name).astype(np.float64)) for name in "qk"}
+    scale = {"q": case.q.shape[-1] ** -0.5, "k": 1.0}
+    norm = {name: np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6) for name, x in raw.items()}
+    unit = {name: (scale[name] * x / norm[name]).astype(case.q.dtype) for name, x in raw.items()}
+    results = oracle(replace(case, **unit))
+    for name, x in raw.items():
+        d_unit = scale[name] * results[f"d_{name}"]
+        results[f"d_{name}"] = d_unit / norm[name] - x * (d_unit * x).sum(-1, keepdims=True) / norm[name] ** 3
+    return results
+
+
 def oracle(case):
     """RESULTS by name, in float64: the recurrence token by token, then its chain rule in reverse."""
     batch, length, heads, _ = case.v.shape
@@ -169,10 +190,10 @@ def oracle(case):
     return results
 
 
-@partial(jax.jit, static_argnums=0)
-def _with_gradients(backend, inputs, segment_ids, cotangents):
+@partial(jax.jit, static_argnums=(0, 1))
+def _with_gradients(rule, backend, inputs, segment_ids, cotangents):
     def forward(q, k, v, g, beta, state):
-        return gated_delta_rule(q, k, v, g, beta, segment_ids=segment_ids, initial_state=state, backend=backend)
+        return rule(q, k, v, g, beta, segment_ids=segment_ids, initial_state=state, backend=backend)
 
     outputs, backward = jax.vjp(forward, *inputs)
     return *outputs, *backward(cotangents)
@@ -180,7 +201,8 @@ def _with_gradients(backend, inputs, segment_ids, cotangents):
 
 def run(case, backend):
     """RESULTS by name, from the public function."""
-    results = _with_gradients(backend, case.inputs, case.segment_ids, (case.d_output, case.d_final_state))
+    rule = normalized_delta_rule if case.normalize else gated_delta_rule
+    results = _with_gradients(rule, backend, case.inputs, case.segment_ids, (case.d_output, case.d_final_state))
     return {name: np.asarray(x) for name, x in zip(RESULTS, results, strict=True) if x is not None}
 
 

@@ -17,6 +17,7 @@ from tests.kernels.gdn_cases import (
     oracle,
     random_case,
     run,
+    unnormalized,
 )
 
 SMALL_HEADS = {"key_size": 16, "value_size": 24}
@@ -55,6 +56,10 @@ def test_other_shapes(name, backend):
 @pytest.mark.parametrize("name", SAME_SHAPE)
 def test_the_longer_chunks_of_larger_heads(name, dtype):
     assert_matches(make_case(name, dtype, key_size=48, value_size=8), "xla")
+
+
+def test_the_norm_of_queries_and_keys():
+    assert_matches(unnormalized(make_case("padding_between", **SMALL_HEADS)), "xla")
 
 
 def test_a_segment_is_blind_to_the_one_before():
