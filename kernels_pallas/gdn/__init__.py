@@ -56,7 +56,7 @@ def normalized_delta_rule(
     initial_state: Float[Array, "B Hv K V"] | None = None,
     backend: str = "auto",
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
-    """`gated_delta_rule` of `normalize_query_key(q, k)`. Hopper's kernels do it with no extra pass over memory."""
+    """`gated_delta_rule` of `normalize_query_key(q, k)`. Hopper's kernels fuse the two, and round less."""
     return _scan(q, k, v, g, beta, segment_ids, initial_state, backend, normalize=True)
 
 
@@ -100,21 +100,24 @@ def _scan(
 ) -> tuple[Array, Array]:
     _check_shapes(q, k, v, g, beta, segment_ids, initial_state)
     module = _module(_SCAN_MODULES, backend, v.dtype)
+    scan = import_module(module).scan
     batch, length, heads, value_size = v.shape
+    runs, live = jnp.zeros((batch, length), jnp.int32), None
+    if segment_ids is not None:
+        runs, live = _count_boundaries(jnp.asarray(segment_ids)), segment_ids != 0
+    if module.endswith(".gpu"):  # Its kernels do all that follows as they go.
+        return scan(q, k, v, g, beta, runs, initial_state, live=live, normalize=normalize)
     state_dtype = jnp.promote_types(v.dtype, jnp.float32)
     if initial_state is None:
         initial_state = jnp.zeros((batch, heads, k.shape[-1], value_size), state_dtype)
     g, beta, state = (jnp.asarray(x, state_dtype) for x in (g, beta, initial_state))
-    runs = jnp.zeros((batch, length), jnp.int32)
-    if segment_ids is not None:
-        runs = _count_boundaries(jnp.asarray(segment_ids))
+    if live is not None:
         # With all five at zero a token is the identity. `where`, so that a NaN under padding stays there.
-        live = (segment_ids != 0)[..., None]
-        q, k, v = (jnp.where(live[..., None], x, 0) for x in (q, k, v))
-        g, beta = (jnp.where(live, x, 0) for x in (g, beta))
+        q, k, v = (jnp.where(live[..., None, None], x, 0) for x in (q, k, v))
+        g, beta = (jnp.where(live[..., None], x, 0) for x in (g, beta))
     if normalize:
         q, k = normalize_query_key(q, k)
-    return import_module(module).scan(q, k, v, g, beta, runs, state)
+    return scan(q, k, v, g, beta, runs, state)
 
 
 def _module(modules: dict[str, str], backend: str, dtype: DTypeLike) -> str:

@@ -1,0 +1,100 @@
+"""The gated delta rule on Hopper: four Mosaic GPU kernels behind one differentiable function.
+
+Forward, `prepare` inverts each chunk's triangle and `sweep` carries the state through the chunks. Backward, `sweep`
+carries the state's gradient the other way and `input_gradients` finishes all chunks at once.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.gdn.gpu_gradients import Operands, input_gradients
+from kernels_pallas.gdn.gpu_prepare import gather_gates, prepare
+from kernels_pallas.gdn.gpu_sweep import sweep
+from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD
+
+# Nothing survives a decay of e^-60 either, and sums of larger logs would swallow the slow decays that follow them.
+_LOWEST_LOG_DECAY = -60.0
+
+
+@partial(jax.jit, static_argnames="normalize")
+def scan(
+    q: Float[Array, "B T Hk K"],
+    k: Float[Array, "B T Hk K"],
+    v: Float[Array, "B T Hv V"],
+    g: Float[Array, "B T Hv"],
+    beta: Float[Array, "B T Hv"],
+    runs: Int[Array, "B T"],
+    state: Float[Array, "B Hv K V"] | None,
+    *,
+    live: Bool[Array, "B T"] | None = None,
+    normalize: bool = False,
+) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
+    """`reference.scan`, which also skips the tokens that are not `live` and, if asked, normalises q and k.
+
+    Whatever their dtype, q, k, v, the outputs and the gradients of those four are rounded to bf16, and so are the
+    operands of the matrix products. The gates, all sums and the carried state are FP32. No state means zeros.
+    """
+    batch, length, heads, value_size = v.shape
+    key_size, dtype = k.shape[-1], v.dtype
+    if max(key_size, value_size) > HEAD:
+        raise ValueError(f"the gpu backend takes heads of up to {HEAD}, not {key_size} and {value_size}; choose xla")
+    padded = -(-length // CHUNK) * CHUNK
+    live = jnp.ones((batch, length), bool) if live is None else live
+    g, beta = (jnp.where(live[..., None], x.astype(jnp.float32), 0) for x in (g, beta))
+    g = jnp.where(g < _LOWEST_LOG_DECAY, _LOWEST_LOG_DECAY, g)
+    g, beta = (_grow(x, batch, padded, heads) for x in (g, beta))
+    q, k, v = (
+        _grow(x.astype(jnp.bfloat16), batch, padded, x.shape[2], HEAD).reshape(batch * padded, -1) for x in (q, k, v)
+    )
+    # The added tokens are all zeros, and so change nothing whether they count as live or not.
+    runs, live = (jnp.pad(x, ((0, 0), (0, padded - length)), mode="edge") for x in (runs, live))
+    if state is not None:
+        state = _grow(state.astype(jnp.float32), batch, heads, HEAD, HEAD).reshape(-1, HEAD, HEAD)
+    output, state = _scan(q, k, v, g, beta, runs, live, state, key_size**-0.5 if normalize else None)
+    return (
+        output.reshape(batch, padded, heads, HEAD)[:, :length, :, :value_size].astype(dtype),
+        state.reshape(batch, heads, HEAD, HEAD)[..., :key_size, :value_size],
+    )
+
+
+def _grow(x: Array, *shape: int) -> Array:
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+
+
+def _run_forward(inputs: tuple[Any, ...], query_scale: float | None, for_gradients: bool) -> tuple[Any, Any]:
+    q, k, v, g, beta, runs, live, state = inputs
+    mixers, tables = prepare(q, k, gather_gates(g, beta, runs, live, q.shape[1] // HEAD), query_scale)
+    results, final = sweep(q, k, v, mixers, tables, state, batch=len(g), reverse=False, for_gradients=for_gradients)
+    return (results.values, final), (q, k, mixers, tables, results.states, results.errors, state)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(8,))
+def _scan(*arguments: Any) -> tuple[Array, Array]:
+    return _run_forward(arguments[:-1], arguments[-1], for_gradients=False)[0]
+
+
+def _scan_forward(*arguments: Any) -> tuple[Any, Any]:
+    return _run_forward(custom_vjp_primal_tree_values(arguments[:-1]), arguments[-1], for_gradients=True)
+
+
+def _scan_backward(query_scale: float | None, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    q, k, mixers, tables, states, errors, state = residuals
+    d_output, d_final = cotangents
+    heads = d_output.shape[1] // HEAD
+    batch = d_final.shape[0] // heads
+    if isinstance(d_output, SymbolicZero):
+        d_output = jnp.zeros(d_output.shape, d_output.dtype)
+    d_final = None if isinstance(d_final, SymbolicZero) else d_final
+    results, d_state = sweep(q, k, d_output, mixers, tables, d_final, batch=batch, reverse=True, for_gradients=True)
+    operands = Operands(states, results.states, errors, d_output, results.values, tables)
+    d_q, d_k, *d_gates = input_gradients(q, k, operands, query_scale)
+    d_g, d_beta = (x.swapaxes(1, 2).reshape(batch, -1, heads) for x in d_gates)
+    return d_q, d_k, results.values, d_g, d_beta, None, None, None if state is None else d_state
+
+
+_scan.defvjp(_scan_forward, _scan_backward, symbolic_zeros=True)
