@@ -122,7 +122,7 @@ def _copy(work: Product, tile_of: Any, turns: Array, ring: _Ring) -> None:
         def copy_step(step: Array, slot: Array) -> Array:
             plgpu.barrier_wait(ring.consumed.at[slot])
             work.load(tile, step, ring.a.at[slot], ring.b.at[slot], ring.loaded.at[slot])
-            return _moved(slot, 1)
+            return _next(slot)
 
         return lax.fori_loop(0, tile.steps, copy_step, slot)
 
@@ -138,7 +138,7 @@ def _multiply(
     plgpu.set_max_registers(232, action="increase")
     for slot in range(_STAGES):
         plgpu.barrier_arrive(ring.consumed.at[slot])
-    # A tile's last chunks wait in registers, and are stored while the next tile's first steps multiply.
+    # A tile's last chunks wait in registers, and are stored between the next tile's first steps.
     chunks = range(width // _CHUNK)
     prompt, deferred = chunks[:-_STORE_BUFFERS], chunks[-_STORE_BUFFERS:]
 
@@ -152,9 +152,10 @@ def _multiply(
             def multiply_step(step: Array, slot: Array) -> Array:
                 plgpu.barrier_wait(ring.loaded.at[slot])
                 plgpu.wgmma(accumulator, *work.operands(tile, step, half, ring.a.at[slot], ring.b.at[slot], rendezvous))
-                plgpu.wgmma_wait(1)
-                pl.when(step > 0)(lambda: plgpu.barrier_arrive(ring.consumed.at[_moved(slot, -1)]))
-                return _moved(slot, 1)
+                # The other warpgroup keeps the tensor cores busy; waiting frees the slot even if the next load is late.
+                plgpu.wgmma_wait(0)
+                plgpu.barrier_arrive(ring.consumed.at[slot])
+                return _next(slot)
 
             for step, (chunk, values) in enumerate(zip(deferred, held, strict=True)):
                 slot = lax.fori_loop(step, jnp.minimum(steps, step + 1), multiply_step, slot)
@@ -164,10 +165,9 @@ def _multiply(
         def skip_step(_: Array, slot: Array) -> Array:
             plgpu.barrier_wait(ring.loaded.at[slot])
             plgpu.barrier_arrive(ring.consumed.at[slot])
-            return _moved(slot, 1)
+            return _next(slot)
 
         slot, result = pl.run_scoped(accumulate, plgpu.ACC((HALF, width)))
-        pl.when(steps > 0)(lambda: plgpu.barrier_arrive(ring.consumed.at[_moved(slot, -1)]))
         parts = [result[:, chunk * _CHUNK : (chunk + 1) * _CHUNK].astype(jnp.bfloat16) for chunk in chunks]
         for chunk in prompt:
             store(chunk, parts[chunk], rows)
@@ -202,5 +202,5 @@ def _store(out: Any, staging: Any, chunk: int, values: Array, rows: Rows) -> Non
         plgpu.commit_smem_to_gmem_group()
 
 
-def _moved(slot: Array, by: int) -> Array:
-    return lax.rem(slot + _STAGES + by, _STAGES)
+def _next(slot: Array) -> Array:
+    return jnp.where(slot == _STAGES - 1, 0, slot + 1)
