@@ -85,7 +85,8 @@ def _report(chip: str, function: Callable[..., Any], tokens: tuple[int, ...], du
     gates, state = array((*tokens, _HEADS), "float32"), array((tokens[0], _HEADS, _SIZE, _SIZE), "float32")
     earlier = set(dumps.iterdir())
     with jax.set_mesh(mesh):
-        traced = jax.jit(function).trace(array(tokens, "int32"), keys, keys, values, gates, gates, state)
+        jitted = jax.jit(function, donate_argnums=(6,) if len(tokens) == 1 else ())  # A decode step's state.
+        traced = jitted.trace(array(tokens, "int32"), keys, keys, values, gates, gates, state)
         program = traced.lower().compile().as_text()
 
     jaxpr = str(traced.jaxpr)

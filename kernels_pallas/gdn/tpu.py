@@ -89,7 +89,8 @@ def _scan_backward(norms: Norms, saved: tuple[Array, ...], cotangents: tuple[Arr
     return _launch("gdn_backward", kernel, (*saved, *cotangents), (q, k, d_output, gates, d_state), reverse=True)
 
 
-_scan.defvjp(_scan_and_save, _scan_backward)
+# Under jax.checkpoint the first pass then runs the kernel that saves nothing.
+_scan.defvjp(_scan_and_save, _scan_backward, optimize_remat=True)
 
 
 def _launch(

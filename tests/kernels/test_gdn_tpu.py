@@ -73,7 +73,9 @@ def test_no_races_or_reads_of_unwritten_memory_on_two_cores(capsys):
 
 
 @pytest.mark.parametrize("dtype", [slow("float32"), "bfloat16"])
-@pytest.mark.parametrize("shape", [{"ratio": 1}, {"ratio": 4, "key_heads": 16}, {"ratio": 3, **ODD_HEADS[0]}], ids=str)
+@pytest.mark.parametrize(
+    "shape", [{"ratio": 1}, slow({"ratio": 4, "key_heads": 16}), {"ratio": 3, **ODD_HEADS[0]}], ids=str
+)
 def test_steps_follow_the_recurrence(shape, dtype):
     assert_step_matches(step, random_case(dtype, length=3, **({"key_heads": 2} | shape)))
 
@@ -133,8 +135,8 @@ def test_the_35b_compiles_on_a_mesh(chip):
     inputs = abstract_inputs((2, 512), 16, 32)
     mesh = tpu_mesh(chip, data=2, tensor=4)
     program = compile_for(mesh, partial(as_a_model_calls_it, "auto"), inputs, (inputs[2], inputs[5])).as_text()
-    assert "gdn_forward" in program
-    assert "gdn_backward" in program
+    kernels = re.findall(r"(gdn(?:_[a-z]+)+)\S* = .* custom-call", program)
+    assert sorted(kernels) == ["gdn_backward", "gdn_forward", "gdn_forward_saving"]
 
 
 @pytest.mark.slow
