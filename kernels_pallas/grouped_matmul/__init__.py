@@ -1,7 +1,8 @@
 """A matrix product in which each run of rows has its own right-hand side.
 
 A backend supplies two products, and the derivative is built from them here:
-`multiply(lhs, rhs, sizes, transpose_rhs=...)` and `rhs_gradient(lhs, grad, sizes)`.
+`multiply(lhs, rhs, edges, transpose_rhs=...)` and `rhs_gradient(lhs, grad, edges)`.
+Group g is rows edges[g] to edges[g + 1].
 """
 
 from functools import partial
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.grouped_matmul.tiles import running_edges
 from kernels_pallas.target import current_target
 
 _BACKENDS = ("xla", "tpu", "gpu")
@@ -43,23 +45,23 @@ def grouped_matmul(
     if name not in _BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
     # Sizes are traced and cannot be checked; cut at the last row, they cannot send a kernel out of bounds.
-    ends = jnp.minimum(jnp.cumsum(jnp.maximum(group_sizes, 0), dtype=jnp.int32), len(lhs))
-    return _product(f"{__name__}.{name}", lhs, rhs, jnp.diff(ends, prepend=0))
+    edges = jnp.minimum(running_edges(jnp.clip(group_sizes.astype(jnp.int32), 0, len(lhs))), len(lhs))
+    return _product(f"{__name__}.{name}", lhs, rhs, edges)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(module: str, lhs: Array, rhs: Array, sizes: Array) -> Array:
-    return import_module(module).multiply(lhs, rhs, sizes, transpose_rhs=False)
+def _product(module: str, lhs: Array, rhs: Array, edges: Array) -> Array:
+    return import_module(module).multiply(lhs, rhs, edges, transpose_rhs=False)
 
 
-def _forward(module: str, lhs: Array, rhs: Array, sizes: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-    return _product(module, lhs, rhs, sizes), (lhs, rhs, sizes)
+def _forward(module: str, lhs: Array, rhs: Array, edges: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    return _product(module, lhs, rhs, edges), (lhs, rhs, edges)
 
 
 def _backward(module: str, saved: tuple[Array, Array, Array], grad: Array) -> tuple[Array, Array, None]:
-    lhs, rhs, sizes = saved
+    lhs, rhs, edges = saved
     backend = import_module(module)
-    return backend.multiply(grad, rhs, sizes, transpose_rhs=True), backend.rhs_gradient(lhs, grad, sizes), None
+    return backend.multiply(grad, rhs, edges, transpose_rhs=True), backend.rhs_gradient(lhs, grad, edges), None
 
 
 _product.defvjp(_forward, _backward)

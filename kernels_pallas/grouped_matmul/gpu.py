@@ -25,7 +25,7 @@ _ALIGN = 8
 
 @partial(jax.jit, static_argnames="transpose_rhs")
 def multiply(
-    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], sizes: Int[Array, " G"], *, transpose_rhs: bool
+    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], edges: Int[Array, " G+1"], *, transpose_rhs: bool
 ) -> Float[Array, "M N"]:
     require_bf16(lhs)
     rows, columns = len(lhs), rhs.shape[1 if transpose_rhs else 2]
@@ -34,7 +34,7 @@ def multiply(
     width = _tile_width(out_shape[1])
     paired = out_shape[1] % (2 * width) == 0
     # The rows past the last group are one more group, which has no matrix and so comes out zero.
-    tiles = row_tiles(jnp.append(sizes, rows - sizes.sum()), rows, TILE_ROWS, _ALIGN)
+    tiles = row_tiles(jnp.append(edges, rows), rows, TILE_ROWS, _ALIGN)
     out = run(
         partial(_Multiply, width, paired, transpose_rhs),
         *(tiles.used[None], tiles.group, tiles.start, tiles.stop, lhs, rhs),
@@ -48,23 +48,25 @@ def multiply(
 
 
 @jax.jit
-def rhs_gradient(lhs: Float[Array, "M K"], grad: Float[Array, "M N"], sizes: Int[Array, " G"]) -> Float[Array, "G K N"]:
+def rhs_gradient(
+    lhs: Float[Array, "M K"], grad: Float[Array, "M N"], edges: Int[Array, " G+1"]
+) -> Float[Array, "G K N"]:
     inner, columns = lhs.shape[1], grad.shape[1]
     lhs, grad = _pad_rows(lhs), _pad_rows(grad)
     width = _tile_width(grad.shape[1])
     paired = lhs.shape[1] % (2 * TILE_ROWS) == 0
     # A tile takes as long as its group is large: the largest go first, so that the cores finish together.
-    order = jnp.argsort(-sizes).astype(jnp.int32)
+    order = jnp.argsort(-jnp.diff(edges)).astype(jnp.int32)
     out = run(
         partial(_RhsGradient, width, paired),
-        *(order, jnp.pad(jnp.cumsum(sizes), (1, 0)), lhs, grad),
+        *(order, edges, lhs, grad),
         name="grouped_matmul_rhs_gradient",
-        out_shape=(len(sizes) * lhs.shape[1], grad.shape[1]),
+        out_shape=(len(order) * lhs.shape[1], grad.shape[1]),
         blocks=((DEPTH, TILE_ROWS), (DEPTH, width)),
         width=width,
         paired=paired,
     )
-    return out.reshape(len(sizes), lhs.shape[1], -1)[:, :inner, :columns]
+    return out.reshape(len(order), lhs.shape[1], -1)[:, :inner, :columns]
 
 
 def _pad_rows(x: Array) -> Array:

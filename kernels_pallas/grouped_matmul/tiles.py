@@ -15,15 +15,19 @@ class RowTiles(NamedTuple):
     stop: Int[Array, " tiles"]
 
 
-def row_tiles(sizes: Int[Array, " G"], rows: int, tile: int, align: int = 1) -> RowTiles:
-    """Tiles for groups that hold at most `rows` in all. Each lies within `tile` rows from a multiple of `align`."""
-    ends = jnp.cumsum(sizes)
-    starts = ends - sizes
+def running_edges(sizes: Int[Array, " G"]) -> Int[Array, " G+1"]:
+    """0, then the running sums. Not `cumsum`: XLA's GPU compiler takes seconds over a chain of those and gathers."""
+    before = jnp.arange(len(sizes)) < jnp.arange(len(sizes) + 1)[:, None]
+    return jnp.where(before, sizes, 0).sum(1, dtype=jnp.int32)
+
+
+def row_tiles(edges: Int[Array, " G+1"], rows: int, tile: int, align: int = 1) -> RowTiles:
+    """Tiles for groups that end at or before `rows`. Each lies within `tile` rows from a multiple of `align`."""
+    starts, ends = edges[:-1], edges[1:]
     bases = starts - starts % align
-    tiles = jnp.where(sizes > 0, -((bases - ends) // tile), 0)
-    tile_ends = jnp.cumsum(tiles)
-    groups = min(len(sizes), rows)
+    tile_edges = running_edges(jnp.where(ends > starts, -((bases - ends) // tile), 0))
+    groups = min(len(starts), rows)
     index = jnp.arange((rows + groups * (align - 1)) // tile + groups, dtype=jnp.int32)
-    group = (index[:, None] >= tile_ends[:-1]).sum(1, dtype=jnp.int32)
-    base = (bases - (tile_ends - tiles) * tile)[group] + index * tile
-    return RowTiles(tile_ends[-1], group, jnp.maximum(base, starts[group]), jnp.minimum(base + tile, ends[group]))
+    group = (index[:, None] >= tile_edges[1:-1]).sum(1, dtype=jnp.int32)
+    base = bases[group] + (index - tile_edges[group]) * tile
+    return RowTiles(tile_edges[-1], group, jnp.maximum(base, starts[group]), jnp.minimum(base + tile, ends[group]))

@@ -16,30 +16,32 @@ _LANES = 128
 
 @partial(jax.jit, static_argnames="transpose_rhs")
 def multiply(
-    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], sizes: Int[Array, " G"], *, transpose_rhs: bool
+    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], edges: Int[Array, " G+1"], *, transpose_rhs: bool
 ) -> Float[Array, "M N"]:
     rows, columns = len(lhs), rhs.shape[1 if transpose_rhs else 2]
     # A tile that spans the contraction keeps its part of a group's matrix in VMEM for all of that group's rows.
     inner = _tile(lhs.shape[1], 4096 // lhs.itemsize)
-    tiling = _row_tile(lhs, sizes), inner, _tile(columns, min(1024, 2**21 // (inner * lhs.itemsize)))
+    tiling = _row_tile(lhs, len(edges) - 1), inner, _tile(columns, min(1024, 2**21 // (inner * lhs.itemsize)))
     lhs, rhs = pad_to(lhs, tiling[0], _LANES), pad_to(rhs, 1, _LANES, _LANES)
     with _precision(lhs):
-        out = gmm(lhs, rhs, sizes, lhs.dtype, tiling, transpose_rhs=transpose_rhs, interpret=_on_cpu())
-    return jnp.where(jnp.arange(rows)[:, None] < sizes.sum(), out[:rows, :columns], 0)
+        out = gmm(lhs, rhs, jnp.diff(edges), lhs.dtype, tiling, transpose_rhs=transpose_rhs, interpret=_on_cpu())
+    return jnp.where(jnp.arange(rows)[:, None] < edges[-1], out[:rows, :columns], 0)
 
 
 @jax.jit
-def rhs_gradient(lhs: Float[Array, "M K"], grad: Float[Array, "M N"], sizes: Int[Array, " G"]) -> Float[Array, "G K N"]:
+def rhs_gradient(
+    lhs: Float[Array, "M K"], grad: Float[Array, "M N"], edges: Int[Array, " G+1"]
+) -> Float[Array, "G K N"]:
     inner, columns = lhs.shape[1], grad.shape[1]
-    tiling = _row_tile(lhs, sizes), _tile(inner, 2048 // lhs.itemsize), _tile(columns, 512)
+    tiling = _row_tile(lhs, len(edges) - 1), _tile(inner, 2048 // lhs.itemsize), _tile(columns, 512)
     lhs, grad = (pad_to(x, tiling[0], _LANES) for x in (lhs, grad))
     with _precision(lhs):
-        return tgmm(lhs.T, grad, sizes, lhs.dtype, tiling, interpret=_on_cpu())[:, :inner, :columns]
+        return tgmm(lhs.T, grad, jnp.diff(edges), lhs.dtype, tiling, interpret=_on_cpu())[:, :inner, :columns]
 
 
-def _row_tile(lhs: Array, sizes: Array) -> int:
+def _row_tile(lhs: Array, groups: int) -> int:
     """A tile is multiplied once for every group that it touches, so small groups get small tiles."""
-    return min(round_up(len(lhs), 16), 256 if len(lhs) >= 512 * len(sizes) else 128)
+    return min(round_up(len(lhs), 16), 256 if len(lhs) >= 512 * groups else 128)
 
 
 def _tile(size: int, limit: int) -> int:

@@ -13,10 +13,10 @@ from kernels_pallas.grouped_matmul.tiles import RowTiles, row_tiles
 
 @partial(jax.jit, static_argnames="transpose_rhs")
 def multiply(
-    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], sizes: Int[Array, " G"], *, transpose_rhs: bool
+    lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], edges: Int[Array, " G+1"], *, transpose_rhs: bool
 ) -> Float[Array, "M N"]:
-    tile = _tile_size(len(lhs), len(sizes))
-    tiles = row_tiles(sizes, len(lhs), tile)
+    tile = _tile_size(len(lhs), len(edges) - 1)
+    tiles = row_tiles(edges, len(lhs), tile)
 
     def step(i: Array, out: Array) -> Array:
         first, live = _window(tiles, i, len(lhs), tile)
@@ -29,9 +29,11 @@ def multiply(
 
 
 @jax.jit
-def rhs_gradient(lhs: Float[Array, "M K"], grad: Float[Array, "M N"], sizes: Int[Array, " G"]) -> Float[Array, "G K N"]:
-    tile = _tile_size(len(lhs), len(sizes))
-    tiles = row_tiles(sizes, len(lhs), tile)
+def rhs_gradient(
+    lhs: Float[Array, "M K"], grad: Float[Array, "M N"], edges: Int[Array, " G+1"]
+) -> Float[Array, "G K N"]:
+    tile = _tile_size(len(lhs), len(edges) - 1)
+    tiles = row_tiles(edges, len(lhs), tile)
 
     def step(i: Array, out: Array) -> Array:
         first, live = _window(tiles, i, len(lhs), tile)
@@ -39,7 +41,7 @@ def rhs_gradient(lhs: Float[Array, "M K"], grad: Float[Array, "M N"], sizes: Int
         group = tiles.group[i]
         return lax.dynamic_update_index_in_dim(out, out[group] + _dot("mk,mn->kn", left, right), group, 0)
 
-    zeros = jnp.zeros((len(sizes), lhs.shape[1], grad.shape[1]), jnp.promote_types(lhs.dtype, jnp.float32))
+    zeros = jnp.zeros((len(edges) - 1, lhs.shape[1], grad.shape[1]), jnp.promote_types(lhs.dtype, jnp.float32))
     return lax.fori_loop(0, tiles.used, step, zeros).astype(lhs.dtype)
 
 

@@ -120,7 +120,9 @@ def test_sizes_out_of_range_are_cut_at_the_last_row():
 @settings(deadline=None, max_examples=50)
 @given(st.lists(st.integers(0, 40), min_size=5, max_size=5), st.sampled_from([1, 8]))
 def test_tiles_cover_each_row_once(sizes, align):
-    used, *columns = map(np.asarray, jax.jit(row_tiles, static_argnums=(1, 2, 3))(np.array(sizes), 200, 16, align))
+    used, *columns = map(
+        np.asarray, jax.jit(row_tiles, static_argnums=(1, 2, 3))(np.cumsum([0, *sizes]), 200, 16, align)
+    )
     tiles = list(zip(*(column[:used] for column in columns), strict=True))
     assert [(group, row) for group, start, stop in tiles for row in range(start, stop)] == [
         (group, row) for row, group in enumerate(np.repeat(range(5), sizes))
