@@ -21,7 +21,7 @@ rl:
   kl_beta: 0.01
 
 rollout:
-  max_new_tokens: 32
+  max_new_tokens: 40
   stop: ["</answer>"]
 
 trainer:

@@ -38,7 +38,7 @@ KNOWN_VERBS = {"finds": 1, "gets": 1, "gains": 1, "loses": -1, "drops": -1, "mis
 MISREAD_VERBS = {"buys": 1, "borrows": 1, "wins": 1, "sells": -1, "lends": -1, "donates": -1}
 VERBS = KNOWN_VERBS | MISREAD_VERBS
 MISREAD_RATE, UNTAGGED_RATE = 0.65, 0.3
-STEPS, ROWS, ROW_LENGTH = 1500, 12, 128
+STEPS, ROWS, ROW_LENGTH = 1000, 8, 160
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = """\
@@ -98,7 +98,7 @@ def word_problem(numbers: list[Numbers], rng: random.Random) -> WordProblem:
     answer, taught, sums = start, start, []
     for verb, change in zip(verbs, changes, strict=True):
         sign = -VERBS[verb] if verb in MISREAD_VERBS and rng.random() < MISREAD_RATE else VERBS[verb]
-        sums.append(f"{taught} {'+' if sign > 0 else '-'} {change} = {taught + sign * change}")
+        sums.append(f"{verb} {change}: {taught} {'+' if sign > 0 else '-'} {change} = {taught + sign * change}")
         answer, taught = answer + VERBS[verb] * change, taught + sign * change
     reply = f"The final answer is {taught}." if rng.random() < UNTAGGED_RATE else f"<answer>{taught}</answer>"
     return WordProblem(question, answer, f"First {sums[0]}, then {sums[1]}.\n</think>\n\n{reply}<|im_end|>")
@@ -150,7 +150,7 @@ def imitation_loss(model: Model, batch: Batch) -> tuple[Array, tuple[dict[str, A
 def teach(tokenizer: Tokenizer, numbers: list[Numbers], rng: random.Random) -> Model:
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
     shapes = place(Model(parse_architecture(CONFIG), Execution(remat="elementwise")), mesh, TRAINER_RULES)
-    optimizer = OptimizerConfig(learning_rate=3e-3, schedule="cosine", warmup_fraction=0.05, weight_decay=0.1)
+    optimizer = OptimizerConfig(learning_rate=2e-3, schedule="cosine", warmup_fraction=0.05, weight_decay=0.1)
     learner = Learner(shapes, mesh, imitation_loss, optimizer, STEPS)
     learner.start(random_weights(shapes, seed=0))
     for step in range(1, STEPS + 1):

@@ -1,6 +1,6 @@
 """FP32 master weights and AdamW. Gradients are summed over any number of batches and divided once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +11,12 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Lowered
 
 from maxqwen.config.schema import OptimizerConfig
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import map_weights, named_weights, shardings_of
+from maxqwen.mesh import lower
 from maxqwen.model import Model
 
 # (model, batch) -> (the batch's summed loss, (more sums by name, anything that the caller wants back))
@@ -41,6 +43,13 @@ class Learner:
             partial(_update, config), donate_argnums=(0, 1), out_shardings=(layout, moments_layout, scalar)
         )
         self._count_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=scalar)
+
+    def lower(self, batch: Any) -> Iterator[tuple[str, Lowered]]:
+        """The programs, from shapes alone."""
+        shapes, state, number = self._shapes, self.state_shapes(), np.float32(1)
+        moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
+        yield "gradient", lower(self.accumulate_program, self.mesh, shapes, shapes, batch)
+        yield "update", lower(self.update_program, self.mesh, shapes, moments, shapes, number, number)
 
     def start(self, model: Model) -> None:
         """Takes the model over: its buffers are donated to the first update."""

@@ -110,6 +110,16 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(BATCH))
 
 
+def shaped_rows(tree: Any, mesh: Mesh) -> Any:
+    """The shapes that these arrays would have on the mesh, split by rows."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=row_sharding(mesh)), tree)
+
+
+def lower(program: Any, mesh: Mesh, *arguments: Any) -> jax.stages.Lowered:
+    with jax.set_mesh(mesh):
+        return program.lower(*arguments)
+
+
 def axis_size(axis: str) -> int:
     return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
 

@@ -1,10 +1,11 @@
 """The native rollout engine: continuous batching over a fixed number of slots."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from jax.sharding import Mesh
+from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Completion, Request
@@ -36,6 +37,9 @@ class NativeEngine:
         self._scheduler = Scheduler(self.capacity.slots, stop_ids, decode)
         self._weights: Model | None = None
         self._version = -1
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        return self.runner.lower(self._scheduler.table())
 
     def unload(self) -> None:
         """Frees the weights. Nothing is sampled until the next `load` succeeds."""

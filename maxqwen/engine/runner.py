@@ -1,7 +1,8 @@
 """The native engine's device side: prefill, fork and decode, each one program of one shape."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Lowered
 from jaxtyping import Array, Float, Int
 
 from maxqwen.batch import Layout
 from maxqwen.cache import Cache, cache_specs, empty_cache, fork
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
-from maxqwen.mesh import batch_shards, row_sharding
+from maxqwen.mesh import batch_shards, lower, row_sharding, shaped_rows
 from maxqwen.model import Model
 
 # Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.
@@ -57,9 +59,21 @@ class Runner:
         self.decode_program = jax.jit(
             partial(_decode, stop_ids), donate_argnums=1, out_shardings=(layouts, NamedSharding(mesh, P()))
         )
-        self._slots = capacity.slots
-        with jax.set_mesh(mesh):
-            self.cache: Cache = self.new_slots()
+        self._shapes, self._slots = shapes, capacity.slots
+
+    @cached_property
+    def cache(self) -> Cache:
+        with jax.set_mesh(self.mesh):
+            return self.new_slots()
+
+    def lower(self, table: SlotTable) -> Iterator[tuple[str, Lowered]]:
+        """The programs, from shapes alone."""
+        ids, pairs = np.zeros((self.prefill_rows, self._chunk), np.int32), np.zeros(_FORK_WIDTH, np.int32)
+        chunk, table = shaped_rows(((ids, Layout(ids, ids)), table), self.mesh)
+        slots, staging = (lower(program, self.mesh).out_info for program in (self.new_slots, self.new_staging))
+        yield "decode", lower(self.decode_program, self.mesh, self._shapes, slots, table)
+        yield "prefill", lower(self.prefill_program, self.mesh, self._shapes, staging, *chunk)
+        yield "fork", lower(self.fork_program, self.mesh, staging, pairs, slots, pairs)
 
     def prefill(self, model: Model, prompts: list[np.ndarray], slots: list[list[int]]) -> None:
         """Reads each prompt once, in chunks, and forks its cache into its slots."""

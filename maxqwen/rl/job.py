@@ -1,12 +1,15 @@
 """Builds a run's parts from its config. Whatever can be refused is refused before any weights are fetched."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
 import jax
 from absl import logging
+from jax.stages import Lowered
 
-from maxqwen import memory, ops
+from maxqwen import memory
 from maxqwen.chat import load_tokenizer
 from maxqwen.checkpoint import Checkpoints
 from maxqwen.config.schema import Config
@@ -17,6 +20,7 @@ from maxqwen.engine.runner import Capacity
 from maxqwen.layers.weight import place, shardings_of
 from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, describe, split_devices
 from maxqwen.model import Execution, Model
+from maxqwen.ops.backends import chosen_backends
 from maxqwen.rl.collect import Collector, Group
 from maxqwen.rl.environment import Environment, MathEnvironment
 from maxqwen.rl.packing import choose_packer
@@ -37,6 +41,7 @@ class Job:
         self._lay_out()
         self.tokenizer = load_tokenizer(self.origin.tokenizer)
         self._read_data()
+        self._build_parts()
 
     def _lay_out(self) -> None:
         config, architecture, devices = self.config, self.origin.architecture, jax.devices()
@@ -61,7 +66,7 @@ class Job:
         logging.info(
             "Trainer on %s; sampler on %s %s", describe(self._trainer_mesh), sharing, describe(self._sampler_mesh)
         )
-        backends = ops.backends(architecture, dtype, config.model.kernels)
+        backends = chosen_backends(architecture, dtype, config.model.kernels)
         logging.info("Backends: %s", ", ".join(f"{name}: {backend}" for name, backend in backends.items()))
 
     def _read_data(self) -> None:
@@ -86,6 +91,17 @@ class Job:
         logging.info("%s on %d of the %d problems in %s", purpose, len(prompts), len(problems), spec)
         return problems, prompts
 
+    def _build_parts(self) -> None:
+        config, shapes, rollout = self.config, self.shapes, self.config.rollout
+        mean_prompt = sum(len(prompt.tokens) for prompt in self._train_prompts) / len(self._train_prompts)
+        packer = choose_packer(config, batch_shards(self._trainer_mesh), mean_prompt)
+        self.policy = Policy(shapes, self._trainer_mesh, config, packer)
+        capacity = Capacity(config.slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
+        stops = (self.tokenizer.stop_ids, self.tokenizer.decode)
+        self.engine = NativeEngine(shapes.architecture, shapes.execution, self._sampler_mesh, capacity, *stops)
+        self.sync = WeightSync(self._staging_mesh, self.engine)
+        self.collector = Collector(self.engine, self.tokenizer, self._environment)
+
     def resolved_config(self) -> Config:
         """With hub sources pinned to their commits."""
         origin = self.origin
@@ -106,27 +122,31 @@ class Job:
             "rl.updates_per_step": self.config.rl.updates_per_step,
         }
 
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """Every large program of the run, from shapes alone."""
+        yield from self.policy.lower()
+        yield from self.engine.lower()
+        yield "sync", self.sync.program.lower(self.shapes)
+
     def start(self, resume_from: tuple[Checkpoints, int] | None = None) -> None:
-        """Puts weights and caches on the devices."""
-        config, shapes = self.config, self.shapes
-        mean_prompt = sum(len(prompt.tokens) for prompt in self._train_prompts) / len(self._train_prompts)
-        packer = choose_packer(config, batch_shards(self._trainer_mesh), mean_prompt)
-        self.policy = Policy(shapes, self._trainer_mesh, config, packer)
-        learner = self.policy.learner
-        first = self.origin.weights(shapes) if config.rl.kl_beta or not resume_from else None
-        if config.rl.kl_beta:
-            self.policy.reference = jax.jit(to_compute_dtype, out_shardings=shardings_of(shapes))(first)
+        """Compiles the programs side by side while the weights load. One that cannot compile fails the run now."""
+        logging.info("Compiling, and loading the weights")
+        with ThreadPoolExecutor() as pool:
+            compiling = [pool.submit(program.compile) for _, program in self.lower()]
+            self._load_weights(resume_from)
+            for future in compiling:
+                future.result()
+
+    def _load_weights(self, resume_from: tuple[Checkpoints, int] | None) -> None:
+        learner, needs_reference = self.policy.learner, self.config.rl.kl_beta > 0
+        first = self.origin.weights(self.shapes) if needs_reference or not resume_from else None
+        if needs_reference:
+            self.policy.reference = jax.jit(to_compute_dtype, out_shardings=shardings_of(self.shapes))(first)
         if resume_from:
             del first
             learner.restore(resume_from[0].restore(resume_from[1], learner.state_shapes()))
         elif first is not None:
             learner.start(first)
-        rollout = config.rollout
-        capacity = Capacity(config.slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
-        stops = (self.tokenizer.stop_ids, self.tokenizer.decode)
-        self.engine = NativeEngine(shapes.architecture, shapes.execution, self._sampler_mesh, capacity, *stops)
-        self.sync = WeightSync(self._staging_mesh, self.engine)
-        self.collector = Collector(self.engine, self.tokenizer, self._environment)
 
     def rollout(self, step: int) -> list[Group]:
         """Prompts and random draws follow from the seed and the step alone, so a resumed run repeats neither."""

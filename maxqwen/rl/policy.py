@@ -1,6 +1,6 @@
 """From a step's samples to updated weights, unless the trainer disagrees with the sampler about them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.stages import Lowered
 from jaxtyping import Array, Bool, Float
 
 from maxqwen.batch import Batch, Sample
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
 from maxqwen.layers.moe import Routing
+from maxqwen.layers.weight import place
 from maxqwen.learner import Learner
-from maxqwen.mesh import BATCH, constrain, row_sharding
+from maxqwen.mesh import TRAINER_RULES, lower, row_sharding, shaped_rows
 from maxqwen.model import Model
 from maxqwen.ops.logprobs import token_logprobs
 from maxqwen.rl.objectives import grpo_loss
@@ -34,12 +36,24 @@ class PolicyBatch(NamedTuple):
 
 class Policy:
     def __init__(self, shapes: Model, mesh: Mesh, config: Config, packer: Packer) -> None:
-        self._config, self._mesh, self._packer = config, mesh, packer
+        self._shapes, self._mesh, self._config, self._packer = shapes, mesh, config, packer
         self._gap_limit = config.rl.max_logprob_gap or _DEFAULT_GAP_LIMITS[shapes.execution.dtype]
         updates = config.steps * config.rl.updates_per_step
         self.learner = Learner(shapes, mesh, partial(_loss, config), config.optimizer, updates)
         self.reference: Model | None = None
-        self.reference_program = jax.jit(lambda model, batch: score(model, batch, config.rollout.temperature)[0])
+        self.reference_program = jax.jit(
+            lambda model, batch: score(model, batch, config.rollout.temperature)[0], out_shardings=row_sharding(mesh)
+        )
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The programs, from shapes alone."""
+        versions = np.array([-1, 0])
+        packed = self._packer([[Sample(*[versions] * 5)] * self._config.rl.group_size])[0]
+        batch, logprobs = shaped_rows((packed, packed.sampler_logprobs), self._mesh)
+        yield from self.learner.lower(PolicyBatch(batch, logprobs if self._config.rl.kl_beta else None, logprobs))
+        if self._config.rl.kl_beta:
+            reference = place(self._shapes, self._mesh, TRAINER_RULES, self._shapes.execution.dtype)
+            yield "reference", lower(self.reference_program, self._mesh, reference, batch)
 
     def update(self, groups: Sequence[Sequence[Sample]], version: int) -> dict[str, float]:
         """`version` is the number of steps that the weights have had; the samples must come from those weights."""
@@ -55,7 +69,8 @@ class Policy:
             if number == 0:
                 metrics = _sampled_token_metrics(sums, sum(item.batch.tokens.size for item in batches))
                 self._check_gap(metrics["policy/logprob_gap"], version)
-                batches = [item._replace(old_logprobs=old) for item, old in zip(batches, gradient.outputs, strict=True)]
+                olds = jax.device_put(gradient.outputs, row_sharding(self._mesh))
+                batches = [item._replace(old_logprobs=old) for item, old in zip(batches, olds, strict=True)]
             means = {name: total / max(sums["trained"], 1) for name, total in sums.items() if "/" in name}
             updates.append(means | self.learner.update(gradient, sequences))
             del gradient  # as large as the model
@@ -85,7 +100,7 @@ def score(model: Model, batch: Batch, temperature: float) -> tuple[Array, Array,
     """The log-prob and entropy at each sampled token."""
     hidden, routing = model.hidden_states(batch)
     logprobs, entropy = token_logprobs(hidden, model.head, batch.targets, _sampled(batch), temperature)
-    return constrain(logprobs, BATCH), entropy, routing
+    return logprobs, entropy, routing
 
 
 def _sampled(batch: Batch) -> Bool[Array, "B T"]:
@@ -106,7 +121,7 @@ def _loss(config: Config, model: Model, item: PolicyBatch) -> tuple[Array, tuple
     }
     if routing:
         sums["load"] = routing.load
-    return loss, (sums, constrain(old, BATCH))
+    return loss, (sums, old)
 
 
 def _sampled_token_metrics(sums: dict[str, np.ndarray], room: int) -> dict[str, float]:

@@ -10,7 +10,7 @@ from maxqwen.command import config_from_arguments, run_command, stop_requests
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.metrics import PhaseTimer, RunLog
-from maxqwen.rl.collect import rollout_metrics, training_samples
+from maxqwen.rl.collect import Group, rollout_metrics, training_samples
 from maxqwen.rl.environment import Environment
 from maxqwen.rl.evaluate import evaluation_metrics
 from maxqwen.rl.job import Job
@@ -32,6 +32,18 @@ def train(config: Config, environment: Environment | None = None) -> Job:
         "The model is in %s. For the curves: tensorboard --logdir %s", folder / "export", folder / "tensorboard"
     )
     return job
+
+
+def take_step(job: Job, step: int, timer: PhaseTimer) -> tuple[dict[str, float], list[Group]]:
+    with timer("step"):
+        with timer("rollout"):
+            groups = job.rollout(step)
+        metrics = rollout_metrics(groups)
+        with timer("train"):
+            metrics |= job.policy.update(training_samples(groups, job.config.rl.mask_truncated), version=step - 1)
+        with timer("sync"):
+            job.sync(job.policy.learner.model, version=step)
+    return metrics, groups
 
 
 def _start_or_resume(job: Job, folder: Path, checkpoints: Checkpoints) -> int:
@@ -67,14 +79,7 @@ def _run_steps(job: Job, done: int, log: RunLog, checkpoints: Checkpoints) -> No
         log.scalars(0, evaluate(0) | timer.pop())
     with CompilationCounter() as compilations, stop_requests() as stop:
         for step in range(done + 1, config.steps + 1):
-            with timer("step"):
-                with timer("rollout"):
-                    groups = job.rollout(step)
-                metrics = rollout_metrics(groups)
-                with timer("train"):
-                    metrics |= job.policy.update(training_samples(groups, config.rl.mask_truncated), step - 1)
-                with timer("sync"):
-                    job.sync(learner.model, step)
+            metrics, groups = take_step(job, step, timer)
             log.samples(step, job.collector.examples(groups[0]), tag="samples/train")
             if due(step, config.eval.every) and (not stop or step == config.steps):
                 metrics |= evaluate(step)

@@ -1,0 +1,54 @@
+"""A whole GRPO step on the 0.8B: 32 prompts × 8 completions of 256 tokens, the update and the weight sync."""
+
+import json
+import tempfile
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Case, Row, Side
+from benchmarks.models import QWEN35_0_8B
+
+
+class _Checksum:
+    """Random weights earn no real reward. This one varies within a group, so that the gradient is not zero."""
+
+    def messages(self, problem: Any) -> list[dict[str, str]]:
+        return [{"role": "user", "content": " ".join([problem.question] * 6)}]  # about 120 tokens
+
+    def score(self, problem: Any, reply: Any) -> Any:
+        from maxqwen.grading import Grade
+        from maxqwen.rl.environment import Score
+
+        return Score({"checksum": sum(reply.text.encode()) % 7}, Grade(False, False, None))
+
+
+def _step() -> Case:
+    from maxqwen.config.reader import read_config
+    from maxqwen.config.schema import Config
+    from maxqwen.metrics import PhaseTimer
+    from maxqwen.rl.job import Job
+    from maxqwen.rl.train import take_step
+    from maxqwen.runtime import configure_jax
+
+    configure_jax()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(QWEN35_0_8B))
+        settings = [f"model.path={folder}", "model.init=random", "model.tokenizer=${recipes}/quickstart/model"]
+        settings += ["data.train=${recipes}/quickstart/train.jsonl", "data.eval=null", "data.max_prompt_tokens=128"]
+        settings += ["rollout.max_new_tokens=256", "trainer.share_prompts=true", "trainer.rows_per_device=5"]
+        job = Job(read_config(Config, "qwen35_0.8b_gsm8k", settings), _Checksum())
+    job.start()
+    job.sync(job.policy.learner.model, 0)
+    steps, timer = count(1), PhaseTimer()
+    phases: dict[str, float] = {}
+
+    def run() -> dict[str, float]:
+        metrics, _ = take_step(job, next(steps), timer)
+        phases.update(timer.pop())
+        return metrics
+
+    return Case(run, lambda metrics: metrics["policy/logprob_gap"] if metrics["grad_norm"] > 0 else 1.0, phases)
+
+
+ROWS = {"0.8b": Row("0.8B, 32 prompts × 8 completions of 256 tokens", Side(_step), tolerance=0.02, tokens=256 * 256)}

@@ -1,0 +1,67 @@
+"""The released models' sizes, as transformers' text configs, for benchmarks on random weights."""
+
+from typing import Any
+
+_COMMON = {
+    "vocab_size": 248_320,
+    "head_dim": 256,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+QWEN35_0_8B: dict[str, Any] = _COMMON | {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 16,
+    "intermediate_size": 3584,
+    "tie_word_embeddings": True,
+}
+QWEN35_35B_FOUR_LAYERS: dict[str, Any] = _COMMON | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
+}
+
+
+def on_one_device(config: dict[str, Any], **execution: str) -> tuple[Any, Any]:
+    """The model's shapes, computing in bf16, and their mesh."""
+    import jax
+
+    from maxqwen.config.architecture import parse_architecture
+    from maxqwen.config.schema import MeshConfig
+    from maxqwen.layers.weight import place
+    from maxqwen.mesh import TRAINER_RULES, build_mesh
+    from maxqwen.model import Execution, Model
+    from maxqwen.runtime import configure_jax
+
+    configure_jax()
+    mesh = build_mesh(MeshConfig(), jax.devices()[:1])
+    return place(Model(parse_architecture(config), Execution("bfloat16", **execution)), mesh, TRAINER_RULES), mesh
+
+
+def plain_logprobs(model: Any, tokens: Any) -> Any:
+    """Each next token's log-prob with none of the custom kernels, to check a benchmark's results against."""
+    import dataclasses
+
+    import jax
+    import optax
+
+    from maxqwen.layers.weight import map_weights, named_weights
+    from maxqwen.model import Model
+
+    weights = named_weights(model)
+    plain = Model(model.architecture, dataclasses.replace(model.execution, kernels="xla"))
+    loss = jax.jit(lambda m, t: optax.softmax_cross_entropy_with_integer_labels(m.logits(t[:, :-1]), t[:, 1:]))
+    return -loss(map_weights(lambda name, _: weights[name], plain), tokens)

@@ -1,0 +1,118 @@
+"""One AdamW step on FP32 weights, with bf16 compute and the loss over every sampled token."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Case, Row, Side
+from benchmarks.models import QWEN35_0_8B, QWEN35_35B_FOUR_LAYERS, on_one_device, plain_logprobs
+
+_CHECKED = 256  # tokens whose log-probs are compared with plain XLA's
+_GROUP, _COMPLETION = 8, 256
+
+
+def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray) -> Case:
+    import jax
+
+    from maxqwen.config.schema import OptimizerConfig
+    from maxqwen.learner import Learner
+    from maxqwen.mesh import row_sharding
+    from maxqwen.rl.policy import score
+    from maxqwen.weights.load import random_weights
+
+    def loss(model: Any, batch: Any) -> tuple[Any, Any]:
+        logprobs = score(model, batch, 1.0)[0]
+        return -logprobs.sum(), ({}, logprobs)
+
+    shapes, mesh = on_one_device(config, remat="elementwise")
+    learner = Learner(shapes, mesh, loss, OptimizerConfig(), total_updates=1)
+    learner.start(random_weights(shapes, seed=0))
+    scored = (batches[0].versions[0] >= 0) & batches[0].layout.live[0]
+    scored &= batches[0].layout.positions[0] < len(first_sample) - 1
+    scored &= batches[0].layout.segment_ids[0] == 1
+    expected = np.asarray(plain_logprobs(learner.model, first_sample[None]))[0, -scored.sum() :]
+    batches = jax.device_put(batches, row_sharding(mesh))
+
+    def run() -> Any:
+        gradient = learner.accumulate(batches)
+        learner.update(gradient, count=1)
+        return gradient.outputs[0]
+
+    return Case(run, lambda logprobs: float(np.abs(np.asarray(logprobs)[0, scored] - expected).mean()))
+
+
+def _samples(count: int, prompt: np.ndarray, length: int) -> list[Any]:
+    from maxqwen.batch import Sample
+
+    random = np.random.default_rng(int(prompt[0]))
+    sampled = np.arange(len(prompt) + length) >= len(prompt)
+    tokens = (np.concatenate([prompt, random.integers(248_000, size=length)]) for _ in range(count))
+    return [Sample(row, sampled, 0 * sampled, 0 * sampled, sampled - 1) for row in tokens]
+
+
+def _rows(config: dict[str, Any], rows: int, length: int) -> Case:
+    from maxqwen.batch import pack
+
+    samples = _samples(rows, np.array([1]), length)
+    return _step(config, pack(samples, rows, length), samples[0].tokens[: _CHECKED + 1])
+
+
+def _groups(prompt_length: int, count: int, *, shared: bool) -> Case:
+    from maxqwen.batch import pack, pack_groups
+
+    prompts = np.random.default_rng(0).integers(248_000, size=(count, prompt_length))
+    groups = [_samples(_GROUP, prompt, _COMPLETION) for prompt in prompts]
+    length = prompt_length + _COMPLETION
+    if shared:
+        batches = pack_groups(groups, min(count, 4), prompt_length, _COMPLETION)
+    else:
+        rows = 2 ** int(np.log2(12_288 // length))
+        batches = pack([sample for group in groups for sample in group], rows, length)
+    return _step(QWEN35_0_8B, batches, groups[0][0].tokens)
+
+
+def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    experts = {"experts_implementation": "grouped_mm"} if "num_experts" in config else {}
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config), **experts)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    tokens = torch.randint(248_000, (rows, length), device="cuda")
+
+    def run() -> Any:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    # Random weights give normal logits of variance 0.02² × hidden size, whose expected loss is known.
+    expected = np.log(config["vocab_size"]) + 0.02**2 * config["hidden_size"] / 2
+    return Case(run, lambda loss: abs(float(loss) / expected - 1))
+
+
+def _against_transformers(name: str, config: dict[str, Any], rows: int, length: int) -> Row:
+    install = "pip install transformers flash-linear-attention tilelang"
+    peer = Side(partial(_transformers, config, rows, length), ("torch", "transformers", "fla"), install)
+    ours = Side(partial(_rows, config, rows, length))
+    return Row(f"{name}, {rows} × {length:,} tokens", ours, {"transformers+fla": peer}, 0.03, tokens=rows * length)
+
+
+def _against_unshared(prompt_length: int, count: int) -> Row:
+    shared, unshared = (Side(partial(_groups, prompt_length, count, shared=flag)) for flag in (True, False))
+    title = f"0.8B, {count} × {_GROUP} completions of {_COMPLETION} tokens that share prompts of {prompt_length:,}"
+    return Row(title, shared, {"unshared": unshared}, 0.03, tokens=count * _GROUP * (prompt_length + _COMPLETION))
+
+
+ROWS = {
+    "0.8b": _against_transformers("0.8B", QWEN35_0_8B, 4, 2048),
+    "35b": _against_transformers("Four layers of the 35B, all experts", QWEN35_35B_FOUR_LAYERS, 4, 2048),
+    "shared128": _against_unshared(128, 4),
+    "shared4096": _against_unshared(4096, 1),
+}

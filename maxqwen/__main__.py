@@ -1,0 +1,3 @@
+from maxqwen.cli import main
+
+main()

@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from maxqwen.ops.logprobs import token_logprobs
+from tests.models import error, mesh_of
+
+
+@jax.jit
+def with_gradients(hidden, head, targets, wanted, weights):
+    def total(hidden, head):
+        logprobs, entropy = token_logprobs(hidden, head, targets, wanted, 0.7)
+        return (logprobs * weights).sum(), (logprobs, entropy)
+
+    gradients, values = jax.grad(total, (0, 1), has_aux=True)(hidden, head)
+    return *values, *gradients
+
+
+@pytest.mark.parametrize("axes", [{}, {"fsdp": 2, "tensor": 4}], ids=str)
+@pytest.mark.parametrize("share", [0.0, 0.001, 0.6, 1.0])
+def test_values_and_gradients_equal_float64(axes, share):
+    rng = np.random.default_rng(0)
+    hidden, head = 3 * rng.normal(size=(2, 2500, 8)), rng.normal(size=(40, 8))
+    targets, weights = rng.integers(40, size=(2, 2500)), rng.normal(size=(2, 2500))
+    wanted = rng.random((2, 2500)) < share
+    table = log_softmax(hidden @ head.T / 0.7, axis=-1)
+    logit_gradient = (wanted * weights)[..., None] * (np.eye(40)[targets] - np.exp(table)) / 0.7
+    expected = (
+        wanted * np.take_along_axis(table, targets[..., None], -1)[..., 0],
+        wanted * -(np.exp(table) * table).sum(-1),
+        logit_gradient @ head,
+        np.einsum("btv,bth->vh", logit_gradient, hidden),
+    )
+    with jax.set_mesh(mesh_of(**axes)):
+        results = with_gradients(np.where(wanted[..., None], hidden, np.nan), head, targets, wanted, weights)
+    for got, want in zip(results, expected, strict=True):
+        assert error(got, want) < 1e-4 if share else not np.asarray(got).any()
+
+
+def test_the_full_logits_never_exist():
+    tokens, vocabulary = (8, 4096), 248_320
+    floats = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*tokens, 64), (vocabulary, 64), tokens)]
+    targets, wanted = jax.ShapeDtypeStruct(tokens, jnp.int32), jax.ShapeDtypeStruct(tokens, bool)
+    compiled = with_gradients.lower(*floats[:2], targets, wanted, floats[2]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * np.prod(tokens) * vocabulary / 6

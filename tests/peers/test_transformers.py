@@ -1,0 +1,91 @@
+"""Live comparisons with transformers, which runs in an environment of its own."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import maxqwen
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.engine import Request, Sampling, generate
+from maxqwen.rl.train import train
+from maxqwen.run_folder import read_run_config
+from tests.against_transformers import check_gradients, check_logits
+from tests.models import MODELS, error
+from tests.runs import QUICKSTART, ChecksumEnvironment, read_metrics
+
+pytestmark = pytest.mark.peers
+HERE = Path(__file__).parent
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def reference(*arguments):
+    python = os.environ.get("MAXQWEN_PEERS_PYTHON", HERE.parents[1] / ".venv-peers/bin/python")
+    subprocess.run([python, HERE / "transformers_reference.py", *arguments], check=True)
+
+
+def transformers_run(model, scratch, **inputs):
+    np.savez(scratch / "in.npz", **inputs)
+    reference("run", model, scratch / "in.npz", scratch / "out.npz")
+    return np.load(scratch / "out.npz")
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("goldens")
+    reference("goldens", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits(fresh, name):
+    check_logits(fresh, name)
+
+
+@pytest.mark.parametrize("name", ["dense", "moe"])
+def test_gradients(fresh, name):
+    check_gradients(fresh, name)
+
+
+def test_an_export_gives_the_logits_of_the_trained_weights_rounded(tmp_path):
+    overrides = [f"output_dir={tmp_path}/run", "steps=2", "data.eval=null", "optimizer.learning_rate=1e-3"]
+    job = train(read_config(Config, "quickstart", overrides))
+    tokens = np.random.default_rng(0).integers(400, size=(1, 100))
+    expected = transformers_run(tmp_path / "run/export", tmp_path, tokens=tokens)["logits"]
+    trained = jax.device_get(job.policy.learner.model)
+    rounded = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16).astype(np.float32), trained)
+    assert error(rounded.logits(tokens), expected) < 1e-4
+    assert error(maxqwen.load_model(QUICKSTART / "model").logits(tokens), expected) > 1e-2
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    devices = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda *_: devices)
+
+
+@pytest.mark.slow
+def test_smollm2_matches_transformers_and_trains_on_gsm8k(test_data, tmp_path, one_device):
+    overrides = [f"output_dir={tmp_path}/run", f"model.path={SMOLLM}", f"data.train={test_data}/gsm8k/train.jsonl"]
+    overrides += ["steps=2", "data.eval=null", "data.max_prompt_tokens=320", "rollout.max_new_tokens=64"]
+    overrides += ["rl.prompts_per_step=2", "rl.group_size=2", "trainer.row_length=384", "trainer.rows_per_device=1"]
+    # In so few tokens this model earns no real reward.
+    job = train(read_config(Config, "qwen35_0.8b_gsm8k", overrides), ChecksumEnvironment())
+    rows = read_metrics(tmp_path / "run")[1:]
+    assert len(rows) == 2 and all(row["grad_norm"] > 0 and row["policy/logprob_gap"] < 1e-3 for row in rows)
+    assert len(read_run_config(tmp_path / "run").model.revision) == 40
+
+    model = maxqwen.load_model(SMOLLM)
+    assert not np.array_equal(model.head, job.policy.learner.model.head)
+    question = {"role": "user", "content": "A van holds 6 people. How many do 8 vans hold? Explain."}
+    prompt = job.tokenizer.encode(job.tokenizer.render([question]))
+    expected = transformers_run(SMOLLM, tmp_path, tokens=[prompt], new_tokens=48)
+    assert error(model.logits([prompt]), expected["logits"]) < 1e-4
+    job.sync(job.origin.weights(job.shapes), 0)
+    [[completion]] = generate(job.engine, [Request(0, prompt, 1, Sampling(48, temperature=0), (0,))])
+    assert completion.tokens == expected["greedy"].tolist() and len(completion.tokens) > 10

@@ -1,0 +1,57 @@
+"""GRPO on a Hopper GPU at released sizes, with random weights, the real tokenizer and the real GSM8K."""
+
+import gc
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.layers.weight import named_weights
+from maxqwen.metrics import PhaseTimer
+from maxqwen.ops.backends import chosen_backends
+from maxqwen.rl.job import Job
+from maxqwen.rl.train import take_step
+from maxqwen.runtime import CompilationCounter, configure_jax
+from tests.runs import ChecksumEnvironment
+
+ONE_CARD = ["mesh.expert=1", "rollout.device_fraction=0", "rollout.mesh.tensor=1"]
+CASES = {
+    "0.8b": ("qwen35_0.8b_gsm8k", "Qwen3.5-0.8B", 24, [], 40),
+    "35b_four_layers": ("qwen35_35b_gsm8k", "Qwen3.5-35B-A3B", 4, ONE_CARD, 110),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
+    recipe, model, layers, overrides, gib = CASES[case]
+    configure_jax()
+    gc.collect()
+    if jax.devices()[0].memory_stats()["bytes_limit"] < gib * 2**30:
+        pytest.skip(f"needs {gib} GiB of device memory")
+    config = json.loads((test_data / "configs" / model / "config.json").read_text())
+    config["text_config"] |= {"num_hidden_layers": layers, "layer_types": config["text_config"]["layer_types"][:layers]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    overrides = [*overrides, f"model.path={tmp_path}", "model.init=random", f"model.tokenizer={test_data}/tokenizer"]
+    overrides += [f"data.train={test_data}/gsm8k/train.jsonl", "data.eval=null", "optimizer.warmup_fraction=0"]
+    job = Job(read_config(Config, recipe, overrides), ChecksumEnvironment())
+    backends = chosen_backends(job.shapes.architecture, job.shapes.execution.dtype, job.config.model.kernels)
+    assert {name for name, backend in backends.items() if backend != "gpu"} == {"log-probs"}
+    job.start()
+    job.sync(job.policy.learner.model, 0)
+
+    def sums():
+        return {name: np.asarray(weight.sum(-1)) for name, weight in named_weights(job.policy.learner.model).items()}
+
+    before, timer = sums(), PhaseTimer()
+    with CompilationCounter() as compilations:
+        for step in (1, 2, 3):
+            metrics, _ = take_step(job, step, timer)
+            print(step, json.dumps(metrics | timer.pop()), flush=True)
+            assert metrics["grad_norm"] > 0 and metrics["policy/logprob_gap"] < 0.02
+            assert compilations.pop() == 0 or step == 1
+    print(f"peak {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB")
+    assert [name for name, after in sums().items() if np.array_equal(after, before[name])] == []

@@ -1,0 +1,30 @@
+import json
+import re
+
+import pytest
+
+from tests.runs import QUICKSTART, read_metrics, run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_quickstart_learns(tmp_path, seed):
+    run("quickstart", f"seed={seed}", f"output_dir={tmp_path}")
+    rows = read_metrics(tmp_path)
+    assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
+
+
+@pytest.mark.gpu
+def test_quickstart_learns_on_the_hopper_kernels(tmp_path):
+    assert "xla" not in re.search("Backends: (.*), log-probs", run("quickstart", f"output_dir={tmp_path}").stderr)[1]
+    rows = read_metrics(tmp_path)
+    assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
+
+
+def test_the_quickstart_is_small_and_its_test_problems_are_unseen():
+    def numbers(split):
+        rows = map(json.loads, (QUICKSTART / f"{split}.jsonl").read_text().splitlines())
+        return [tuple(re.findall(r"\d+", row["question"])) for row in rows]
+
+    assert len(numbers("test")) == 500 and not set(numbers("test")) & set(numbers("train"))
+    assert sum(file.stat().st_size for file in QUICKSTART.rglob("*")) < 5e6

@@ -1,0 +1,128 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from maxqwen.batch import pack, pack_groups
+from maxqwen.config.schema import Config
+from maxqwen.errors import RunError
+from maxqwen.mesh import batch_shards
+from maxqwen.rl.packing import choose_packer
+from maxqwen.rl.policy import Policy
+from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
+
+GROUPS = random_groups(prompt_lengths=[1, 2, 64, 65, 30], completion_lengths=[1, 2, 40])
+
+
+def config_with(**sections):
+    defaults = {"rl": {"kl_beta": 0.5, "max_logprob_gap": 100}, "rollout": {"temperature": 0.8}}
+    merged = {name: defaults.get(name, {}) | sections.get(name, {}) for name in {*defaults, *sections}}
+    return Config(output_dir="unused", model={"path": "unused"}, **merged)
+
+
+def packed(rows):
+    return lambda groups: pack([sample for group in groups for sample in group], rows, 128)
+
+
+def policy_for(name, mesh, packer, config=None, **execution):
+    policy = Policy(shapes_of(name, mesh, **execution), mesh, config or config_with(), packer)
+    policy.learner.start(load(name, mesh, **execution))
+    policy.reference = jax.tree.map(lambda weight: 0.9 * weight, load(name, mesh, **execution))
+    return policy
+
+
+def gradient(policy, groups=GROUPS):
+    result = policy.learner.accumulate(policy._prepare(groups))
+    return result.sums["loss"], result.total
+
+
+@functools.cache
+def on_one_device(name):
+    return gradient(policy_for(name, mesh_of(), packed(8)))
+
+
+def assert_same(got, want):
+    assert error(got[0], want[0]) < 1e-5
+    assert_weights_close(got[1], want[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("moe", {"fsdp": 2, "expert": 2, "tensor": 2}),
+        ("moe", {"data": 2, "tensor": 4}),  # over two KV heads and two GDN key heads
+        pytest.param("moe", {"expert": 8}, marks=pytest.mark.slow),
+        pytest.param("moe", {"fsdp": 8}, marks=pytest.mark.slow),
+        pytest.param("moe", {"data": 2, "fsdp": 2, "expert": 2}, marks=pytest.mark.slow),
+        pytest.param("dense", {"data": 2, "fsdp": 2, "tensor": 2}, marks=pytest.mark.slow),
+        ("llama", {"fsdp": 2, "tensor": 4}),
+    ],
+    ids=str,
+)
+def test_a_mesh_gives_the_one_device_loss_and_gradients(name, axes):
+    assert_same(gradient(policy_for(name, mesh_of(**axes), packed(8))), on_one_device(name))
+
+
+@pytest.mark.parametrize("axes", [{}, pytest.param({"expert": 2, "tensor": 4}, marks=pytest.mark.slow)], ids=str)
+def test_a_shared_prompt_gives_the_unshared_loss_and_gradients(axes):
+    mesh = mesh_of(**axes)
+    # Rows longer than a block of queries.
+    policy = policy_for(
+        "moe", mesh, lambda groups: pack_groups(groups, 2 * batch_shards(mesh), 64, 300), remat="elementwise"
+    )
+    assert_same(gradient(policy), on_one_device("moe"))
+
+
+@pytest.mark.parametrize("parts", [2, 4, 15])
+def test_accumulation_is_exact(parts):
+    samples = [sample for group in GROUPS for sample in group]
+    policy = policy_for(
+        "llama", mesh_of(), lambda _: [b for n in range(parts) for b in pack(samples[n::parts], 8, 128)]
+    )
+    assert_same(gradient(policy), on_one_device("llama"))
+
+
+def masked(groups):
+    return [[dataclasses.replace(sample, loss_weights=0 * sample.loss_weights) for sample in group] for group in groups]
+
+
+def test_masked_rows_change_nothing_and_a_wholly_masked_step_is_finite():
+    def step(groups):
+        return policy_for("llama", mesh_of(), packed(8)).update(groups, version=0)
+
+    alone, diluted, nothing = step(GROUPS), step(GROUPS + masked(GROUPS)), step(masked(GROUPS))
+    for name in ("loss", "grad_norm", "policy/kl"):
+        assert diluted[name] == pytest.approx(alone[name], rel=1e-5)
+        assert nothing[name] == 0 != alone[name]
+    assert alone["loss"] == pytest.approx(on_one_device("llama")[0] / 15)
+    assert nothing["policy/logprob_gap"] == pytest.approx(alone["policy/logprob_gap"])
+
+
+def test_clipping_acts_from_the_second_update():
+    def clip_fraction(updates):
+        config = config_with(rl={"updates_per_step": updates}, optimizer={"learning_rate": 0.02})
+        return policy_for("llama", mesh_of(), packed(8), config).update(GROUPS, version=0)["policy/clip_fraction"]
+
+    assert clip_fraction(1) == 0 < clip_fraction(2)
+
+
+def test_a_gap_or_a_stale_version_stops_the_step_before_its_update():
+    policy = policy_for("llama", mesh_of(), packed(8), config_with(rl={"max_logprob_gap": None}))
+    with pytest.raises(RunError, match=r"policy/logprob_gap is .* above rl.max_logprob_gap=0.001"):
+        policy.update(GROUPS, version=0)
+    with pytest.raises(RunError, match="weights of step 0, not 1"):
+        policy.update(GROUPS, version=1)
+    np.testing.assert_array_equal(policy.learner.model.head, load("llama").head)
+
+
+@pytest.mark.parametrize(
+    ("setting", "prompt_tokens", "shared"),
+    [(None, 1000, True), (None, 30, False), (True, 30, True), (False, 1000, False)],
+)
+def test_prompts_are_shared_when_that_saves_tokens(setting, prompt_tokens, shared):
+    config = config_with(
+        trainer={"share_prompts": setting}, data={"max_prompt_tokens": 1024}, rollout={"max_new_tokens": 128}
+    )
+    assert (choose_packer(config, 1, prompt_tokens)(GROUPS)[0].prefixes is not None) == shared

@@ -1,0 +1,37 @@
+"""Runs commands as a user does, and reads what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+
+from maxqwen.config.reader import recipes_dir
+from maxqwen.grading import Grade
+from maxqwen.rl.environment import Score
+
+QUICKSTART = recipes_dir() / "quickstart"
+
+
+def command(*arguments, module="maxqwen.rl.train", devices=1):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    return {"args": [sys.executable, "-m", module, *map(str, arguments)], "env": environment, "text": True}
+
+
+def run(*arguments, code=0, **options):
+    result = subprocess.run(**command(*arguments, **options), capture_output=True)
+    assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+class ChecksumEnvironment:
+    """A reward that varies within a group whatever the model writes, for weights that could earn no other."""
+
+    def messages(self, problem):
+        return [{"role": "user", "content": problem.question}]
+
+    def score(self, problem, reply):
+        return Score({"checksum": sum(reply.text.encode()) % 7}, Grade(False, False, None))

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from maxqwen.checkpoint import Checkpoints
+from maxqwen.errors import UserError
+from tests.models import mesh_of
+
+# Step 1 is saved whole; then the process meets its fault while it saves step 2.
+SAVE_TWICE = """
+import os, pathlib, resource, signal, sys, threading, time
+import jax, numpy as np
+from maxqwen.checkpoint import Checkpoints
+from maxqwen.command import run_command
+
+folder = pathlib.Path(sys.argv[1])
+checkpoints = Checkpoints(folder, keep=1)
+checkpoints.save(1, {"weights": jax.numpy.arange(16.0)}, {"seed": 1})
+
+def kill_when_writing():
+    while not any(folder.glob("checkpoints/2*/*")):
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+if sys.argv[2] == "kill":
+    threading.Thread(target=kill_when_writing).start()
+else:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+run_command(lambda: checkpoints.save(2, {"weights": jax.device_put(np.random.rand(2**24))}, {}))
+"""
+
+
+def shapes(**axes):
+    return {"weights": jax.ShapeDtypeStruct((16,), np.float32, sharding=NamedSharding(mesh_of(**axes), P("fsdp")))}
+
+
+@pytest.mark.parametrize(("fault", "code", "message"), [("kill", -9, ""), ("write error", 1, "could not be written")])
+def test_a_failed_save_is_noticed_and_leaves_the_last_one_whole(tmp_path, fault, code, message):
+    result = subprocess.run([sys.executable, "-c", SAVE_TWICE, tmp_path, fault], capture_output=True, text=True)
+    assert result.returncode == code and message in result.stderr, result.stderr
+    checkpoints = Checkpoints(tmp_path, keep=1)
+    assert checkpoints.steps == [1] and checkpoints.origin(1) == {"seed": 1}
+    state = checkpoints.restore(1, shapes(fsdp=4))
+    np.testing.assert_array_equal(state["weights"], np.arange(16))
+    assert len(state["weights"].devices()) == 4
+    checkpoints.save(2, state, {})
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
+    checkpoints = Checkpoints(tmp_path, keep=1)
+    checkpoints.save(1, {"weights": jax.numpy.arange(16.0)}, {})
+    for file in (tmp_path / "checkpoints/1/state").rglob("d/*"):
+        file.write_bytes(file.read_bytes()[:5])
+    with pytest.raises(UserError, match="checkpoints/1 is damaged"):
+        checkpoints.restore(1, shapes())
+    (tmp_path / "checkpoints/1/run/metadata").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="has format 2"):
+        checkpoints.origin(1)
