@@ -6,7 +6,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from kernels_pallas.gdn.tpu_tiles import LANES, Ref, count_groups, repeat, spread_down
+from kernels_pallas.gdn.tpu_tiles import LANES, Ref, count_groups, repeat, spread_down, sum_rows
 from kernels_pallas.target import current_target
 
 # Large enough to amortise a grid step; its four buffers fit any chip's default VMEM limit.
@@ -27,33 +27,32 @@ def step(
         raise ValueError(f"the tpu backend keeps its state in float32, not {state.dtype}")
     batch, heads, key_size, value_size = state.shape
     groups = count_groups(k.shape[1], heads, _BLOCK_BYTES // (4 * key_size * max(value_size, LANES)))
-    decay = jnp.exp(g.astype(jnp.float32))
-    keys = jnp.stack([q, k], axis=2, dtype=jnp.float32)
-    values = jnp.stack(jnp.broadcast_arrays(v, decay[..., None], beta[..., None]), axis=2, dtype=jnp.float32)
-    outputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((batch, heads, 1, value_size), state.shape)]
-
-    def block(shape: tuple[int, ...]) -> pl.BlockSpec:
-        return pl.BlockSpec((None, shape[1] // groups, *shape[2:]), lambda row, group: (row, group, 0, 0))
-
-    output, state = pl.pallas_call(
+    decay, beta = (jnp.broadcast_to(x[..., None], v.shape) for x in (jnp.exp(g.astype(jnp.float32)), beta))
+    inputs = [x.reshape(batch, groups, -1, *x.shape[2:]) for x in (q, k, v, decay, beta, state)]
+    blocks = [
+        pl.BlockSpec((None, None, *x.shape[2:]), lambda row, group, rest=(0,) * (x.ndim - 2): (row, group, *rest))
+        for x in inputs
+    ]
+    output, new_state = pl.pallas_call(
         _kernel,
-        out_shape=outputs,
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs[2], inputs[5])],
         grid=(batch, groups),
-        in_specs=[block(x.shape) for x in (keys, values, state)],
-        out_specs=[block(x.shape) for x in outputs],
-        input_output_aliases={2: 1},
+        in_specs=blocks,
+        out_specs=[blocks[2], blocks[5]],
+        input_output_aliases={5: 1},
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
         interpret=current_target().platform == "cpu",
         name="gdn_step",
-    )(keys, values, state)
-    return output[:, :, 0].astype(v.dtype), state
+    )(*inputs)
+    return output.reshape(v.shape), new_state.reshape(state.shape)
 
 
-def _kernel(keys_ref: Ref, values_ref: Ref, state_ref: Ref, output_ref: Ref, new_state_ref: Ref) -> None:
+def _kernel(*refs: Ref) -> None:
+    *token_refs, state_ref, output_ref, new_state_ref = refs
     heads, _, value_size = state_ref.shape
-    q, k = (repeat(spread_down(keys_ref[:, i : i + 1], value_size), heads) for i in range(2))
-    v, decay, beta = (values_ref[:, i : i + 1] for i in range(3))
+    q, k, v, decay, beta = (ref[...].astype(jnp.float32)[:, None] for ref in token_refs)
+    q, k = (repeat(spread_down(x, value_size), heads) for x in (q, k))
     state = state_ref[...] * decay
-    state += k * (beta * (v - (state * k).sum(1, keepdims=True)))
+    state += k * (beta * (v - sum_rows(state * k)))
     new_state_ref[...] = state
-    output_ref[...] = (state * q).sum(1, keepdims=True)
+    output_ref[...] = (state * q).sum(1).astype(output_ref.dtype)
