@@ -14,7 +14,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import PartitionSpec as P
 
-from kernels_pallas.gdn import gated_delta_rule, gated_delta_step, normalized_delta_rule
+from kernels_pallas.gdn import gated_delta_rule, gated_delta_step, normalized_delta_rule, tpu
 from tests.kernels.gdn_cases import (
     CASES,
     INPUTS,
@@ -64,8 +64,9 @@ def test_heads_of_any_size(sizes):
     assert_matches(unnormalized(make_case("padding_between", **sizes)), "tpu")
 
 
-def test_no_races_or_reads_of_unwritten_memory_on_two_cores(capsys):
+def test_no_races_or_reads_of_unwritten_memory_on_two_cores(capsys, monkeypatch):
     """Two groups of heads, which are padded, over a ragged second chunk. Unwritten memory holds NaN here."""
+    monkeypatch.setattr(tpu._scan, "optimize_remat", False)  # jax refuses it beside this interpreter's callbacks.
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)):
         assert_matches(make_case("ratio_3", **ODD_HEADS[0]), "tpu")
         assert_step_matches(step, random_case(length=1))
