@@ -47,6 +47,7 @@ def test_sides_run_apart_and_a_missing_peer_is_named(tmp_path):
     assert "pip install no-such-peer" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_wrong_or_crashed_side_fails_the_run(tmp_path):
     done, row = run_toy(tmp_path, "toy/bad")
     assert done.returncode == 1

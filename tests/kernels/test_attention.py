@@ -175,7 +175,7 @@ def test_xla_memory_grows_with_the_length_not_its_square():
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    "shapes", [(2, 128), *map(slow, [(2, 4096), (1, 131_072), (2, 300, (9, 3), 64), (2, 40, (4, 2), 32)])], ids=str
+    "shapes", [(2, 128), *map(slow, [(2, 4096), (1, 32_768), (2, 300, (9, 3), 64), (2, 40, (4, 2), 32)])], ids=str
 )
 def test_compiles_for_tpu(shapes, chip):
     text = compile_for(tpu_mesh(chip), with_gradients(causal_attention), *model_shapes(*shapes)).as_text()

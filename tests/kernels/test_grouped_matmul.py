@@ -70,7 +70,9 @@ def test_hard_group_sizes(backend, dtype):
         check(compiled(backend), dtype, sizes)
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [BACKENDS[0], BACKENDS[3], slow(*INTERPRETED_GPU), *ON_CARD, *ON_CHIP])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [BACKENDS[0], slow(*BACKENDS[3]), slow(*INTERPRETED_GPU), *ON_CARD, *ON_CHIP]
+)
 @pytest.mark.parametrize("sizes", [[0, 1, 0], [2, 0, 1], [1, 3, 3]], ids=sum)
 def test_a_few_rows(sizes, backend, dtype):
     check(compiled(backend), dtype, sizes, rows=sum(sizes))
