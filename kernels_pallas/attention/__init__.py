@@ -6,15 +6,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.target import current_target
-
-_BACKENDS = ("xla", "tpu", "gpu")
+from kernels_pallas import backends
 
 
 def default_backend(dtype: DTypeLike) -> str:
     """What `backend="auto"` means here. Splash and cuDNN multiply in bf16, so other dtypes go to XLA."""
-    target = current_target()
-    return target.platform if dtype == jnp.bfloat16 and (target.platform == "tpu" or target.is_hopper) else "xla"
+    return backends.default_backend(dtype) if dtype == jnp.bfloat16 else "xla"
 
 
 def causal_attention(
@@ -45,9 +42,7 @@ def causal_attention(
         raise ValueError(f"q, k and v must share a dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
     if max_segments is not None and max_segments < 1:
         raise ValueError(f"max_segments must be at least 1; got {max_segments}")
-    name = default_backend(q.dtype) if backend == "auto" else backend
-    if name not in _BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    name = backends.resolve(backend, default_backend(q.dtype))
 
     # Padding becomes one more run, of zeros, so that no query is left without a key.
     runs = jnp.cumsum(jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0, axis=1, dtype=jnp.int32)

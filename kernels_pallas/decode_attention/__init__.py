@@ -3,20 +3,9 @@
 from importlib import import_module
 
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.target import current_target
-
-_BACKENDS = ("xla", "tpu", "gpu")
-
-
-def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here. Hopper's kernel takes only bf16."""
-    target = current_target()
-    if target.platform == "tpu":
-        return "tpu"
-    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
+from kernels_pallas.backends import default_backend, resolve
 
 
 def decode_attention(
@@ -44,9 +33,7 @@ def decode_attention(
         raise ValueError(f"{heads} query heads are not a multiple of {kv_heads} key heads")
     if not q.dtype == keys.dtype == values.dtype:
         raise ValueError(f"q, keys and values must share a dtype; got {q.dtype}, {keys.dtype} and {values.dtype}")
-    name = default_backend(q.dtype) if backend == "auto" else backend
-    if name not in _BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    name = resolve(backend, default_backend(q.dtype))
     grouped = q.reshape(batch, kv_heads, -1, size)
     lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
     return import_module(f"{__name__}.{name}").attend(grouped, keys, values, lengths).reshape(q.shape)

@@ -10,21 +10,10 @@ from importlib import import_module
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.backends import default_backend, resolve
 from kernels_pallas.grouped_matmul.tiles import running_edges
-from kernels_pallas.target import current_target
-
-_BACKENDS = ("xla", "tpu", "gpu")
-
-
-def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here. Hopper's kernel takes only bf16."""
-    target = current_target()
-    if target.platform == "tpu":
-        return "tpu"
-    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
 
 
 def grouped_matmul(
@@ -41,9 +30,7 @@ def grouped_matmul(
         raise ValueError(f"group_sizes must be {len(rhs)} integers; got {group_sizes.dtype} {group_sizes.shape}")
     if lhs.dtype != rhs.dtype:
         raise ValueError(f"lhs is {lhs.dtype} but rhs is {rhs.dtype}")
-    name = default_backend(lhs.dtype) if backend == "auto" else backend
-    if name not in _BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    name = resolve(backend, default_backend(lhs.dtype))
     # Sizes are traced and cannot be checked; cut at the last row, they cannot send a kernel out of bounds.
     edges = jnp.minimum(running_edges(jnp.clip(group_sizes.astype(jnp.int32), 0, len(lhs))), len(lhs))
     return _product(f"{__name__}.{name}", lhs, rhs, edges)

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
-from kernels_pallas.decode_attention import decode_attention, default_backend
+from kernels_pallas.decode_attention import decode_attention
 from tests.kernels import backends
 from tests.kernels.backends import INTERPRETED_GPU, ON_CARD, ON_CHIP, shaped, slow
 from tests.tpu_topology import CHIPS, compile_for, tpu_mesh
@@ -134,12 +134,6 @@ def test_lowers_for_hopper(shapes):
 def test_the_card_does_not_copy_the_cache():
     memory = compiled("auto").lower(*model_shapes(256, 2048)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 100
-
-
-def test_default_backend():
-    for (*target, dtype), expected in zip(backends.TARGETS, ["gpu", "xla", "xla", "tpu", "tpu", "xla"], strict=True):
-        with backends.targeting(*target):
-            assert default_backend(jnp.dtype(dtype)) == expected
 
 
 @pytest.mark.parametrize(

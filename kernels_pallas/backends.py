@@ -1,0 +1,23 @@
+"""The choice between an operation's xla, tpu and gpu backends."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from kernels_pallas.target import current_target
+
+_BACKENDS = ("xla", "tpu", "gpu")
+
+
+def default_backend(dtype: DTypeLike) -> str:
+    """What `backend="auto"` means for an operation whose TPU kernel takes any dtype and whose Hopper kernel bf16."""
+    target = current_target()
+    if target.platform == "tpu":
+        return "tpu"
+    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
+
+
+def resolve(backend: str, default: str) -> str:
+    name = default if backend == "auto" else backend
+    if name not in _BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    return name
