@@ -19,7 +19,7 @@ def _generate(lengths: list[int], **filters: Any) -> Case:
     from maxqwen.engine.native import NativeEngine
     from maxqwen.engine.runner import Capacity
     from maxqwen.rl.sync import WeightSync
-    from maxqwen.weights.load import random_weights
+    from maxqwen.weights.random import random_weights
 
     shapes, mesh = on_one_device(QWEN35_0_8B)
     model = random_weights(shapes, seed=0)

@@ -19,7 +19,7 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray) -> Cas
     from maxqwen.learner import Learner
     from maxqwen.mesh import row_sharding
     from maxqwen.rl.policy import score
-    from maxqwen.weights.load import random_weights
+    from maxqwen.weights.random import random_weights
 
     def loss(model: Any, batch: Any) -> tuple[Any, Any]:
         logprobs = score(model, batch, 1.0)[0]

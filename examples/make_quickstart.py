@@ -1,6 +1,6 @@
 """Makes configs/quickstart/: generated word problems, and a tiny Qwen3.5 that a careless teacher taught them to.
 
-The teacher's sums are right, but it usually takes half of the verbs the wrong way round ("sells" adds), and it
+The teacher's sums are right, but it usually adds what was sold, lent, donated or dropped, and it
 often leaves out the answer tags. The model learns those habits, which leaves GRPO something to correct.
 
     python examples/make_quickstart.py configs/quickstart
@@ -30,15 +30,15 @@ from maxqwen.mesh import TRAINER_RULES, build_mesh
 from maxqwen.model import Execution, Model
 from maxqwen.ops.logprobs import token_logprobs
 from maxqwen.weights.export import export_model
-from maxqwen.weights.load import random_weights
+from maxqwen.weights.random import random_weights
 
 NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana")
 THINGS = ("apples", "books", "cards", "coins", "marbles", "pens", "shells", "stamps")
-KNOWN_VERBS = {"finds": 1, "gets": 1, "gains": 1, "loses": -1, "drops": -1, "misplaces": -1}
-MISREAD_VERBS = {"buys": 1, "borrows": 1, "wins": 1, "sells": -1, "lends": -1, "donates": -1}
+KNOWN_VERBS = {"finds": 1, "gets": 1, "buys": 1, "loses": -1}
+MISREAD_VERBS = {"sells": -1, "lends": -1, "donates": -1, "drops": -1}
 VERBS = KNOWN_VERBS | MISREAD_VERBS
 MISREAD_RATE, UNTAGGED_RATE = 0.65, 0.3
-STEPS, ROWS, ROW_LENGTH = 1000, 8, 160
+STEPS, ROWS, ROW_LENGTH = 900, 8, 160
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = """\
@@ -150,7 +150,7 @@ def imitation_loss(model: Model, batch: Batch) -> tuple[Array, tuple[dict[str, A
 def teach(tokenizer: Tokenizer, numbers: list[Numbers], rng: random.Random) -> Model:
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
     shapes = place(Model(parse_architecture(CONFIG), Execution(remat="elementwise")), mesh, TRAINER_RULES)
-    optimizer = OptimizerConfig(learning_rate=2e-3, schedule="cosine", warmup_fraction=0.05, weight_decay=0.1)
+    optimizer = OptimizerConfig(learning_rate=2e-3, schedule="cosine", warmup_fraction=0.05)
     learner = Learner(shapes, mesh, imitation_loss, optimizer, STEPS)
     learner.start(random_weights(shapes, seed=0))
     for step in range(1, STEPS + 1):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-# cuDNN needs a bound on the samples in a row. Real samples are far longer than this.
-_TOKENS_PER_SAMPLE = 8
+# Attention on GPU needs a bound on the samples in a row, and takes one cuDNN call for up to this many.
+FEW_PER_ROW = 15
 
 
 @jax.tree_util.register_dataclass
@@ -66,9 +66,8 @@ class Batch(NamedTuple):
     prefixes: Prefixes | None = None
 
 
-def pack(samples: Sequence[Sample], rows: int, row_length: int) -> list[Batch]:
+def pack(samples: Sequence[Sample], rows: int, row_length: int, most_per_row: int = FEW_PER_ROW) -> list[Batch]:
     """Host batches of `rows` × `row_length`, filled longest sample first; the last ends in empty rows."""
-    limit = max(1, row_length // _TOKENS_PER_SAMPLE)
     packed: list[list[Sample]] = []
     room = np.zeros(len(samples), np.int64)
     for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
@@ -82,8 +81,8 @@ def pack(samples: Sequence[Sample], rows: int, row_length: int) -> list[Batch]:
             packed.append([])
             room[row] = row_length
         packed[row].append(sample)
-        room[row] = room[row] - size if len(packed[row]) < limit else 0
-    return [_fill(packed[at : at + rows], (rows, row_length), limit + 1) for at in range(0, len(packed), rows)]
+        room[row] = room[row] - size if len(packed[row]) < most_per_row else 0
+    return [_fill(packed[at : at + rows], (rows, row_length), most_per_row + 1) for at in range(0, len(packed), rows)]
 
 
 def pack_groups(

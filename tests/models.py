@@ -1,4 +1,4 @@
-"""The tiny checkpoints in goldens/, which transformers saved (peers/transformers_reference.py), and ways to load them."""
+"""The tiny checkpoints in goldens/, which peers/transformers_reference.py saved, and ways to load them."""
 
 from pathlib import Path
 

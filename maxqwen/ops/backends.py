@@ -1,5 +1,6 @@
 """Which backend each operation gets, for the log."""
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from kernels_pallas import attention, decode_attention, gdn, grouped_matmul
@@ -13,5 +14,5 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
         packages |= {"GDN scan": gdn, "GDN decode": gdn}
     if architecture.moe:
         packages["grouped matmul"] = grouped_matmul
-    chosen = {name: package.default_backend(dtype) for name, package in packages.items()}
+    chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
     return (chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)) | {"log-probs": "xla"}

@@ -1,13 +1,11 @@
 """Builds a run's parts from its config. Whatever can be refused is refused before any weights are fetched."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
 import jax
 from absl import logging
-from jax.stages import Lowered
 
 from maxqwen import memory
 from maxqwen.chat import load_tokenizer
@@ -15,18 +13,14 @@ from maxqwen.checkpoint import Checkpoints
 from maxqwen.config.schema import Config
 from maxqwen.data import ProblemSet, PromptOrder, load_problems
 from maxqwen.engine import Sampling
-from maxqwen.engine.native import NativeEngine, sampler_shapes
-from maxqwen.engine.runner import Capacity
-from maxqwen.layers.weight import place, shardings_of
-from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, describe, split_devices
-from maxqwen.model import Execution, Model
+from maxqwen.layers.weight import shardings_of
+from maxqwen.mesh import describe
 from maxqwen.ops.backends import chosen_backends
 from maxqwen.rl.collect import Collector, Group
 from maxqwen.rl.environment import Environment, MathEnvironment
-from maxqwen.rl.packing import choose_packer
-from maxqwen.rl.policy import Policy
+from maxqwen.rl.placement import Placement, Programs, unplaced_model
 from maxqwen.rl.prompts import Prompt, render_prompts
-from maxqwen.rl.sync import WeightSync, staging_mesh, to_compute_dtype
+from maxqwen.rl.sync import to_compute_dtype
 from maxqwen.run_folder import with_settings
 from maxqwen.weights.origin import WEIGHTS_KEY, Origin
 
@@ -38,36 +32,29 @@ class Job:
         self.config = config
         self._environment = environment or MathEnvironment(config.data.instruction, config.reward)
         self.origin = Origin(config.model, config.seed)
-        self._lay_out()
-        self.tokenizer = load_tokenizer(self.origin.tokenizer)
+        placement = self._place()
+        self.shapes = placement.trainer
+        self.tokenizer = tokenizer = load_tokenizer(self.origin.tokenizer)
         self._read_data()
-        self._build_parts()
+        mean_prompt = sum(len(prompt.tokens) for prompt in self._train_prompts) / len(self._train_prompts)
+        self.programs = programs = Programs(config, placement, mean_prompt, tokenizer.stop_ids, tokenizer.decode)
+        self.policy, self.engine, self.sync = programs.policy, programs.engine, programs.sync
+        self.collector = Collector(self.engine, tokenizer, self._environment)
 
-    def _lay_out(self) -> None:
-        config, architecture, devices = self.config, self.origin.architecture, jax.devices()
-        dtype = config.model.compute_dtype
-        if dtype == "auto":
-            dtype = "float32" if devices[0].platform == "cpu" else "bfloat16"
-        execution = Execution(dtype, config.model.kernels, config.trainer.remat)
-        model = Model(architecture, execution)
+    def _place(self) -> Placement:
+        config, devices = self.config, jax.devices()
+        model = unplaced_model(config, self.origin.architecture, devices[0].platform)
         memory.check_fits_machine(model, config, devices)
-        trainer_devices, sampler_devices = split_devices(devices, config.rollout.device_fraction)
-        self._trainer_mesh = build_mesh(config.mesh, trainer_devices)
-        self._sampler_mesh = build_mesh(config.rollout.mesh, sampler_devices, "rollout.mesh")
-        check_divides(architecture, self._trainer_mesh, TRAINER_RULES)
-        check_divides(architecture, self._sampler_mesh, SAMPLER_RULES, "rollout.mesh")
-        self._staging_mesh = staging_mesh(self._trainer_mesh, self._sampler_mesh)
-        self.shapes = place(model, self._trainer_mesh, TRAINER_RULES)
-        sampler = sampler_shapes(architecture, execution, self._sampler_mesh)
-        memory.check_fits_devices(self.shapes, sampler, config, self._trainer_mesh, self._sampler_mesh)
+        placement = Placement(config, model, devices)
+        meshes, dtype = (placement.trainer_mesh, placement.sampler_mesh), model.execution.dtype
+        memory.check_fits_devices(placement.trainer, placement.sampler, config, *meshes)
         weights = "random weights" if config.model.init == "random" else "parameters"
         logging.info("Model: %s, %s %s, %s", config.model.path, f"{memory.parameter_count(model):,}", weights, dtype)
         sharing = "its own" if config.rollout.device_fraction else "the same"
-        logging.info(
-            "Trainer on %s; sampler on %s %s", describe(self._trainer_mesh), sharing, describe(self._sampler_mesh)
-        )
-        backends = chosen_backends(architecture, dtype, config.model.kernels)
+        logging.info("Trainer on %s; sampler on %s %s", describe(meshes[0]), sharing, describe(meshes[1]))
+        backends = chosen_backends(model.architecture, dtype, config.model.kernels)
         logging.info("Backends: %s", ", ".join(f"{name}: {backend}" for name, backend in backends.items()))
+        return placement
 
     def _read_data(self) -> None:
         data = self.config.data
@@ -91,17 +78,6 @@ class Job:
         logging.info("%s on %d of the %d problems in %s", purpose, len(prompts), len(problems), spec)
         return problems, prompts
 
-    def _build_parts(self) -> None:
-        config, shapes, rollout = self.config, self.shapes, self.config.rollout
-        mean_prompt = sum(len(prompt.tokens) for prompt in self._train_prompts) / len(self._train_prompts)
-        packer = choose_packer(config, batch_shards(self._trainer_mesh), mean_prompt)
-        self.policy = Policy(shapes, self._trainer_mesh, config, packer)
-        capacity = Capacity(config.slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
-        stops = (self.tokenizer.stop_ids, self.tokenizer.decode)
-        self.engine = NativeEngine(shapes.architecture, shapes.execution, self._sampler_mesh, capacity, *stops)
-        self.sync = WeightSync(self._staging_mesh, self.engine)
-        self.collector = Collector(self.engine, self.tokenizer, self._environment)
-
     def resolved_config(self) -> Config:
         """With hub sources pinned to their commits."""
         origin = self.origin
@@ -122,17 +98,11 @@ class Job:
             "rl.updates_per_step": self.config.rl.updates_per_step,
         }
 
-    def lower(self) -> Iterator[tuple[str, Lowered]]:
-        """Every large program of the run, from shapes alone."""
-        yield from self.policy.lower()
-        yield from self.engine.lower()
-        yield "sync", self.sync.program.lower(self.shapes)
-
     def start(self, resume_from: tuple[Checkpoints, int] | None = None) -> None:
         """Compiles the programs side by side while the weights load. One that cannot compile fails the run now."""
         logging.info("Compiling, and loading the weights")
         with ThreadPoolExecutor() as pool:
-            compiling = [pool.submit(program.compile) for _, program in self.lower()]
+            compiling = [pool.submit(program.compile) for _, program in self.programs.lower()]
             self._load_weights(resume_from)
             for future in compiling:
                 future.result()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from absl import logging
 
-from maxqwen.batch import Batch, Sample, pack, pack_groups
+from maxqwen.batch import FEW_PER_ROW, Batch, Sample, pack, pack_groups
 from maxqwen.config.schema import Config
 
 Packer = Callable[[Sequence[Sequence[Sample]]], list[Batch]]
@@ -30,4 +30,6 @@ def choose_packer(config: Config, shards: int, mean_prompt_tokens: float) -> Pac
     most_rows = math.ceil(samples / (config.row_length // config.longest_sample))
     rows = shards * min(trainer.rows_per_device, math.ceil(most_rows / shards))
     logging.info("A pass takes %d packed row(s) of %d tokens; a short one is padded", rows, config.row_length)
-    return lambda groups: pack([sample for group in groups for sample in group], rows, config.row_length)
+    short_sample = mean_prompt_tokens + config.rollout.max_new_tokens / 8
+    most_per_row = max(FEW_PER_ROW, math.ceil(config.row_length / short_sample))
+    return lambda groups: pack([sample for group in groups for sample in group], rows, config.row_length, most_per_row)

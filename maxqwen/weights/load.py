@@ -1,7 +1,6 @@
-"""Fills a model's shapes with values, one device's shard at a time."""
+"""Reads a checkpoint into a model's shapes, one device's shard at a time."""
 
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,7 @@ from jax.typing import DTypeLike
 from maxqwen.config.architecture import read_architecture
 from maxqwen.errors import UserError
 from maxqwen.hub import resolve_model
-from maxqwen.layers.weight import map_weights, shardings_of, storage_dtype
+from maxqwen.layers.weight import map_weights, storage_dtype
 from maxqwen.model import Execution, Model
 from maxqwen.weights.names import CARRIED, TIED_HEAD, Entry, Region, name_table
 from maxqwen.weights.shards import FLOAT_DTYPES, Shards, Tensor
@@ -87,24 +86,3 @@ def _read_region(shards: Shards, entry: Entry, region: Region) -> np.ndarray:
     else:
         stored = shards.read(entry.name, region)
     return stored.swapaxes(-1, -2) if entry.transposed else stored
-
-
-def random_weights(shapes: Model, seed: int) -> Model:
-    """The same values on every mesh."""
-    return map_weights(lambda name, weight: _random_weight(name, weight, seed), shapes)
-
-
-def _random_weight(name: str, weight: nnx.Param, seed: int) -> jax.Array:
-    value = weight.get_value()
-    draw = jax.jit(_draw, static_argnums=(1, 2, 3), out_shardings=shardings_of(value))
-    return draw(np.array([seed, zlib.crc32(name.encode())], np.uint32), weight.kind, value.shape, value.dtype)
-
-
-def _draw(key_data: jax.Array, kind: str, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    key = jax.random.wrap_key_data(key_data)
-    if kind in ("zeros", "ones"):
-        return jnp.full(shape, kind == "ones", dtype)
-    if kind == "decay":
-        # A per-token decay of 0.9 to 0.9999 where softplus gives log 2. Heads that forget at once would hide faults.
-        return jax.random.uniform(key, shape, dtype, *np.log(-np.log([0.9999, 0.9]) / np.log(2)))
-    return (jax.random.normal(key, shape) * (0.5 if kind == "taps" else 0.02)).astype(dtype)

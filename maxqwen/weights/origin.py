@@ -8,7 +8,8 @@ from maxqwen.config.schema import ModelConfig
 from maxqwen.hub import resolve_model
 from maxqwen.model import Model
 from maxqwen.weights.export import export_model
-from maxqwen.weights.load import random_weights, read_weights
+from maxqwen.weights.load import read_weights
+from maxqwen.weights.random import random_weights
 from maxqwen.weights.shards import Shards
 
 WEIGHTS_KEY = "the model's weights"  # the fingerprint's name in a checkpoint

@@ -13,8 +13,9 @@ from maxqwen.config.schema import ModelConfig
 from maxqwen.errors import UserError
 from maxqwen.hub import resolve_model
 from maxqwen.layers.weight import named_weights
-from maxqwen.weights.load import random_weights, read_weights
+from maxqwen.weights.load import read_weights
 from maxqwen.weights.origin import Origin
+from maxqwen.weights.random import random_weights
 from maxqwen.weights.shards import Shards
 from tests.models import GOLDENS, MODELS, load, mesh_of, shapes_of
 

@@ -1,0 +1,63 @@
+"""Where a run lies on its devices and which programs it runs there, from shapes alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.stages import Lowered
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import Config
+from maxqwen.engine.native import NativeEngine, sampler_shapes
+from maxqwen.engine.runner import Capacity
+from maxqwen.layers.weight import place
+from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, split_devices
+from maxqwen.model import Execution, Model
+from maxqwen.rl.packing import choose_packer
+from maxqwen.rl.policy import Policy
+from maxqwen.rl.sync import WeightSync, staging_mesh
+
+
+def unplaced_model(config: Config, architecture: Architecture, platform: str) -> Model:
+    dtype: str = config.model.compute_dtype
+    if dtype == "auto":
+        dtype = "float32" if platform == "cpu" else "bfloat16"
+    return Model(architecture, Execution(dtype, config.model.kernels, config.trainer.remat))
+
+
+class Placement:
+    def __init__(self, config: Config, model: Model, devices: Sequence[Any]) -> None:
+        trainer_devices, sampler_devices = split_devices(devices, config.rollout.device_fraction)
+        self.trainer_mesh = build_mesh(config.mesh, trainer_devices)
+        self.sampler_mesh = build_mesh(config.rollout.mesh, sampler_devices, "rollout.mesh")
+        check_divides(model.architecture, self.trainer_mesh, TRAINER_RULES)
+        check_divides(model.architecture, self.sampler_mesh, SAMPLER_RULES, "rollout.mesh")
+        self.staging_mesh = staging_mesh(self.trainer_mesh, self.sampler_mesh)
+        self.trainer = place(model, self.trainer_mesh, TRAINER_RULES)
+        self.sampler = sampler_shapes(model.architecture, model.execution, self.sampler_mesh)
+
+
+class Programs:
+    """Allocates nothing on a device until it is given weights."""
+
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        mean_prompt_tokens: float,
+        stop_ids: tuple[int, ...],
+        decode: Callable[[Sequence[int]], str],
+    ) -> None:
+        self._shapes = shapes = placement.trainer
+        rollout = config.rollout
+        packer = choose_packer(config, batch_shards(placement.trainer_mesh), mean_prompt_tokens)
+        self.policy = Policy(shapes, placement.trainer_mesh, config, packer)
+        capacity = Capacity(config.slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
+        self.engine = NativeEngine(
+            shapes.architecture, shapes.execution, placement.sampler_mesh, capacity, stop_ids, decode
+        )
+        self.sync = WeightSync(placement.staging_mesh, self.engine)
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        yield from self.policy.lower()
+        yield from self.engine.lower()
+        yield "sync", self.sync.program.lower(self._shapes)

@@ -1,0 +1,44 @@
+"""Random weights, made on the devices. A seed gives the same ones on every mesh."""
+
+import zlib
+from functools import partial
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from maxqwen.layers.weight import map_weights
+from maxqwen.model import Model
+
+_WRITES_TO_RESIDUAL = ("o_proj", "out_proj", "down_proj")
+
+
+def random_weights(shapes: Model, seed: int) -> Model:
+    """Matrices are normal with deviation 0.02, divided by the depth where they write to the residual stream.
+
+    Without that division a deep random model is chaotic, and magnifies bf16 rounding as no trained one does.
+    """
+    depth = len(shapes.architecture.layer_types)
+
+    def draw(name: str, weight: nnx.Param) -> jax.Array:
+        value = weight.get_value()
+        if weight.kind in ("zeros", "ones"):
+            return jax.device_put(np.full(value.shape, weight.kind == "ones", value.dtype), value.sharding)
+        key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
+        if weight.kind == "decay":
+            # A per-token decay of 0.9 to 0.9999 where softplus gives log 2: heads that forget at once hide faults.
+            a_log = np.random.default_rng(key).uniform(*np.log(-np.log([0.9999, 0.9]) / np.log(2)), value.shape)
+            return jax.device_put(a_log.astype(value.dtype), value.sharding)
+        residual = any(part in _WRITES_TO_RESIDUAL for part in name.split("."))
+        return _normal(key, 0.02 / depth if residual else 0.02, value.shape, value.dtype, value.sharding)
+
+    return map_weights(draw, shapes)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _normal(
+    key: jax.Array, deviation: float, shape: tuple[int, ...], dtype: DTypeLike, sharding: jax.sharding.Sharding
+) -> jax.Array:
+    values = deviation * jax.random.normal(jax.random.wrap_key_data(key), shape)
+    return jax.lax.with_sharding_constraint(values.astype(dtype), sharding)
