@@ -105,7 +105,7 @@ def _scan(
     runs, live = jnp.zeros((batch, length), jnp.int32), None
     if segment_ids is not None:
         runs, live = _count_boundaries(jnp.asarray(segment_ids)), segment_ids != 0
-    if module.endswith(".gpu"):  # Its kernels do all that follows as they go.
+    if module.endswith((".gpu", ".tpu")):  # Their kernels do all that follows as they go.
         return scan(q, k, v, g, beta, runs, initial_state, live=live, normalize=normalize)
     state_dtype = jnp.promote_types(v.dtype, jnp.float32)
     if initial_state is None:
