@@ -39,7 +39,6 @@ def step(
         jax.ShapeDtypeStruct(v.shape, v.dtype),
         blocks=v.size // channels,
         warpgroups=1,
-        auto_barriers=False,
     )(q, k, v, g.astype(jnp.float32), beta.astype(jnp.float32), state_ref)
     return output[..., :value_size], jax.freeze(state_ref)[..., :key_size, :value_size]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.arrays import pad_to
 from kernels_pallas.gdn.gpu_gradients import Operands, input_gradients
 from kernels_pallas.gdn.gpu_prepare import gather_gates, prepare
 from kernels_pallas.gdn.gpu_sweep import sweep
@@ -38,32 +38,28 @@ def scan(
 
     Whatever their dtype, q, k, v, the outputs and the gradients of those four are rounded to bf16, and so are the
     operands of the matrix products. The gates, all sums and the carried state are FP32. No state means zeros.
+    The error in g's gradient is small beside the terms that it sums, and so not beside a sum that all but cancels, as
+    when one key is repeated with beta near 1 from an empty state.
     """
     batch, length, heads, value_size = v.shape
     key_size, dtype = k.shape[-1], v.dtype
     if max(key_size, value_size) > HEAD:
         raise ValueError(f"the gpu backend takes heads of up to {HEAD}, not {key_size} and {value_size}; choose xla")
-    padded = -(-length // CHUNK) * CHUNK
     live = jnp.ones((batch, length), bool) if live is None else live
     g, beta = (jnp.where(live[..., None], x.astype(jnp.float32), 0) for x in (g, beta))
     g = jnp.where(g < _LOWEST_LOG_DECAY, _LOWEST_LOG_DECAY, g)
-    g, beta = (_grow(x, batch, padded, heads) for x in (g, beta))
-    q, k, v = (
-        _grow(x.astype(jnp.bfloat16), batch, padded, x.shape[2], HEAD).reshape(batch * padded, -1) for x in (q, k, v)
-    )
+    g, beta = (pad_to(x, 1, CHUNK, 1) for x in (g, beta))
+    padded = g.shape[1]
+    q, k, v = (pad_to(x.astype(jnp.bfloat16), 1, CHUNK, 1, HEAD).reshape(batch * padded, -1) for x in (q, k, v))
     # The added tokens are all zeros, and so change nothing whether they count as live or not.
     runs, live = (jnp.pad(x, ((0, 0), (0, padded - length)), mode="edge") for x in (runs, live))
     if state is not None:
-        state = _grow(state.astype(jnp.float32), batch, heads, HEAD, HEAD).reshape(-1, HEAD, HEAD)
+        state = pad_to(state.astype(jnp.float32), 1, 1, HEAD, HEAD).reshape(-1, HEAD, HEAD)
     output, state = _scan(q, k, v, g, beta, runs, live, state, key_size**-0.5 if normalize else None)
     return (
         output.reshape(batch, padded, heads, HEAD)[:, :length, :, :value_size].astype(dtype),
         state.reshape(batch, heads, HEAD, HEAD)[..., :key_size, :value_size],
     )
-
-
-def _grow(x: Array, *shape: int) -> Array:
-    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
 
 
 def _run_forward(inputs: tuple[Any, ...], query_scale: float | None, for_gradients: bool) -> tuple[Any, Any]:
@@ -79,7 +75,7 @@ def _scan(*arguments: Any) -> tuple[Array, Array]:
 
 
 def _scan_forward(*arguments: Any) -> tuple[Any, Any]:
-    return _run_forward(custom_vjp_primal_tree_values(arguments[:-1]), arguments[-1], for_gradients=True)
+    return _run_forward(arguments[:-1], arguments[-1], for_gradients=True)
 
 
 def _scan_backward(query_scale: float | None, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
@@ -87,14 +83,12 @@ def _scan_backward(query_scale: float | None, residuals: Any, cotangents: Any) -
     d_output, d_final = cotangents
     heads = d_output.shape[1] // HEAD
     batch = d_final.shape[0] // heads
-    if isinstance(d_output, SymbolicZero):
-        d_output = jnp.zeros(d_output.shape, d_output.dtype)
-    d_final = None if isinstance(d_final, SymbolicZero) else d_final
     results, d_state = sweep(q, k, d_output, mixers, tables, d_final, batch=batch, reverse=True, for_gradients=True)
-    operands = Operands(states, results.states, errors, d_output, results.values, tables)
+    operands = Operands(tables, errors, results.states, d_output, states, d_v=results.values)
     d_q, d_k, *d_gates = input_gradients(q, k, operands, query_scale)
     d_g, d_beta = (x.swapaxes(1, 2).reshape(batch, -1, heads) for x in d_gates)
     return d_q, d_k, results.values, d_g, d_beta, None, None, None if state is None else d_state
 
 
-_scan.defvjp(_scan_forward, _scan_backward, symbolic_zeros=True)
+# With optimize_remat, the first pass under jax.checkpoint keeps no states either.
+_scan.defvjp(_scan_forward, _scan_backward, optimize_remat=True)

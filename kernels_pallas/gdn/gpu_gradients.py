@@ -1,12 +1,13 @@
 """The gradients of q, k, g and beta, for all chunks at once, from the states that the two sweeps left behind.
 
-A block takes one key head of one chunk at a time and sums over its value heads. One warpgroup follows the queries'
-reads of the state, one follows the keys' reads and writes, and a third moves the data.
+A block takes one key head of one chunk at a time and sums over its value heads. One warpgroup holds q's gradient and
+one k's; both add what passes through the state. A third works on the pairs of tokens inside the chunk and hands those
+two its matrices, and a fourth moves the data.
 """
 
-from collections.abc import Callable
+import operator
 from enum import IntEnum
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -26,39 +27,55 @@ _SMALL_BETA = 2.0**-7
 class Operands(NamedTuple):
     """What differs between value heads, laid out as the sweeps lay it out."""
 
-    states: Ref
-    d_states: Ref
-    errors: Ref
-    d_output: Ref
-    d_v: Ref
     table: Ref
+    errors: Ref
+    d_states: Ref
+    d_output: Ref
+    states: Ref
+    d_v: Ref
+
+
+_REST = ("states", "d_v")  # Work on a head starts while these are still arriving.
 
 
 class _Sum(IntEnum):
     """Each token's shares in the loss, from which the gates' gradients follow. Writes are taken without their beta."""
 
-    QUERY_READS = 0  # Of everything written before this token.
-    KEY_READS = 1
-    READ_BY_QUERIES = 2  # This token's write, as the chunk's later tokens read it.
-    READ_BY_KEYS = 3
+    QUERY_READS_STATE = 0
+    KEY_READS_STATE = 1
+    READS_CHUNK = 2  # Its query and key, of the chunk's earlier writes.
+    READ_IN_CHUNK = 3  # Its write, as the chunk's later tokens read it.
     READ_BY_ITSELF = 4
     READ_AFTER_CHUNK = 5
     ERROR = 6  # E . dv, which is beta times beta's gradient.
     PASSES_THROUGH = 7  # Summed: the incoming state, as later chunks read it.
 
 
+_QUERIES, _KEYS, _PAIRS, _MOVER = range(4)
+_REGISTERS = {_QUERIES: 160, _KEYS: 160, _PAIRS: 168, _MOVER: 24}
+
+
+class _Pairs(NamedTuple):
+    """The gradients of Q K^T, in two terms, and of K K^T."""
+
+    high: Ref
+    low: Ref
+    keys: Ref
+
+
 class _Shared(NamedTuple):
     qk: Ref  # [slot, q or k]; their gradients leave from the same tiles.
     head: Operands
-    d_query_pairs: Ref
-    d_key_pairs: Ref
-    reduction: Ref
+    pairs: _Pairs
     qk_loaded: Ref
+    qk_read: Ref
     qk_finished: Ref
     head_loaded: Ref
+    rest_loaded: Ref
+    head_cleared: Ref
     head_released: Ref
     pairs_ready: Ref
-    both: Ref
+    pairs_released: Ref
 
 
 def input_gradients(
@@ -76,15 +93,16 @@ def input_gradients(
             d_v=t.tiles(1, CHUNK, HEAD),
             table=plgpu.SMEM((2, len(Factor), CHUNK), jnp.float32),
         ),
-        d_query_pairs=t.tiles(2, CHUNK, CHUNK),
-        d_key_pairs=t.tiles(1, CHUNK, CHUNK),
-        reduction=plgpu.SMEM((2, 2048), jnp.float32),
+        pairs=_Pairs(*(t.tiles(1, CHUNK, CHUNK) for _ in range(3))),
         qk_loaded=plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        qk_read=plgpu.Barrier(num_arrivals=2),
         qk_finished=plgpu.Barrier(num_arrivals=2, num_barriers=2),
-        head_loaded=plgpu.Barrier(num_arrivals=len(operands)),
-        head_released=plgpu.Barrier(num_arrivals=2),
-        pairs_ready=plgpu.Barrier(num_barriers=2),
-        both=plgpu.Barrier(num_arrivals=2),
+        head_loaded=plgpu.Barrier(num_arrivals=len(operands) - len(_REST)),
+        rest_loaded=plgpu.Barrier(num_arrivals=len(_REST)),
+        head_cleared=plgpu.Barrier(num_arrivals=3),
+        head_released=plgpu.Barrier(num_arrivals=3),
+        pairs_ready=plgpu.Barrier(),
+        pairs_released=plgpu.Barrier(num_arrivals=2),
     )
     blocks = min(core_count(), chunks * q.shape[1] // HEAD)
     (d_q, d_k), sums = t.launch(
@@ -93,7 +111,7 @@ def input_gradients(
         ((like_q, like_q), jax.ShapeDtypeStruct((len(tables), len(_Sum), CHUNK), jnp.float32)),
         [scratch],
         blocks=blocks,
-        warpgroups=3,
+        warpgroups=len(_REGISTERS),
     )((q, k), operands)
     d_g, d_beta = _gate_gradients(sums, tables[:, Factor.BETA])
     return d_q, d_k, d_g.reshape(chunks, -1, CHUNK), d_beta.reshape(chunks, -1, CHUNK)
@@ -102,139 +120,121 @@ def input_gradients(
 def _gate_gradients(sums: Array, beta: Array) -> tuple[Array, Array]:
     """A token's decay scales whatever is written before it and read at or after it."""
     share = {name: sums[:, name] for name in _Sum}
-    read_in_chunk = share[_Sum.READ_BY_QUERIES] + share[_Sum.READ_BY_KEYS]
-    reads = share[_Sum.QUERY_READS] + share[_Sum.KEY_READS] - beta * read_in_chunk
-    at_or_after = jnp.tril(jnp.ones((CHUNK, CHUNK)))
-    d_g = jnp.dot(
-        jnp.concatenate([reads, beta * share[_Sum.READ_AFTER_CHUNK], share[_Sum.PASSES_THROUGH]], 1),
-        jnp.concatenate([at_or_after, 1 - at_or_after, jnp.ones_like(at_or_after)]),
-        precision="highest",
-    )
+    reads = share[_Sum.QUERY_READS_STATE] + share[_Sum.KEY_READS_STATE] + share[_Sum.READS_CHUNK]
+    reads -= beta * share[_Sum.READ_IN_CHUNK]
+    first = (reads + share[_Sum.PASSES_THROUGH]).sum(1, keepdims=True)
+    d_g = jnp.concatenate([first, (beta * share[_Sum.READ_AFTER_CHUNK] - reads)[:, :-1]], 1).cumsum(1)
     # The sum of the write's shares cancels badly when keys repeat; the quotient does not, but fails as beta nears 0.
     small = jnp.abs(beta) < _SMALL_BETA
-    summed = read_in_chunk + share[_Sum.READ_BY_ITSELF] + share[_Sum.READ_AFTER_CHUNK]
+    summed = share[_Sum.READ_IN_CHUNK] + share[_Sum.READ_BY_ITSELF] + share[_Sum.READ_AFTER_CHUNK]
     return d_g, jnp.where(small, summed, share[_Sum.ERROR] / jnp.where(small, 1, beta))
 
 
 class _Step(NamedTuple):
-    """One value head of one chunk, as a warpgroup sees it."""
+    """One value head of one chunk."""
 
     q: Ref
     k: Ref
     head: Operands
+    pairs: _Pairs
     sums: Ref
-    release: Callable[[], None]
-    d_query_pairs: Ref
-    d_key_pairs: Ref
-    pairs_ready: Ref
-    reduction: Ref
+    shared: _Shared
 
-    def factor(self, name: Factor) -> Array:
+    def rows(self, name: Factor) -> Array:
         return t.load_rows(self.head.table.at[name])
 
-    def report(self, sums: dict[_Sum, Array]) -> None:
-        for name, value in sums.items():
-            self.sums[name] = value
+    def columns(self, name: Factor) -> Array:
+        return t.per_column(self.head.table.at[name])
 
 
 def _follow_queries(d_q: Array, step: _Step) -> Array:
-    head = step.head
-    through = sum(t.pin(_dot_tiles(head.states, head.d_states, quarter)) for quarter in range(4))
-    read = step.factor(Factor.READ_Q)
-    d_q, state_share = _add_state_term(d_q, head.d_output, head.states, read, step.q)
-    d_scores = t.finish(t.start_product(head.d_output, head.errors))
-    step.release()
-
-    d_pairs, shares = _pair_terms(step, step.q, d_scores, step.factor(Factor.Q_SCALE), with_diagonal=True)
-    high, low = t.split(d_pairs)
-    step.d_query_pairs[...] = high
-    plgpu.commit_smem()
-    plgpu.barrier_arrive(step.pairs_ready)
-    d_q = t.start_product(low, step.k, t.start_product(high, step.k, t.accumulator(d_q)))
-    own_share, shares = t.select(t.diagonal(), shares).sum(1), t.select(t.earlier(), shares)
-    step.report(
-        {
-            _Sum.QUERY_READS: read * state_share + (shares * t.per_column(head.table.at[Factor.BETA])).sum(1),
-            _Sum.READ_BY_QUERIES: _sum_columns(shares, step.reduction),
-            _Sum.READ_BY_ITSELF: own_share,
-            _Sum.PASSES_THROUGH: through * head.table[Factor.KEEP, CHUNK - 1],
-        }
-    )
-    return t.finish(d_q)
+    head, read = step.head, step.rows(Factor.READ_Q)
+    quarters = [(t.span(i, CHUNK), t.span(j, CHUNK)) for i in range(2) for j in range(2)]
+    plgpu.barrier_wait(step.shared.rest_loaded)
+    through = reduce(operator.add, (head.states[quarter] * head.d_states[quarter] for quarter in quarters))
+    through = t.pin(through.astype(jnp.float32).sum(1))
+    d_q, share = _add_state_term(d_q, head.d_output, head.states, read, step.q)
+    plgpu.barrier_arrive(step.shared.head_released)
+    step.sums[_Sum.QUERY_READS_STATE] = read * share
+    step.sums[_Sum.PASSES_THROUGH] = through * head.table[Factor.KEEP, CHUNK - 1]
+    return _add_pair_terms(d_q, step, (step.pairs.high, step.k), (step.pairs.low, step.k))
 
 
 def _follow_keys(d_k: Array, step: _Step) -> Array:
-    head = step.head
-    read, tail = -step.factor(Factor.READ_K), step.factor(Factor.TAIL)
-    d_k, later_share = _add_state_term(d_k, head.errors.T, head.d_states, step.factor(Factor.WRITE), step.k)
-    d_k, state_share = _add_state_term(d_k, head.d_v, head.states, read, step.k)
-    d_scores = t.finish(t.start_product(head.d_v, head.errors))
-    step.release()
+    head, pairs, read = step.head, step.pairs, -step.rows(Factor.READ_K)
+    d_k, write_share = _add_state_term(d_k, head.errors.T, head.d_states, step.rows(Factor.WRITE), step.k)
+    plgpu.barrier_wait(step.shared.rest_loaded)
+    d_k, read_share = _add_state_term(d_k, head.d_v, head.states, read, step.k)
+    plgpu.barrier_arrive(step.shared.head_released)
+    step.sums[_Sum.KEY_READS_STATE] = read * read_share
+    step.sums[_Sum.READ_AFTER_CHUNK] = step.rows(Factor.TAIL) * write_share
+    return _add_pair_terms(d_k, step, (pairs.keys, step.k), (pairs.keys.T, step.k), (pairs.high.T, step.q))
 
-    error_share = t.pin(t.select(t.diagonal(), d_scores).sum(1))
-    d_pairs, shares = _pair_terms(step, step.k, d_scores, -step.factor(Factor.K_SCALE), with_diagonal=False)
-    step.d_key_pairs[...] = d_pairs.astype(jnp.bfloat16)
+
+def _follow_pairs(step: _Step) -> None:
+    head = step.head
+    q_scale, k_scale = step.rows(Factor.Q_SCALE), step.rows(Factor.K_SCALE)
+    weight = t.pair_decay(head.table.at[Factor.LOG2_DECAY]) * step.columns(Factor.K_SCALE)
+    weight = t.pin(t.select(t.earlier(step.rows(Factor.START)), weight))
+    plgpu.barrier_wait(step.shared.rest_loaded)
+    d_queries, d_keys = map(t.finish, t.start_products((head.d_output, head.errors), (head.d_v, head.errors)))
+    plgpu.barrier_arrive(step.shared.head_released)
+    # A token's read of its own write stays apart, or its rounding would bury g's gradient under a strong decay.
+    d_own, error = _diagonal_of(d_queries) * q_scale * k_scale, _diagonal_of(d_keys)
+    d_queries, d_keys = d_queries * weight * t.per_row(q_scale), d_keys * weight * t.per_row(-k_scale)
+
+    beta = step.columns(Factor.BETA)
+    plgpu.barrier_wait(step.shared.pairs_released)
+    step.pairs.high[...], step.pairs.low[...] = t.split(lax.select(t.diagonal(), t.per_row(d_own), d_queries) * beta)
+    step.pairs.keys[...] = (d_keys * beta).astype(jnp.bfloat16)
+    products = t.start_products((step.q, step.k.T), (step.k, step.k.T))
     plgpu.commit_smem()
-    plgpu.barrier_wait(step.pairs_ready)
-    d_k = t.start_product(step.d_key_pairs, step.k, t.accumulator(d_k))
-    d_k = t.start_product(step.d_query_pairs.T, step.q, t.start_product(step.d_key_pairs.T, step.k, d_k))
-    step.report(
-        {
-            _Sum.KEY_READS: read * state_share + (shares * t.per_column(head.table.at[Factor.BETA])).sum(1),
-            _Sum.READ_BY_KEYS: _sum_columns(shares, step.reduction),
-            _Sum.READ_AFTER_CHUNK: tail * later_share,
-            _Sum.ERROR: error_share,
-        }
-    )
-    return t.finish(d_k)
+    query_pairs, key_pairs = map(t.finish, products)
+    plgpu.barrier_arrive(step.shared.pairs_ready)
+
+    shares = d_queries * query_pairs + d_keys * key_pairs
+    step.sums[_Sum.READ_BY_ITSELF] = d_own * _diagonal_of(query_pairs)
+    step.sums[_Sum.READS_CHUNK] = (shares * step.columns(Factor.BETA)).sum(1)
+    step.sums[_Sum.READ_IN_CHUNK] = shares.sum(0)  # No other warpgroup may sum over rows: all would share one scratch.
+    step.sums[_Sum.ERROR] = error
+
+
+def _diagonal_of(x: Array) -> Array:
+    """A warp has 16 rows, so it first picks its own 16 columns."""
+    row, column = (plgpu.broadcasted_iota(jnp.int32, (CHUNK, 16), axis, layout=t.MATRIX) for axis in (0, 1))
+    block = x[:, :16]
+    for start in range(16, CHUNK, 16):
+        block = lax.select(row >= start, x[:, start : start + 16], block)
+    return t.select(row & 15 == column, block).sum(1)
 
 
 def _add_state_term(gradient: Array, a: Ref, state: Ref, factor: Array, vectors: Ref) -> tuple[Array, Array]:
     """`gradient + factor * (a @ state)`, and the dot of each row of that product with its row of `vectors`."""
-    term = t.finish(t.start_product(a, state))
-    dots = _dot_rows(term, vectors)
-    # Without a branch, ptxas puts this sum off until after the next product, and runs out of registers.
-    always = t.pin(lax.axis_index("block")) >= 0
-    return lax.cond(always, lambda: gradient + term * t.per_row(factor, HEAD), lambda: gradient), dots
+    halves, dots = [], []
+    for half in (slice(CHUNK), slice(CHUNK, HEAD)):
+        [term] = map(t.finish, t.start_products((a, state.at[:, half])))
+        dots.append(_dot_rows(term, vectors.at[:, half]))
+        halves.append(_add_now(gradient[:, half], term, factor))
+    return lax.concatenate(halves, 1), dots[0] + dots[1]
 
 
-def _pair_terms(
-    step: _Step, readers: Ref, d_scores: Array, scale: Array, *, with_diagonal: bool
-) -> tuple[Array, Array]:
-    """The gradient of `readers @ k.T`, and each pair's share in the loss, without its beta."""
-    table = step.head.table
-    pairs = t.start_product(readers, step.k.T)
-    d_pairs = d_scores * t.pair_decay(table) * t.per_row(scale) * t.per_column(table.at[Factor.K_SCALE])
-    d_pairs = t.pin(t.select(t.earlier(step.factor(Factor.START), or_same=with_diagonal), d_pairs))
-    return d_pairs * t.per_column(table.at[Factor.BETA]), t.pin(d_pairs * t.finish(pairs))
+def _add_now(x: Array, term: Array, factor: Array) -> Array:
+    """Without the branch, ptxas puts this sum off until after the next product, and runs out of registers."""
+    return lax.cond(t.pin(lax.axis_index("block")) >= 0, lambda: x + term * t.per_row(factor), lambda: x)
+
+
+def _add_pair_terms(gradient: Array, step: _Step, *products: tuple[Ref, Ref]) -> Array:
+    plgpu.barrier_wait(step.shared.pairs_ready)
+    gradient = t.accumulator(gradient)
+    for a, b in products:
+        gradient = t.start_product(a, b, gradient)
+    gradient = t.finish(gradient)
+    plgpu.barrier_arrive(step.shared.pairs_released)
+    return gradient
 
 
 def _dot_rows(x: Array, tile: Ref) -> Array:
     return (x * tile[...].astype(jnp.float32)).sum(1)
-
-
-def _dot_tiles(a: Ref, b: Ref, quarter: int) -> Array:
-    window = t.span(quarter // 2, CHUNK), t.span(quarter % 2, CHUNK)
-    return _dot_rows(a[window].astype(jnp.float32), b.at[window])
-
-
-def _sum_columns(x: Array, scratch: Ref) -> Array:
-    """`x.sum(0)`. Pallas would give every warpgroup of the block the same scratch memory for it."""
-    if t.interpreted():
-        return x.sum(0)
-
-    @plgpu.inline_mgpu(
-        arg_types=(t.MATRIX, plgpu.RefType()), return_type=plgpu.ShapeDtypeStruct((CHUNK,), x.dtype, t.COLUMNS)
-    )
-    def reduce(_: Any, x: Any, scratch: Any) -> Any:
-        return x.reduce("add", 0, scratch)
-
-    return reduce(x, scratch)
-
-
-def _varying_zero(count: Array) -> Array:
-    """An index that the compilers cannot see to be constant. They would keep every tile's address in a register."""
-    return t.pin(count) >> 30
 
 
 def _kernel(
@@ -262,6 +262,7 @@ def _kernel(
 
     def send_gradients(turn: Array) -> None:
         plgpu.barrier_wait(shared.qk_finished.at[turn & 1])
+        plgpu.commit_smem()
         for role, target in enumerate(d_qk):
             plgpu.copy_smem_to_gmem(shared.qk.at[turn & 1, role], target.at[qk_window(turn)])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -270,76 +271,67 @@ def _kernel(
         return (block + lax.div(count, ratio) * blocks) * ratio + lax.rem(count, ratio)
 
     def head_buffers(count: Array) -> Operands:
-        """The table outlives the release of the rest, so it has two slots."""
-        buffers = Operands(*(buffer.at[_varying_zero(count)] for buffer in shared.head))
+        """The table is still read after a head's release, so it has two slots."""
+        buffers = Operands(*(buffer.at[t.varying_zero(count)] for buffer in shared.head))
         return buffers._replace(table=shared.head.table.at[count & 1])
 
     def move(count: Array) -> None:
         index, turn = head_index(count), lax.div(count, ratio)
         by_token = t.span(lax.div(index, heads), CHUNK), t.span(lax.rem(index, heads), HEAD)
         by_state = t.span(index, HEAD)
-        windows = Operands(by_state, by_state, by_state, by_token, by_token, index)
+        windows = Operands(index, by_state, by_state, by_token, by_state, by_token)
         pl.when(count > 0)(partial(plgpu.barrier_wait, shared.head_released))
-        for source, window, target in zip(operands, windows, head_buffers(count), strict=True):
-            plgpu.copy_gmem_to_smem(source.at[window], target, shared.head_loaded)
+        for name, source, window, target in zip(Operands._fields, operands, windows, head_buffers(count), strict=True):
+            barrier = shared.rest_loaded if name in _REST else shared.head_loaded
+            plgpu.copy_gmem_to_smem(source.at[window], target, barrier)
 
         @pl.when(lax.rem(count, ratio) == 0)
         def _() -> None:
             pl.when(turn > 0)(partial(send_gradients, turn - 1))
             pl.when(turn + 1 < turns)(partial(fetch_qk, turn + 1))
 
-    def work(role: int, turn: Array) -> None:
-        own = shared.qk.at[turn & 1, role]
+    def begin(role: int, turn: Array, member: Array) -> _Step:
+        count = turn * ratio + member
+        head, zero = head_buffers(count), t.varying_zero(count)
+        q, k = (shared.qk.at[turn & 1, zero + i] for i in (_QUERIES, _KEYS))
+        plgpu.barrier_wait(shared.head_loaded)
+
+        @pl.when(head.table[Factor.PADDED, 0] != 0)
+        def _() -> None:
+            clear = partial(t.clear_padding, head.table.at[Factor.K_SCALE], (q, k, head.d_output)[role])
+            pl.when(role == _PAIRS or member == 0)(clear)
+            t.meet(shared.head_cleared)
+
+        return _Step(q, k, head, _Pairs(*(x.at[zero] for x in shared.pairs)), sums.at[head_index(count)], shared)
+
+    def take_turn(role: int, turn: Array) -> None:
         plgpu.barrier_wait(shared.qk_loaded.at[turn & 1])
-
-        def add_head(member: Array, gradient: Array) -> Array:
-            count = turn * ratio + member
-            head, zero = head_buffers(count), _varying_zero(count)
-            plgpu.barrier_wait(shared.head_loaded)
-            padded, live = head.table[Factor.PADDED, 0] != 0, head.table.at[Factor.K_SCALE]
-            if role == 0:
-                pl.when(padded)(partial(t.clear_padding, live, head.d_output))
-
-            @pl.when(padded & (member == 0))
-            def _() -> None:
-                t.clear_padding(live, own)
-                t.meet(shared.both)
-
-            step = _Step(
-                q=shared.qk.at[turn & 1, zero],
-                k=shared.qk.at[turn & 1, zero + 1],
-                head=head,
-                sums=sums.at[head_index(count)],
-                release=partial(plgpu.barrier_arrive, shared.head_released, predicate=count + 1 < turns * ratio),
-                d_query_pairs=shared.d_query_pairs.at[count & 1],
-                d_key_pairs=shared.d_key_pairs.at[zero],
-                pairs_ready=shared.pairs_ready.at[count & 1],
-                reduction=shared.reduction.at[role],
-            )
-            return (_follow_queries, _follow_keys)[role](gradient, step)
-
-        gradient = lax.fori_loop(0, ratio, add_head, plgpu.layout_cast(jnp.zeros((CHUNK, HEAD), jnp.float32), t.MATRIX))
+        if role == _PAIRS:
+            pl.loop(0, ratio)(lambda member: _follow_pairs(begin(role, turn, member)))
+            return
+        follow, own = (_follow_queries, _follow_keys)[role], shared.qk.at[turn & 1, role]
+        gradient = plgpu.layout_cast(jnp.zeros((CHUNK, HEAD), jnp.float32), t.MATRIX)
+        gradient = lax.fori_loop(0, ratio, lambda member, x: follow(x, begin(role, turn, member)), gradient)
         if query_scale is not None:  # A vector's length does not matter, so its gradient is at right angles to it.
             table = head_buffers(turn * ratio + ratio - 1).table
             inverse = t.load_rows(table.at[(Factor.Q_SCALE, Factor.K_SCALE)[role]]) * (1 / query_scale, 1.0)[role]
             along = _dot_rows(gradient, own) * inverse * inverse
             gradient -= own[...].astype(jnp.float32) * t.per_row(along, HEAD)
-        t.meet(shared.both)
+        t.meet(shared.qk_read)
         own[...] = gradient.astype(jnp.bfloat16)
-        plgpu.commit_smem()
         plgpu.barrier_arrive(shared.qk_finished.at[turn & 1])
 
-    @pl.when(warpgroup == 2)
-    def _() -> None:
-        plgpu.set_max_registers(40, action="decrease")
-        fetch_qk(0)
-        pl.loop(0, turns * ratio)(move)
-        send_gradients(turns - 1)
-        plgpu.wait_smem_to_gmem(0)
+    def play(role: int) -> None:
+        plgpu.set_max_registers(_REGISTERS[role], action="decrease" if role == _MOVER else "increase")
+        if role == _MOVER:
+            fetch_qk(0)
+            pl.loop(0, turns * ratio)(move)
+            send_gradients(turns - 1)
+            plgpu.wait_smem_to_gmem(0)
+            return
+        if role != _PAIRS:
+            plgpu.barrier_arrive(shared.pairs_released)
+        pl.loop(0, turns)(partial(take_turn, role))
 
-    def run(role: int) -> None:
-        plgpu.set_max_registers(232, action="increase")
-        pl.loop(0, turns)(partial(work, role))
-
-    for role in range(2):
-        pl.when(warpgroup == role)(partial(run, role))
+    for role in _REGISTERS:
+        pl.when(warpgroup == role)(partial(play, role))

@@ -18,7 +18,6 @@ from jax._src.pallas.mosaic_gpu.core import BarrierType, UntilingTransform
 from jax._src.state.indexing import NDIndexer, Slice
 from jax._src.state.types import AbstractRef, TransposeTransform
 from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Literal
 
 type _Run = Generator[None, None, list[Any]]  # Yields while it is blocked.
 
@@ -145,7 +144,7 @@ class _Warpgroup:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
         def read(variables: Sequence[Any]) -> list[Any]:
-            return [np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else values[x] for x in variables]
+            return [np.asarray(x.val, x.aval.dtype) if hasattr(x, "val") else values[x] for x in variables]
 
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, read(eqn.invars)
@@ -195,6 +194,8 @@ class _Warpgroup:
                 return [np.broadcast_to(np.expand_dims(inputs[0], tuple(new)), params["shape"])]
             case "concatenate":
                 return [np.concatenate(inputs, params["dimension"])]
+            case "slice":
+                return [inputs[0][tuple(map(slice, params["start_indices"], params["limit_indices"]))]]
             case "reduce_sum":
                 return [inputs[0].sum(params["axes"])]
             case "get" | "load":

@@ -6,7 +6,7 @@ P = (D * Q K^T) beta A. Forming P here, before A is rounded to bf16, keeps repea
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,172 +23,187 @@ from kernels_pallas.hopper import core_count
 _WARPGROUPS = 3  # Each works alone; three hide the latency of the inverse's chain of small products.
 _HEADROOM = 1024.0  # Lifts the FP16 scores clear of underflow when beta is tiny.
 
-# Rows of `gates`. A log2 decay and a beta follow for each of the key head's value heads.
-_RUN, _LIVE, _PADDED, _HEADS = range(4)
+_RUN, _LIVE, _PADDED = range(3)
+
+
+class Gates(NamedTuple):
+    """FP32, and [key heads of all chunks, ..., 64]. The marks have one entry for each chunk only."""
+
+    log2_decay: Ref
+    beta: Ref
+    marks: Ref  # The boundaries so far in this chunk; whether the token is live; whether any in the chunk is not.
 
 
 class _Shared(NamedTuple):
     q: Ref
     k: Ref
-    gates: Ref
+    gates: Gates
     loaded: Ref
-    lower: Ref
-    inverse: Ref
+    exchange: Ref  # Turns a vector over rows into one over columns.
+    exchanged: Ref
+    triangles: Ref
     mixers: Ref
-    table: Ref
 
 
-def prepare(
-    q: Float[Array, "tokens Hk*128"],
-    k: Float[Array, "tokens Hk*128"],
-    gates: Float[Array, "chunks*Hk rows 64"],
-    query_scale: float | None,
-) -> tuple[Float[Array, "chunks*Hv*128 64"], Float[Array, "chunks*Hv factors 64"]]:
-    """For each chunk and value head, A above P, and the table of factors. A `query_scale` asks for the norms."""
-    items, rows, _ = gates.shape
-    heads = items * ((rows - _HEADS) // 2)
-    outputs = (
-        jax.ShapeDtypeStruct((heads * 2 * CHUNK, CHUNK), jnp.bfloat16),
-        jax.ShapeDtypeStruct((heads, len(Factor), CHUNK), jnp.float32),
-    )
-    scratch = _Shared(
-        q=t.tiles(_WARPGROUPS, CHUNK, HEAD),
-        k=t.tiles(_WARPGROUPS, CHUNK, HEAD),
-        gates=plgpu.SMEM((_WARPGROUPS, 2, rows, CHUNK), jnp.float32),
-        loaded=plgpu.Barrier(num_arrivals=3, num_barriers=_WARPGROUPS),
-        lower=t.tiles(_WARPGROUPS, CHUNK, CHUNK, dtype=jnp.float16),
-        inverse=t.tiles(_WARPGROUPS, CHUNK, CHUNK, dtype=jnp.float16),
-        mixers=t.tiles(_WARPGROUPS, 2 * CHUNK, CHUNK),
-        table=plgpu.SMEM((_WARPGROUPS, len(Factor), CHUNK), jnp.float32),
-    )
-    blocks = min(core_count(), pl.cdiv(items, _WARPGROUPS))
-    body = partial(_kernel, workers=blocks * _WARPGROUPS, query_scale=query_scale)
-    return t.launch(body, "gdn_prepare", outputs, [scratch], blocks=blocks, warpgroups=_WARPGROUPS)(q, k, gates)
+class _KeyHead(NamedTuple):
+    key_pairs: Array  # -K K^T in FP16, for the pairs that see each other.
+    query_pairs: Array  # Q K^T likewise, with queries of length 1.
+    query_length: Array
+    q_scale: Array
+    k_scale: Array
+    start: Array
 
 
-def gather_gates(g: Array, beta: Array, runs: Array, live: Array, key_heads: int) -> Array:
-    """`prepare`'s gates, from [B, T, Hv] decays and betas and [B, T] runs and liveness."""
+def gather_gates(g: Array, beta: Array, runs: Array, live: Array, key_heads: int) -> Gates:
+    """From [B, T, Hv] decays and betas, and [B, T] runs and liveness."""
     runs, live = runs.reshape(len(runs), -1, CHUNK), live.reshape(-1, CHUNK)
     runs_before = jnp.pad(runs[:, :-1, -1:], ((0, 0), (1, 0), (0, 0)))
     padded = jnp.broadcast_to(~live.all(-1, keepdims=True), live.shape)
     marks = jnp.stack([(runs - runs_before).reshape(live.shape), live, padded], 1).astype(jnp.float32)
-    marks = jnp.broadcast_to(marks[:, None], (len(live), key_heads, _HEADS, CHUNK))
-    heads = jnp.stack([g / jnp.log(2.0), beta], -1).reshape(len(live), CHUNK, key_heads, -1).transpose(0, 2, 3, 1)
-    return jnp.concatenate([marks, heads], 2).reshape(len(live) * key_heads, -1, CHUNK)
+    by_head = (x.reshape(len(live), CHUNK, -1).swapaxes(1, 2) for x in (g / jnp.log(2.0), beta))
+    log2_decay, beta = (x.reshape(len(live) * key_heads, -1, CHUNK) for x in by_head)
+    return Gates(log2_decay, beta, marks)
+
+
+def prepare(
+    q: Float[Array, "tokens Hk*128"], k: Float[Array, "tokens Hk*128"], gates: Gates, query_scale: float | None
+) -> tuple[Float[Array, "chunks*Hv*128 64"], Float[Array, "chunks*Hv factors 64"]]:
+    """For each chunk and value head, A above P, and the table of factors. A `query_scale` asks for the norms."""
+    items, ratio, _ = gates.beta.shape
+    outputs = (
+        jax.ShapeDtypeStruct((items * ratio * 2 * CHUNK, CHUNK), jnp.bfloat16),
+        jax.ShapeDtypeStruct((items * ratio, len(Factor), CHUNK), jnp.float32),
+    )
+    scratch = _Shared(
+        q=t.tiles(_WARPGROUPS, CHUNK, HEAD),
+        k=t.tiles(_WARPGROUPS, CHUNK, HEAD),
+        gates=Gates(*(plgpu.SMEM((_WARPGROUPS, 2, *x.shape[1:]), jnp.float32) for x in gates)),
+        loaded=plgpu.Barrier(num_arrivals=2 + len(gates), num_barriers=_WARPGROUPS),
+        exchange=plgpu.SMEM((_WARPGROUPS, 3, CHUNK), jnp.float32),
+        exchanged=plgpu.Barrier(num_barriers=_WARPGROUPS),
+        triangles=t.tiles(_WARPGROUPS, 2, CHUNK, CHUNK, dtype=jnp.float16),
+        mixers=t.tiles(_WARPGROUPS, 2 * CHUNK, CHUNK),
+    )
+    blocks = min(core_count(), pl.cdiv(items, _WARPGROUPS))
+    body = partial(_kernel, blocks=blocks, query_scale=query_scale)
+    return t.launch(body, "gdn_prepare", outputs, [scratch], blocks=blocks, warpgroups=_WARPGROUPS)(q, k, gates)
 
 
 def _kernel(
-    q: Ref, k: Ref, gates: Ref, mixers: Ref, tables: Ref, shared: _Shared, *, workers: int, query_scale: float | None
+    q: Ref, k: Ref, gates: Gates, mixers: Ref, tables: Ref, shared: _Shared, *, blocks: int, query_scale: float | None
 ) -> None:
-    items, key_heads = gates.shape[0], q.shape[1] // HEAD
-    ratio = tables.shape[0] // items
-    warpgroup = lax.axis_index("warpgroup")
-    own = _Shared(*(ref.at[warpgroup] for ref in shared))
-    first = warpgroup * (workers // _WARPGROUPS) + lax.axis_index("block")
+    (items, ratio, _tokens), key_heads = gates.beta.shape, q.shape[1] // HEAD
+    warpgroup, workers = lax.axis_index("warpgroup"), blocks * _WARPGROUPS
+    first = warpgroup * blocks + lax.axis_index("block")
 
-    def fetch(turn: Array | int) -> None:
+    def fetch(own: _Shared, turn: Array | int) -> None:
         item = first + turn * workers
+        chunk = lax.div(item, key_heads)
+        window = t.span(chunk, CHUNK), t.span(lax.rem(item, key_heads), HEAD)
+        sources = q.at[window], k.at[window], gates.log2_decay.at[item], gates.beta.at[item], gates.marks.at[chunk]
 
         @pl.when(item < items)
         def _() -> None:
-            window = t.span(lax.div(item, key_heads), CHUNK), t.span(lax.rem(item, key_heads), HEAD)
-            plgpu.copy_gmem_to_smem(q.at[window], own.q, own.loaded)
-            plgpu.copy_gmem_to_smem(k.at[window], own.k, own.loaded)
-            plgpu.copy_gmem_to_smem(gates.at[item], own.gates.at[turn & 1], own.loaded)
+            for source, target in zip(sources, (own.q, own.k, *_at(own.gates, turn & 1)), strict=True):
+                plgpu.copy_gmem_to_smem(source, target, own.loaded)
 
-    fetch(0)
+    fetch(_at(shared, warpgroup), 0)
 
     @pl.loop(0, lax.div(items - first + workers - 1, workers))
     def _(turn: Array) -> None:
+        own = _at(shared, warpgroup + t.varying_zero(turn))
         plgpu.barrier_wait(own.loaded)
-        own_gates = own.gates.at[turn & 1]
-        pl.when(own_gates[_PADDED, 0] != 0)(partial(t.clear_padding, own_gates.at[_LIVE], own.q, own.k))
-        key_pairs, query_pairs, query_length = _key_head(own, own_gates, query_scale)
-        plgpu.commit_smem()
-        fetch(turn + 1)
+        log2_decays, betas, marks = _at(own.gates, turn & 1)
+        pl.when(marks[_PADDED, 0] != 0)(partial(t.clear_padding, marks.at[_LIVE], own.q, own.k))
+        key_head = _key_head(own, marks, query_scale)
+        fetch(own, turn + 1)
 
         @pl.loop(0, ratio)
         def _(head: Array) -> None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            _fill_table(own.table, own_gates, head)
-            weight = t.pair_decay(own.table) * (t.per_column(own.table.at[Factor.BETA]) * _HEADROOM)
-            weight = weight.astype(jnp.float16)
-            inverse = _invert(key_pairs * weight * (1 / _HEADROOM), own)
-            own.inverse[...] = inverse
-            plgpu.commit_smem()
-            reader = t.start_product(query_pairs * weight, own.inverse)
-            own.mixers[:CHUNK] = inverse.astype(jnp.float32).astype(jnp.bfloat16)
-            own.mixers[CHUNK:] = (t.finish(reader) * t.per_row(query_length * (1 / _HEADROOM))).astype(jnp.bfloat16)
-            plgpu.commit_smem()
             index = (first + turn * workers) * ratio + head
-            plgpu.copy_smem_to_gmem(own.table, tables.at[index], commit_group=False)
+            visible = t.earlier(key_head.start, or_same=True)
+            summed = own.exchange.at[1 + (head & 1)]  # Another warp may still be reading the last head's.
+            summed[...] = t.select(visible, t.per_column(log2_decays.at[head])).sum(1)
+            t.meet(own.exchanged)
+            _fill_mixers(own, key_head, t.pair_decay(summed), betas.at[head])
             plgpu.copy_smem_to_gmem(own.mixers, mixers.at[t.span(index, 2 * CHUNK)])
+            for name, value in _factors(key_head, marks, summed, betas.at[head]).items():
+                tables[index, name] = value
 
     plgpu.wait_smem_to_gmem(0)
 
 
-def _key_head(own: _Shared, gates: Ref, query_scale: float | None) -> tuple[Array, Array, Array]:
-    """-K K^T and Q K^T for the pairs that see each other, in FP16. The queries have length 1 there; theirs is last."""
-    key_pairs, query_pairs = t.start_product(own.k, own.k.T), t.start_product(own.q, own.k.T)
+def _at(refs: Any, index: Array | int) -> Any:
+    return type(refs)(*(_at(ref, index) if isinstance(ref, tuple) else ref.at[index] for ref in refs))
+
+
+def _key_head(own: _Shared, marks: Ref, query_scale: float | None) -> _KeyHead:
+    """Afterwards, every warp is done with `own.q` and `own.k`."""
+    key_pairs, query_pairs = t.start_products((own.k, own.k.T), (own.q, own.k.T))
 
     def squared_length(tile: Ref) -> Array:
         return lax.square(tile[...].astype(jnp.float32)).sum(1) + NORM_EPSILON
 
-    live, q_squared = t.load_rows(gates.at[_LIVE]), squared_length(own.q)
+    live, q_squared = t.load_rows(marks.at[_LIVE]), squared_length(own.q)
     q_inverse = lax.rsqrt(q_squared)
     if query_scale is None:
         q_scale, k_scale = live, live
     else:
         q_scale, k_scale = live * q_inverse * query_scale, live * lax.rsqrt(squared_length(own.k))
-    run = gates.at[_RUN]
-    start = (t.per_column(run) < t.per_row(t.load_rows(run))).astype(jnp.float32).sum(1)
+    own.exchange[0] = k_scale
+    start = (t.per_column(marks.at[_RUN]) < t.per_row(t.load_rows(marks.at[_RUN]))).astype(jnp.float32).sum(1)
+    key_pairs, query_pairs = t.finish(key_pairs), t.finish(query_pairs)
+    t.meet(own.exchanged)
 
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    own.table[Factor.Q_SCALE] = q_scale
-    own.table[Factor.K_SCALE] = k_scale
-    own.table[Factor.START] = start
-    own.table[Factor.PADDED] = t.load_rows(gates.at[_PADDED])
+    def scaled(pairs: Array, scale: Array, mask: Array) -> Array:
+        pairs *= t.per_column(own.exchange.at[0]) * t.per_row(scale)
+        return t.pin(t.pin(t.select(mask, pairs)).astype(jnp.float16))
 
-    k_columns = t.per_column(own.table.at[Factor.K_SCALE])
-    key_pairs = t.select(t.earlier(start), t.finish(key_pairs) * k_columns * t.per_row(-k_scale))
-    key_pairs = t.pin(t.pin(key_pairs).astype(jnp.float16))
-    query_pairs = t.finish(query_pairs) * k_columns * t.per_row(q_inverse)
-    query_pairs = t.pin(t.pin(t.select(t.earlier(start, or_same=True), query_pairs)).astype(jnp.float16))
-    return key_pairs, query_pairs, q_scale * q_squared * q_inverse
+    key_pairs = scaled(key_pairs, -k_scale, t.earlier(start))
+    query_pairs = scaled(query_pairs, q_inverse, t.earlier(start, or_same=True))
+    return _KeyHead(key_pairs, query_pairs, q_scale * q_squared * q_inverse, q_scale, k_scale, start)
 
 
-def _fill_table(table: Ref, gates: Ref, head: Array) -> None:
-    """The factors that depend on the value head."""
-    start, q_scale, k_scale = (t.load_rows(table.at[f]) for f in (Factor.START, Factor.Q_SCALE, Factor.K_SCALE))
-    run, beta = t.load_rows(gates.at[_RUN]), t.load_rows(gates.at[_HEADS + 2 * head + 1])
-    log2_decay = t.select(t.earlier(start, or_same=True), t.per_column(gates.at[_HEADS + 2 * head])).sum(1)
-    table[Factor.LOG2_DECAY] = log2_decay
+def _factors(key_head: _KeyHead, marks: Ref, summed_decay: Ref, betas: Ref) -> dict[Factor, Array]:
+    run, log2_decay, beta = (t.load_rows(x) for x in (marks.at[_RUN], summed_decay, betas))
     keep = t.select(run == 0, lax.exp2(log2_decay))
-    to_end = lax.exp2(table[Factor.LOG2_DECAY, CHUNK - 1] - log2_decay)
-    tail = t.select(run == gates[_RUN, CHUNK - 1], to_end) * k_scale
-    for factor, value in {
-        Factor.READ_Q: keep * q_scale,
-        Factor.READ_K: keep * k_scale,
+    tail = t.select(run == marks[_RUN, CHUNK - 1], lax.exp2(summed_decay[CHUNK - 1] - log2_decay)) * key_head.k_scale
+    return {
+        Factor.READ_Q: keep * key_head.q_scale,
+        Factor.READ_K: keep * key_head.k_scale,
         Factor.WRITE: tail * beta,
         Factor.KEEP: keep,
+        Factor.PADDED: t.load_rows(marks.at[_PADDED]),
+        Factor.K_SCALE: key_head.k_scale,
+        Factor.Q_SCALE: key_head.q_scale,
         Factor.TAIL: tail,
         Factor.BETA: beta,
-    }.items():
-        table[factor] = value
+        Factor.START: key_head.start,
+        Factor.LOG2_DECAY: log2_decay,
+    }
 
 
-def _invert(lower: Array, own: _Shared) -> Array:
-    """(I - lower)^-1 by doubling the inverted diagonal blocks, which is stable where powers of `lower` are not.
+def _fill_mixers(own: _Shared, key_head: _KeyHead, decay: Array, betas: Ref) -> None:
+    """Inverts I - L by doubling the inverted diagonal blocks X, which is stable where powers of L are not.
 
-    The entries stay near 1, so the products can use FP16 and its three further bits.
+    It follows X L in place of X, so that a doubling is one product; at the end X = I + X L. The entries stay near 1,
+    so the products can use FP16 and its three further bits.
     """
-    own.lower[...] = lower
-    neighbours = t.select(t.between_blocks(0), lower.astype(jnp.float32))
-    inverse = t.pin(lax.select(t.diagonal(), jnp.ones_like(neighbours), t.pin(neighbours))).astype(jnp.float16)
-    for level in range(1, CHUNK.bit_length() - 1):
-        own.inverse[...] = inverse
+    weight = (decay * (t.per_column(betas) * _HEADROOM)).astype(jnp.float16)
+    scores = t.pin(key_head.query_pairs * weight)
+    eliminated = (key_head.key_pairs * weight).astype(jnp.float32) * (1 / _HEADROOM)
+    levels = CHUNK.bit_length() - 1
+    for level in range(levels):
+        triangle = own.triangles.at[level % 2]  # Another warp may still be reading the last one.
+        triangle[...] = eliminated.astype(jnp.float16)
+        bridge = t.pin(t.pin(t.select(t.between_blocks(level), eliminated)).astype(jnp.float16))
         plgpu.commit_smem()
-        bridge = t.finish(t.start_product(inverse, own.lower))
-        bridge = t.pin(t.select(t.between_blocks(level), bridge)).astype(jnp.float16)
-        inverse = t.finish(t.start_product(bridge, own.inverse, t.accumulator(inverse)))
-    return inverse
+        eliminated = t.finish(t.start_product(bridge, triangle, t.accumulator(eliminated)))
+    inverse = t.pin(lax.select(t.diagonal(), jnp.ones_like(eliminated), eliminated))
+    own.triangles[levels % 2] = inverse.astype(jnp.float16)
+    plgpu.commit_smem()
+    [reader] = t.start_products((scores, own.triangles.at[levels % 2]))
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    own.mixers[:CHUNK] = inverse.astype(jnp.bfloat16)
+    own.mixers[CHUNK:] = (t.finish(reader) * t.per_row(key_head.query_length * (1 / _HEADROOM))).astype(jnp.bfloat16)
+    plgpu.commit_smem()

@@ -2,11 +2,12 @@
 
 A warpgroup holds 64 value channels of the transposed state in its registers. Transposed, every product of a step takes
 its left operand from the registers that the one before it filled, so the chain never passes through shared memory.
-One more warpgroup only fetches.
+One more warpgroup moves the data, in both directions.
 """
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import jax
@@ -39,42 +40,49 @@ class Results(NamedTuple):
     errors: Ref = None  # [chunks * Hv * V, 64]: E, transposed.
 
 
-type _Emit = Callable[..., None]
+class _Barriers(NamedTuple):
+    loaded: Ref
+    cleared: Ref
+    staged: Ref  # One for each of a step's two hand-overs: the carry early, the rest at its end.
+    sent: Ref
 
 
-def _forward_step(state: Array, chunk: _Inputs, emit: _Emit) -> Array:
+_CARRY, _REST = range(2)
+
+
+def _forward_step(state: Array, chunk: _Inputs, stage: Callable[..., None]) -> Array:
     inverse, reader, table = chunk.mixers.at[:CHUNK], chunk.mixers.at[CHUNK:], chunk.table
     rounded = state.astype(jnp.bfloat16)
-    recalled, output = t.start_product(rounded, chunk.k.T), t.start_product(rounded, chunk.q.T)
-    emit(states=rounded)
+    recalled, output = t.start_products((rounded, chunk.k.T), (rounded, chunk.q.T))
     v, read_k = chunk.values.T[...].astype(jnp.float32), t.per_column(table.at[Factor.READ_K])
+    stage(_CARRY, states=rounded)
+    keep, read_q = table[Factor.KEEP, CHUNK - 1], t.per_column(table.at[Factor.READ_Q])
     residual = (v - t.finish(recalled, later=1) * read_k).astype(jnp.bfloat16)
-    errors = t.start_product(residual, inverse.T)
-    output = t.finish(output, later=1) * t.per_column(table.at[Factor.READ_Q])
-    state *= table[Factor.KEEP, CHUNK - 1]
-    output = t.start_product(residual, reader.T, t.accumulator(output))
+    [errors] = t.start_products((residual, inverse.T))
+    write = t.per_column(table.at[Factor.WRITE])
+    output = t.start_product(residual, reader.T, t.accumulator(t.finish(output, later=1) * read_q))
+    state = t.pin(state * keep)
     errors = t.finish(errors, later=1)
-    high, low = t.split(errors * t.per_column(table.at[Factor.WRITE]))
+    high, low = t.split(errors * write)
     state = t.start_product(low, chunk.k, t.start_product(high, chunk.k, t.accumulator(state)))
-    emit(values=t.finish(output, later=2).astype(jnp.bfloat16), errors=errors.astype(jnp.bfloat16))
+    stage(_REST, values=t.finish(output, later=2).astype(jnp.bfloat16), errors=errors.astype(jnp.bfloat16))
     return t.finish(state)
 
 
-def _backward_step(d_state: Array, chunk: _Inputs, emit: _Emit) -> Array:
+def _backward_step(d_state: Array, chunk: _Inputs, stage: Callable[..., None]) -> Array:
     inverse, reader, table = chunk.mixers.at[:CHUNK], chunk.mixers.at[CHUNK:], chunk.table
+    d_output, keep = chunk.values.T[...], table[Factor.KEEP, CHUNK - 1]
+    write, read_q = t.per_column(table.at[Factor.WRITE]), t.per_column(table.at[Factor.READ_Q])
     rounded = d_state.astype(jnp.bfloat16)
-    d_written = t.start_product(rounded, chunk.k.T)
-    d_output = chunk.values.T[...]
-    d_v = t.start_product(d_output, reader)
-    emit(states=rounded)
-    d_read = (d_output.astype(jnp.float32) * t.per_column(table.at[Factor.READ_Q])).astype(jnp.bfloat16)
-    d_errors = (t.finish(d_written, later=1) * t.per_column(table.at[Factor.WRITE])).astype(jnp.bfloat16)
-    d_v = t.start_product(d_errors, inverse, d_v)
-    d_state = t.start_product(d_read, chunk.q, t.accumulator(d_state * table[Factor.KEEP, CHUNK - 1]))
+    d_written, d_v = t.start_products((rounded, chunk.k.T), (d_output, reader))
+    stage(_CARRY, states=rounded)
+    d_read = t.pin((d_output.astype(jnp.float32) * read_q).astype(jnp.bfloat16))
+    d_v = t.start_product((t.finish(d_written, later=1) * write).astype(jnp.bfloat16), inverse, d_v)
+    read_k = t.per_column(table.at[Factor.READ_K])
+    d_state = t.start_product(d_read, chunk.q, t.accumulator(d_state * keep))
     d_v = t.finish(d_v, later=1)
-    d_recalled = (-d_v * t.per_column(table.at[Factor.READ_K])).astype(jnp.bfloat16)
-    d_state = t.start_product(d_recalled, chunk.k, d_state)
-    emit(values=d_v.astype(jnp.bfloat16))
+    d_state = t.start_product((-d_v * read_k).astype(jnp.bfloat16), chunk.k, d_state)
+    stage(_REST, values=d_v.astype(jnp.bfloat16))
     return t.finish(d_state)
 
 
@@ -112,19 +120,19 @@ def sweep(
         mixers=t.tiles(stages, 2 * CHUNK, CHUNK),
         table=plgpu.SMEM((stages, _FACTORS, CHUNK), jnp.float32),
     )
-    barriers = (
-        plgpu.Barrier(num_arrivals=len(ring), num_barriers=stages),
-        plgpu.Barrier(num_arrivals=workers, num_barriers=stages),
-        plgpu.Barrier(num_arrivals=workers),
+    barriers = _Barriers(
+        loaded=plgpu.Barrier(num_arrivals=len(ring), num_barriers=stages),
+        cleared=plgpu.Barrier(num_arrivals=workers),
+        staged=plgpu.Barrier(num_arrivals=workers, num_barriers=2),
+        sent=plgpu.Barrier(num_barriers=2),
     )
     return t.launch(
         partial(_kernel, batch=batch, reverse=reverse),
         "gdn_sweep_backward" if reverse else "gdn_sweep_forward",
         (results, jax.ShapeDtypeStruct((sequences, HEAD, HEAD), jnp.float32)),
-        (ring, staging, *barriers),
+        (ring, staging, barriers),
         blocks=sequences * 2 // workers,
         warpgroups=workers + 1,
-        auto_barriers=False,
     )(_Inputs(q, k, values, mixers, tables), carry)
 
 
@@ -135,9 +143,7 @@ def _kernel(
     last_carry: Ref,
     ring: _Inputs,
     staging: Results,
-    loaded: Ref,
-    released: Ref,
-    cleared: Ref,
+    barriers: _Barriers,
     *,
     batch: int,
     reverse: bool,
@@ -162,49 +168,64 @@ def _kernel(
             mixers=inputs.mixers.at[t.span(chunk * heads + head, 2 * CHUNK)],
             table=inputs.table.at[chunk * heads + head, :_FACTORS],
         )
-        pl.when(step >= stages)(partial(plgpu.barrier_wait, released.at[slot]))
         for source, slots in zip(sources, ring, strict=True):
-            plgpu.copy_gmem_to_smem(source, slots.at[slot], loaded.at[slot])
+            plgpu.copy_gmem_to_smem(source, slots.at[slot], barriers.loaded.at[slot])
 
-    def emit(step: Array, **values: Array) -> None:
-        """Sends off those of `values` that the caller wants."""
-        values = {name: value for name, value in values.items() if getattr(results, name) is not None}
-        if not values:
-            return
-        half, chunk = head * 2 + part + warpgroup, chunk_at(step)
-        # A step that keeps its states emits twice, and the other call's copies use other buffers.
-        plgpu.wait_smem_to_gmem(0 if results.states is None else 1, wait_read_only=True)
-        for name, value in values.items():
-            buffer = getattr(staging, name).at[warpgroup]
-            (buffer.T if name == "values" else buffer)[...] = value
+    def send(step: Array, hand_over: int, *names: str) -> None:
         plgpu.commit_smem()
-        for last, name in zip([*[False] * (len(values) - 1), True], values, strict=True):
+        for worker, name in product(range(workers), names):
+            chunk, half = chunk_at(step), head * 2 + part + worker
             by_token = t.span(chunk, CHUNK), t.span(half, _CHANNELS)
             window = by_token if name == "values" else t.span(chunk * heads * 2 + half, _CHANNELS)
-            source, target = getattr(staging, name).at[warpgroup], getattr(results, name).at[window]
-            plgpu.copy_smem_to_gmem(source, target, commit_group=last)
+            if (target := getattr(results, name)) is not None:
+                plgpu.copy_smem_to_gmem(getattr(staging, name).at[worker], target.at[window])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.barrier_arrive(barriers.sent.at[hand_over])
+
+    def move(step: Array) -> None:
+        if results.states is not None:
+            plgpu.barrier_wait(barriers.staged.at[_CARRY])
+            send(step, _CARRY, "states")
+        plgpu.barrier_wait(barriers.staged.at[_REST])
+        pl.when(step + stages < steps)(partial(fetch, step + stages))
+        send(step, _REST, "values", "errors")
+
+    def stage(hand_over: int, **values: Array) -> None:
+        """Leaves those of `values` that the caller wants for the mover."""
+        if hand_over == _CARRY and results.states is None:
+            return
+        plgpu.barrier_wait(barriers.sent.at[hand_over])
+        for name, value in values.items():
+            if (buffers := getattr(staging, name)) is not None:
+                (buffers.at[warpgroup].T if name == "values" else buffers.at[warpgroup])[...] = value
+        if hand_over == _CARRY:
+            plgpu.barrier_arrive(barriers.staged.at[_CARRY])
 
     def advance(step: Array, carry: Array) -> Array:
         slot = lax.rem(step, stages)
         chunk = _Inputs(*(slots.at[slot] for slots in ring))
         chunk = chunk._replace(values=chunk.values.at[:, t.span(warpgroup, _CHANNELS)])
-        plgpu.barrier_wait(loaded.at[slot])
+        plgpu.barrier_wait(barriers.loaded.at[slot])
 
         @pl.when(chunk.table[Factor.PADDED, 0] != 0)
         def _() -> None:
             share = t.span(warpgroup, HEAD // workers)
             t.clear_padding(chunk.table.at[Factor.K_SCALE], chunk.q.at[:, share], chunk.k.at[:, share], chunk.values)
-            t.meet(cleared)
+            t.meet(barriers.cleared)
 
-        carry = (_backward_step if reverse else _forward_step)(carry, chunk, partial(emit, step))
-        plgpu.barrier_arrive(released.at[slot], predicate=step + stages < steps)
+        carry = (_backward_step if reverse else _forward_step)(carry, chunk, stage)
+        plgpu.barrier_arrive(barriers.staged.at[_REST])  # This also gives up the step's inputs.
         return carry
 
     @pl.when(warpgroup == workers)
     def _() -> None:
         if workers == 2:
             plgpu.set_max_registers(40, action="decrease")
-        pl.loop(0, steps)(fetch)
+        pl.loop(0, min(stages, steps))(fetch)
+        for hand_over in (_CARRY, _REST):
+            plgpu.barrier_arrive(barriers.sent.at[hand_over])
+        pl.loop(0, steps)(move)
+        plgpu.wait_smem_to_gmem(0)
 
     @pl.when(warpgroup < workers)
     def _() -> None:
@@ -217,4 +238,3 @@ def _kernel(
             carry = plgpu.load(first_carry.at[window].T, layout=_ELEMENTWISE, optimized=False)
         carry = lax.fori_loop(0, steps, advance, plgpu.layout_cast(carry, t.MATRIX))
         last_carry.at[window].T[...] = plgpu.layout_cast(carry, _ELEMENTWISE)
-        plgpu.wait_smem_to_gmem(0)

@@ -42,10 +42,6 @@ class Factor(IntEnum):
     LOG2_DECAY = 10  # Summed from START to this token.
 
 
-def interpreted() -> bool:
-    return current_target().platform == "cpu"
-
-
 def launch(
     body: Callable[..., None],
     name: str,
@@ -54,8 +50,8 @@ def launch(
     *,
     blocks: int,
     warpgroups: int,
-    auto_barriers: bool = True,
 ) -> Callable[..., Any]:
+    """Nothing orders a warpgroup's four warps but the barriers that `body` asks for."""
     kernel = plgpu.kernel(
         body,
         out_type=outputs,
@@ -67,11 +63,12 @@ def launch(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
-            unsafe_no_auto_barriers=not auto_barriers,
+            reduction_scratch_bytes=8192,  # Enough to sum 64 columns over the warps in one go.
+            unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    return partial(interpret, kernel) if interpreted() else kernel
+    return partial(interpret, kernel) if current_target().platform == "cpu" else kernel
 
 
 def tiles(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Any:
@@ -84,13 +81,18 @@ def span(index: Array | int, size: int) -> Any:
     return pl.ds(index * size, size)
 
 
-def start_product(a: Ref, b: Ref, onto: Array | None = None) -> Array:
-    """Starts `onto + a @ b`, by default in FP32. Only `finish`, or the `onto` of another product, may take what it returns.
+def start_products(*operands: tuple[Ref, Ref]) -> list[Array]:
+    """Starts each `a @ b`. All are zeroed first, because ptxas awaits a running product before it zeroes another."""
+    zeros = [plgpu.layout_cast(jnp.zeros((a.shape[0], b.shape[1]), jnp.float32), MATRIX) for a, b in operands]
+    zeros = [accumulator(x) for x in zeros]
+    return [start_product(a, b, onto) for (a, b), onto in zip(operands, zeros, strict=True)]
+
+
+def start_product(a: Ref, b: Ref, onto: Array) -> Array:
+    """Starts `onto + a @ b` in FP32. Only `finish`, or another product's `onto`, may take what it returns.
 
     Pallas's public accumulators are references, whose lives must nest; these are the primitives beneath them.
     """
-    if onto is None:
-        onto = accumulator(plgpu.layout_cast(jnp.zeros((a.shape[0], b.shape[1]), jnp.float32), MATRIX))
     a, (a_leaves, a_tree) = (a.ref, jax.tree.flatten(a.transforms)) if hasattr(a, "transforms") else (a, ([], None))
     b_leaves, b_tree = jax.tree.flatten(b.transforms)
     return primitives.wgmma_p.bind(
@@ -118,6 +120,11 @@ def finish(product: Array, later: int = 0) -> Array:
 def pin(values: Any) -> Any:
     """Has `values` computed here and as written. LLVM would move work across waits, and unpair 16-bit conversions."""
     return lax.optimization_barrier(values)
+
+
+def varying_zero(count: Array) -> Array:
+    """An index that the compilers cannot see to be constant. They would keep every tile's address in a register."""
+    return pin(count) >> 30
 
 
 def load_rows(vector: Ref) -> Array:
@@ -152,9 +159,10 @@ def diagonal() -> Array:
 
 
 def between_blocks(level: int) -> Array:
-    """[i, j]: i and j lie in different halves of one block of 2^(level + 1) tokens."""
+    """[i, j]: i and j lie in different halves of one block of 2^(level + 1) tokens. May be false where i < j."""
     row, place, group = _positions()
-    return ((row ^ place) >> level) ^ 1 == group >> level
+    mask = ((row ^ place) >> level) ^ 1 == group >> level
+    return mask & (group & (1 << level) == 0)  # A constant, which spares half of the comparisons.
 
 
 def earlier(start: Array | None = None, *, or_same: bool = False) -> Array:
@@ -168,9 +176,8 @@ def select(condition: Array, value: Array) -> Array:
     return lax.select(condition, value, jnp.zeros_like(value))
 
 
-def pair_decay(table: Ref) -> Array:
+def pair_decay(log2_decay: Ref) -> Array:
     """[i, j]: what is left at token i of token j's write. Where i cannot see j: anything up to 16."""
-    log2_decay = table.at[Factor.LOG2_DECAY]
     return lax.exp2(lax.min(per_row(load_rows(log2_decay)) - per_column(log2_decay), 4.0))
 
 

@@ -1,16 +1,21 @@
 """The Hopper kernels: interpreted on CPU, lowered for CUDA, and run on a card under the `gpu` marker."""
 
+import re
 from dataclasses import fields, replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import PartitionSpec as P
 
-from kernels_pallas.gdn import gated_delta_step
+from kernels_pallas.gdn import gated_delta_rule, gated_delta_step, gpu_tiles, normalized_delta_rule
 from kernels_pallas.target import current_target
 from tests.kernels.gdn_cases import (
     CASES,
+    INPUTS,
     TOLERANCE,
     assert_step_matches,
     make_case,
@@ -68,6 +73,152 @@ OWN_CASES = {
     "float32": partial(make_case, "edges_63_64_65", "float32"),
 }
 ALL_CASES = {name: partial(make_case, name, "bfloat16") for name in CASES} | OWN_CASES
+NORM_CASES = ("repeated_key", "mixed_decay", "padding_between", "ratio_3")
+
+
+QUICK_CASES = ("decay_30", "total_decay", "repeated_key", "tiny_segments", "padding_between", "extreme_betas")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK_CASES else pytest.param(name, marks=pytest.mark.slow) for name in ALL_CASES]
+)
+def test_hard_inputs(name):
+    assert_close(ALL_CASES[name]())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NORM_CASES)
+def test_hard_inputs_with_the_norms(name):
+    assert_close(with_norms(ALL_CASES[name]()))
+
+
+def test_the_norms_of_small_heads_over_a_ragged_chunk():
+    """So few sequences take the sweeps' other tiling, in the interpreter too."""
+    assert_close(with_norms(make_case("padding_between", "bfloat16", batch=1, length=100, key_size=32, value_size=64)))
+
+
+def test_a_segment_does_not_touch_the_next_ones_outputs():
+    case = make_case("edges_63_64_65", "bfloat16")
+    first = case.segment_ids == 1
+    changed = {name: getattr(case, name).copy() for name in INPUTS[:5]}
+    for x in changed.values():
+        x[first] = x[first][::-1]
+    before, after = (run(x, "gpu")["output"] for x in (case, replace(case, **changed)))
+    assert not np.array_equal(before[first], after[first])
+    np.testing.assert_array_equal(before[~first], after[~first])
+
+
+def test_large_heads_are_refused():
+    with pytest.raises(ValueError, match="heads of up to 128, not 128 and 256"):
+        gated_delta_rule(*random_case(length=1, value_size=256).inputs[:5], backend="gpu")
+
+
+def test_inside_checkpoint_scan_and_shard_map():
+    case = random_case("bfloat16", length=6, key_heads=2, ratio=1, key_size=32, value_size=32)
+    tokens, states = P(None, None, "heads"), P(None, "heads")
+
+    @partial(jax.shard_map, in_specs=(*[tokens] * 5, states), out_specs=(tokens, states), check_vma=False)
+    def in_two_halves(*inputs):
+        half = jax.checkpoint(lambda state, x: gated_delta_rule(*x, initial_state=state, backend="gpu")[::-1])
+        state, outputs = jax.lax.scan(half, inputs[5], [jnp.stack(jnp.split(x, 2, 1)) for x in inputs[:5]])
+        return jnp.concatenate(outputs, 1), state
+
+    with jax.set_mesh(jax.make_mesh((2,), ("heads",), axis_types=(jax.sharding.AxisType.Auto,))):
+        gradients = jax.jit(lambda x, y: jax.vjp(in_two_halves, *x)[1](y))(
+            case.inputs, (case.d_output, case.d_final_state)
+        )
+    for name, gradient in zip(INPUTS, gradients, strict=True):
+        assert norm_error(gradient, case.expected[f"d_{name}"]) < TOLERANCE["bfloat16"], name
+
+
+@pytest.mark.parametrize("shape", [{"ratio": 3}, {"key_size": 16, "value_size": 24}], ids=str)
+def test_steps_follow_the_recurrence(shape):
+    assert_step_matches(step, random_case("bfloat16", length=2, key_heads=2, **shape))
+
+
+def assert_idle_rows_are_skipped():
+    """Row 0 is idle, and its NaN state would show if it were read. Row 1 only reads, and row 2 only decays."""
+    case = random_case(batch=3, length=1)
+    q, k, v, g, beta = (x[:, 0].copy() for x in case.inputs[:5])
+    state = case.state.copy()
+    q[[0, 2]], g[:2], beta[:], state[0] = 0, 0, 0, np.nan
+    output, after = step(q, k, v, g, beta, jnp.array(state))
+    np.testing.assert_array_equal(output[0], 0)
+    np.testing.assert_array_equal(after[:2], state[:2])
+    assert norm_error(output[1], q[1, 0].astype(np.float64) @ state[1]) < TOLERANCE["float32"]
+    assert norm_error(after[2], state[2] * np.exp(g[2])[:, None, None]) < TOLERANCE["float32"]
+
+
+def test_idle_rows_are_skipped():
+    assert_idle_rows_are_skipped()
+
+
+def interpret(body):
+    x = jnp.ones((64, 64), jnp.bfloat16)
+    scratch = gpu_tiles.tiles(64, 64), plgpu.Barrier()
+    return np.asarray(gpu_tiles.launch(body, "faulty", jax.typeof(x), scratch, blocks=1, warpgroups=1)(x))
+
+
+def test_the_interpreter_exposes_missing_waits():
+    def never_loads(x, out, tile, barrier):
+        plgpu.barrier_wait(barrier)
+
+    def reads_too_early(x, out, tile, barrier):
+        out[...] = gpu_tiles.finish(*gpu_tiles.start_products((tile, tile)), later=1).astype(out.dtype)
+
+    def overwrites_what_it_sends(x, out, tile, barrier):
+        tile[...] = x[...]
+        plgpu.copy_smem_to_gmem(tile, out)
+        tile[...] = 2 * x[...]
+        plgpu.wait_smem_to_gmem(0)
+
+    with pytest.raises(Exception, match="deadlock"):
+        interpret(never_loads)
+    with pytest.raises(Exception, match="before it had finished"):
+        interpret(reads_too_early)
+    assert (interpret(overwrites_what_it_sends) == 2).all()
+
+
+def abstract_inputs(tokens, key_heads=16, heads=32):
+    keys, values = (jax.ShapeDtypeStruct((*tokens, n, 128), jnp.bfloat16) for n in (key_heads, heads))
+    gates = jax.ShapeDtypeStruct((*tokens, heads), jnp.float32)
+    return keys, keys, values, gates, gates, jax.ShapeDtypeStruct((tokens[0], heads, 128, 128), jnp.float32)
+
+
+def kernels_for_cuda(function, *inputs):
+    """The lowered program's line for each Mosaic GPU kernel. Lowering fails where shared memory overflows."""
+    card = jax.sharding.AbstractDevice(device_kind="NVIDIA H200", num_cores=132, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("data",), abstract_device=card)):
+        program = jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    return [line for line in program.splitlines() if "@mosaic_gpu" in line]
+
+
+def result_count(kernel):
+    return len(re.findall("tensor<", kernel.rpartition("->")[2]))
+
+
+def rematerialised_gradients(*inputs):
+    rule = jax.checkpoint(lambda *x: normalized_delta_rule(*x)[0])
+    output, backward = jax.vjp(rule, *inputs)
+    return output, backward(output)
+
+
+def test_a_training_step_lowers_and_keeps_states_only_for_the_backward_pass():
+    kernels = kernels_for_cuda(rematerialised_gradients, *abstract_inputs((8, 2048))[:5])
+    # prepare and the plain sweep; prepare and the sweep with states and errors; the sweep back; the gradients.
+    assert list(map(result_count, kernels)) == [2, 2, 2, 4, 3, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("heads", [16, 48, 64])
+def test_every_model_lowers(batch, heads):
+    assert kernels_for_cuda(rematerialised_gradients, *abstract_inputs((batch, 1000), heads=heads)[:5])
+
+
+def test_the_step_lowers_with_its_state_in_place():
+    [kernel] = kernels_for_cuda(gated_delta_step, *abstract_inputs((256,)))
+    assert "output_operand_alias<output_tuple_indices = [1], operand_index = 5" in kernel
 
 
 @pytest.mark.gpu
@@ -83,7 +234,7 @@ class TestOnACard:
     def test_hard_inputs(self, name, copies):
         assert_close(ALL_CASES[name](), copies)
 
-    @pytest.mark.parametrize("name", ["repeated_key", "mixed_decay", "padding_between", "ratio_3"])
+    @pytest.mark.parametrize("name", NORM_CASES)
     @pytest.mark.parametrize("copies", [1, 70])
     def test_hard_inputs_with_the_norms(self, name, copies):
         assert_close(with_norms(ALL_CASES[name]()), copies)
@@ -91,6 +242,18 @@ class TestOnACard:
     @pytest.mark.parametrize("shape", [{"ratio": 1}, {"ratio": 4}, {"key_size": 32, "value_size": 32}], ids=str)
     def test_steps(self, shape):
         assert_step_matches(step, random_case("bfloat16", length=3, key_heads=2, **shape))
+
+    def test_idle_rows_are_skipped(self):
+        assert_idle_rows_are_skipped()
+
+    def test_a_decode_loop_never_copies_the_state(self):
+        def decode(q, k, v, g, beta, state, steps):
+            return jax.lax.fori_loop(0, steps, lambda _, x: gated_delta_step(q, k, x[0], g, beta, x[1]), (v, state))
+
+        inputs = abstract_inputs((256,))
+        memory = jax.jit(decode, donate_argnums=5).lower(*inputs, 3).compile().memory_analysis()
+        assert memory.alias_size_in_bytes == 4 * inputs[5].size
+        assert memory.temp_size_in_bytes < inputs[5].size / 10
 
     def test_2000_steps_of_slow_decay(self):
         assert_step_matches(step, make_case("slow_decay_2000", "bfloat16"))
