@@ -15,10 +15,10 @@ demo: install
 test: install
 	$(PYTEST) -n 2 --dist loadfile
 
-test-slow: install .venv-peers/.installed
+test-slow: install .venv-peers/.installed .venv-xpk/.installed
 	$(PYTEST) -m slow
 
-test-peers: install .venv-peers/.installed
+test-peers: install .venv-peers/.installed .venv-xpk/.installed
 	$(PYTEST) -m 'peers and not slow'
 
 test-gpu:
@@ -47,6 +47,12 @@ $(INSTALLED): pyproject.toml constraints.txt | $(UV)
 $(CURDIR)/.tools/bin/uv:
 	cd / && (python3 -m venv $(CURDIR)/.tools && $(CURDIR)/.tools/bin/pip install --quiet uv \
 		|| python3 -m pip install --quiet --upgrade --target $(CURDIR)/.tools uv)
+
+# xpk pins old versions of libraries that maxqwen also uses. The Dockerfile's linter lives here too.
+.venv-xpk/.installed: tests/integrations/requirements.txt | $(UV)
+	test -x .venv-xpk/bin/python || $(UV) venv --python 3.12 .venv-xpk
+	$(UV) pip install --quiet --compile-bytecode --python .venv-xpk/bin/python -r $<
+	touch $@
 
 # torch stays out of .venv.
 .venv-peers/.installed: tests/peers/requirements.txt

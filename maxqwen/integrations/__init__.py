@@ -1,0 +1,1 @@
+"""maxqwen with other systems."""

@@ -1,0 +1,65 @@
+"""What `maxqwen submit` refuses: jobs that would lose their checkpoints, miss their inputs or publish a token."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from maxqwen.config.schema import Config
+from maxqwen.data.tables import split_format
+from maxqwen.errors import UserError
+from maxqwen.hub import hub_id
+from maxqwen.integrations.xpk_job import sources
+from maxqwen.run_folder import run_path
+
+_CONTAINER_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/run")
+# Hugging Face and Google access tokens, and a password in a URL.
+_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|ya29\.[\w-]{20,}|://[^/\s:@]+:[^/\s@]+@")
+
+
+def unsupported(config: Config, target: str, hosts: int, *, pathways: bool) -> Iterator[str]:
+    """Jobs that xpk accepts and training cannot run. A dry run warns of them and goes on."""
+    if hosts > 1 and not pathways:
+        yield f"xpk spreads {target} over {hosts} hosts, and training runs on one. Use v5p-8, v6e-4 or v6e-1"
+    try:
+        run_path(config.output_dir)
+    except UserError as error:
+        yield str(error)
+
+
+def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool) -> None:
+    if pathways and (storages or not output_dir.startswith("gs://")):
+        raise UserError(
+            "xpk mounts no storage in a Pathways job, so checkpoints on a path would be lost: "
+            "--pathways needs output_dir=gs://BUCKET/FOLDER, and no --storage"
+        )
+    if "://" in output_dir:
+        return
+    folder = PurePosixPath(os.path.normpath(output_dir))
+    if not storages or not folder.is_absolute() or any(map(folder.is_relative_to, _CONTAINER_FOLDERS)):
+        raise UserError(
+            f"output_dir={output_dir} would be on the container's own disk, and its checkpoints lost with the job. "
+            "Give --storage NAME and an output_dir under that storage's mount point, as in output_dir=/data/runs/first"
+        )
+
+
+def check_sources(config: Config) -> None:
+    for key, name in sources(config).items():
+        if name.startswith(("/", "${recipes}/")) or "://" in name:
+            continue
+        is_data = key.startswith("data.")
+        if (is_data and split_format(name)[1]) or not hub_id(name.partition(":")[0] if is_data else name):
+            raise UserError(
+                f"{key}={name} is a path on this machine, and only the config travels with the job. "
+                "Give a hub id, or an absolute path on a --storage or in the image"
+            )
+
+
+def check_no_token(text: str, where: str) -> None:
+    own = os.environ.get("HF_TOKEN", "").strip()
+    # A short value is a placeholder, and would match ordinary words.
+    if _TOKEN.search(text) or (len(own) >= 16 and own in text):
+        raise UserError(
+            f"there is an access token or password in {where}, and everyone on the cluster can read a job's manifest. "
+            "Put a Hugging Face token in a file on the storage, and name it with --token-file"
+        )

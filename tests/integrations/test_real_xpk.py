@@ -1,0 +1,104 @@
+"""The real xpk, always with --dry-run, and its manifest's script run by a local bash."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.integrations import xpk
+from maxqwen.run_folder import read_run_config
+from tests.runs import read_metrics
+
+pytestmark = pytest.mark.peers
+
+TOOLS = Path(__file__).parents[2] / ".venv-xpk/bin"
+TOKEN = "hf_" + "x" * 34
+AWKWARD = ['it\'s "quoted"', "$HOME $(date) ${PATH} $$", "`date`", "two\nlines\n", " {a}: #b \\ ); é模 "]
+
+
+@pytest.fixture
+def manifest(monkeypatch, capfd):
+    assert (TOOLS / "xpk").exists(), "make test-peers installs xpk"
+    monkeypatch.setenv("PATH", str(TOOLS), prepend=os.pathsep)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+
+    def dry_run(*arguments):
+        xpk.main(["quickstart", "--cluster=lab", "--image=images/maxqwen:1", "--dry-run", *arguments])
+        output = "".join(capfd.readouterr())
+        assert TOKEN not in output
+        return yaml.safe_load(re.search(r"^apiVersion: jobset.*?(?=^\[XPK\])", output, re.S | re.M)[0])["spec"]
+
+    return dry_run
+
+
+def first_job(spec):
+    job = spec["replicatedJobs"][0]["template"]["spec"]
+    return job, job["template"]["spec"], job["template"]["spec"]["containers"][0]
+
+
+def preempt_after_a_step(container, folder):
+    """Sends SIGTERM to the container's first process alone, as Kubernetes does. Returns the exit code and the log."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "JAX_NUM_CPU_DEVICES": "1", "PYTHONUNBUFFERED": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(container["command"], cwd=folder, env=environment, **pipes) as shell:
+        log = ""
+        for line in shell.stdout:
+            if re.match(r"step [1-9]", line) and not re.search(r"^step [1-9]", log, re.M):
+                shell.send_signal(signal.SIGTERM)
+            log += line
+    return shell.returncode, log
+
+
+@pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs /dev/shm, which stands in for a mounted bucket")
+def test_a_preempted_job_saves_restarts_and_resumes_with_its_config_intact(manifest):
+    name = 'it\'s a "$RUN" `folder`'
+    settings = [
+        f"output_dir=/proc/self/cwd/{name}",  # The job starts in the stand-in, whose own path submit would refuse.
+        f"rollout.stop={json.dumps(AWKWARD, ensure_ascii=False)}",
+        *("steps=500", "rl.prompts_per_step=3", "data.eval=null", "checkpoint.every=0", "checkpoint.keep=1"),
+    ]
+    spec = manifest("--target=v5p-8", "--storage=bucket", "--token-file=/data/token", *settings)
+    job, pod, container = first_job(spec)
+    assert (job["parallelism"], pod["terminationGracePeriodSeconds"]) == (1, 600)
+    assert container["env"] == [{"name": "HF_TOKEN_PATH", "value": "/data/token"}]
+    (rule,) = job["podFailurePolicy"]["rules"]
+    assert (rule["action"], rule["onExitCodes"]["operator"]) == ("FailJob", "NotIn")
+    restarts_on = set(rule["onExitCodes"]["values"])
+    assert spec["failurePolicy"]["maxRestarts"] == 20 and not restarts_on & {1, 2}
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as bucket:
+        folder = Path(bucket, name)
+        code, log = preempt_after_a_step(container, bucket)
+        assert code in restarts_on and "is saved" in log, log
+        (saved,) = (int(path.name) for path in (folder / "checkpoints").iterdir())
+        arrived = read_run_config(folder)
+        assert arrived == read_config(Config, "quickstart", settings) and list(arrived.rollout.stop) == AWKWARD
+
+        code, second_log = preempt_after_a_step(container, bucket)
+        assert code in restarts_on and f"after step {saved}\n" in second_log, second_log
+        steps = [row["step"] for row in read_metrics(folder) if row["step"]]
+        assert steps == list(range(1, steps[-1] + 1)) and steps[-1] > saved
+        assert TOKEN not in log + second_log
+
+
+def test_hosts_are_counted_as_xpk_counts_them(manifest, caplog):
+    job, pod, _ = first_job(manifest("--target=v5e-8", "--storage=bucket", "output_dir=/data/run"))
+    assert pod["nodeSelector"]["cloud.google.com/gke-tpu-accelerator"] == "tpu-v5-lite-podslice"
+    assert f"over {job['parallelism']} hosts" in caplog.text
+
+
+def test_a_pathways_job_connects_to_its_proxy(manifest):
+    _, pod, container = first_job(manifest("--target=v6e-8", "--pathways", "output_dir=gs://mine/run"))
+    assert {"name": "JAX_PLATFORMS", "value": "proxy"} in container["env"]
+    assert "xpk_job --pathways " in container["command"][-1]
+    assert "--gcs_scratch_location=gs://mine/pathways-scratch" in pod["initContainers"][0]["args"]

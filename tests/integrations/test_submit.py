@@ -1,0 +1,183 @@
+"""`maxqwen submit` with a stand-in for xpk, the only program on the PATH. test_real_xpk.py has the real one."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxqwen.config.reader import read_config, recipes_dir
+from maxqwen.config.schema import Config
+from maxqwen.errors import RunError, UserError
+from maxqwen.integrations import xpk
+from maxqwen.integrations.xpk_job import decode_config, job_command
+from maxqwen.run_folder import with_settings
+from tests.runs import QUICKSTART, run
+
+WHERE = ["--target=v6e-1", "--cluster=lab", "--image=images/maxqwen:1"]
+STORED = ["--storage=bucket", "output_dir=/data/runs/first"]
+TOKEN = "hf_" + "x" * 34
+
+
+@pytest.fixture
+def submit(tmp_path, monkeypatch):
+    """Returns xpk's arguments and environment."""
+    record, program = tmp_path / "record.json", tmp_path / "xpk"
+    program.write_text(
+        f"#!{sys.executable}\nimport json, os, sys\n"
+        f"json.dump([sys.argv[1:], dict(os.environ)], open({str(record)!r}, 'w'))\n"
+        "sys.exit(int(os.environ.get('STAND_IN_CODE', 0)))\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def call(*arguments, config="quickstart"):
+        xpk.main([str(config), *WHERE, *arguments])
+        return json.loads(record.read_text())
+
+    call.record, call.program = record, program
+    return call
+
+
+def flag(arguments, name):
+    (value,) = (argument.partition("=")[2] for argument in arguments if argument.startswith(f"--{name}="))
+    return value
+
+
+def carried_text(arguments):
+    return base64.b64decode(flag(arguments, "command").split()[-1]).decode()
+
+
+def test_a_job_carries_its_resolved_config_and_no_path_of_this_machine(submit):
+    arguments, _ = submit("steps=7", *STORED, "--storage=models", "seed=3")
+    assert arguments[:2] == ["workload", "create"]
+    assert {"--storage=bucket", "--storage=models", "--tpu-type=v6e-1", "--cluster=lab"} < set(arguments)
+    assert not [argument for argument in arguments if argument.startswith(("--dry-run", "--zone", "--project"))]
+    assert str(recipes_dir()) not in carried_text(arguments)
+    expected = read_config(Config, "quickstart", ["steps=7", "seed=3", STORED[1]])
+    assert decode_config(flag(arguments, "command").split()[-1]) == expected
+
+
+@given(st.text(st.characters(codec="utf-8") | st.sampled_from("'\"`$(){}\\ \n#:"), min_size=1))
+def test_any_text_arrives_intact_in_a_command_that_needs_no_quotes(text):
+    config = with_settings(read_config(Config, "quickstart"), "data", instruction=text)
+    command = job_command(with_settings(config, "rollout", stop=(text,)), pathways=False)
+    assert re.fullmatch(r"[\w .+/=-]+", command, re.ASCII)
+    arrived = decode_config(command.split()[-1])
+    assert (arrived.data.instruction, arrived.rollout.stop) == (text, (text,))
+
+
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "container's own disk"),
+        (["--storage=bucket"], "container's own disk"),
+        (["output_dir=/data/run"], "container's own disk"),
+        (["--storage=bucket", "output_dir=~/run"], "container's own disk"),
+        (["--storage=bucket", "output_dir=/data/../tmp/run"], "container's own disk"),
+        (["--storage=bucket", "output_dir=/dev/shm/run"], "container's own disk"),
+        ([*STORED, "--pathways"], "mounts no storage"),
+        ([*STORED, "data.train=mine/train.jsonl"], "data.train=mine/train.jsonl is a path on this machine"),
+        ([*STORED, "model.path=./model"], "model.path=./model is a path on this machine"),
+        ([*STORED, "model.tokenizer=~/words"], "model.tokenizer=~/words is a path on this machine"),
+        ([*STORED, "model.path=/data/models/absent"], "--plan-model"),
+        ([*STORED, "--target=h100-8"], "TPUs only"),
+        ([*STORED, "--target=v5p-7"], "unknown target"),
+        ([*STORED, "data.instruction=" + "long " * 20_000], "a job can carry"),
+    ],
+)
+def test_a_job_that_cannot_work_never_reaches_xpk(submit, arguments, message, dry_run):
+    with pytest.raises(UserError, match=message):
+        submit(*arguments, *dry_run)
+    assert not submit.record.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [([*STORED, "--target=v6e-8"], "over 2 hosts"), (["output_dir=gs://bucket/run"], "mounted file system")],
+)
+def test_what_training_cannot_run_is_refused_and_a_dry_run_warns(submit, caplog, arguments, reason):
+    with pytest.raises(UserError, match=reason):
+        submit(*arguments)
+    assert not submit.record.exists()
+    assert "--dry-run" in submit(*arguments, "--dry-run")[0]
+    assert reason in caplog.text
+
+
+def test_pathways_may_have_many_hosts(submit, caplog):
+    submit("output_dir=gs://bucket/run", "--target=v6e-8", "--pathways", "--dry-run")
+    assert "hosts" not in caplog.text
+
+
+def test_a_run_that_does_not_fit_is_not_submitted(submit):
+    with pytest.raises(RunError, match="does not fit on v6e-1"):
+        submit(*STORED, "rollout.slots=10000000")
+    assert not submit.record.exists()
+
+
+def test_a_model_on_the_storage_is_planned_with_a_local_one(submit):
+    arguments, _ = submit(*STORED, "model.path=/data/models/absent", f"--plan-model={QUICKSTART}/model")
+    assert "path: /data/models/absent" in carried_text(arguments)
+
+
+@pytest.mark.parametrize("option", ["--image=a b", "--zone=$ZONE", "--name=First", "--token-file=token"])
+def test_only_plain_words_reach_xpk(submit, capsys, option):
+    with pytest.raises(SystemExit, match="2"):
+        submit(*STORED, option)
+    assert f"{option.partition('=')[0]}: must be" in capsys.readouterr().err
+
+
+def test_one_folder_has_one_valid_name():
+    folders = ["/data/run", "/other/run", "/data/35B_Long name_of a run", "/data/模型", "gs://bucket/a--------------b"]
+    names = [xpk._workload_name(folder) for folder in folders]
+    assert len(set(names)) == len(names) and xpk._workload_name("/data//run/") == names[0]
+    assert all(re.fullmatch(r"[a-z][-a-z0-9]{0,20}[a-z0-9]", name) for name in names)
+
+
+def test_a_token_in_the_environment_stays_here(submit, monkeypatch, capfd):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    arguments, _ = submit(*STORED, "--token-file=/data/token")
+    assert flag(arguments, "env") == "HF_TOKEN_PATH=/data/token"
+    assert TOKEN not in "".join([*arguments, carried_text(arguments), *capfd.readouterr()])
+
+
+@pytest.mark.parametrize("secret", [TOKEN, "https://me:password@localhost/model", "an-unusual-kind-of-token"])
+def test_a_token_in_an_argument_or_a_file_is_refused_without_being_shown(submit, monkeypatch, tmp_path, secret):
+    monkeypatch.setenv("HF_TOKEN", "an-unusual-kind-of-token")
+    (tmp_path / "run.yml").write_text(f"base_config: quickstart\nmodel.revision: {secret}")
+    for arguments, config in (([secret], "quickstart"), ([], tmp_path / "run.yml")):
+        with pytest.raises(UserError, match="access token") as refusal:
+            submit(*STORED, *arguments, config=config)
+        assert secret not in str(refusal.value)
+
+
+def test_a_dry_run_keeps_xpk_off_the_network(submit, monkeypatch):
+    for name in ("TELEMETRY_ENABLED", "DEPENDENCY_AUTO_DOWNLOAD"):
+        monkeypatch.setenv(name, "true")
+    _, environment = submit(*STORED, "--dry-run")
+    assert environment["TELEMETRY_ENABLED"] == environment["DEPENDENCY_AUTO_DOWNLOAD"] == "false"
+
+
+def test_a_failing_or_missing_xpk_is_reported(submit, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CODE", "3")
+    with pytest.raises(RunError, match="exit code 3"):
+        submit(*STORED)
+    submit.program.unlink()
+    with pytest.raises(UserError, match="uv tool install xpk"):
+        submit(*STORED)
+    result = run("submit", "quickstart", *WHERE, *STORED, "--dry-run", module="maxqwen")
+    assert "xpk workload create" in result.stdout and "was not checked" in result.stderr
+
+
+def test_the_job_refuses_a_folder_that_no_storage_holds():
+    config = read_config(Config, "quickstart", ["output_dir=/misspelt-mount-point/run"])
+    command = [sys.executable, *job_command(config, pathways=False).split()[2:]]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "container's own disk" in result.stderr
+    assert not os.path.exists("/misspelt-mount-point")
