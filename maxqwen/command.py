@@ -20,12 +20,17 @@ _OUT_OF_MEMORY = (
 )
 
 
-def config_from_arguments(program: str, description: str, argv: list[str] | None) -> Config:
+def config_parser(program: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(program, description=description)
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe (quickstart)")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="settings that replace the file's")
-    arguments = parser.parse_args(argv)
-    return read_config(Config, arguments.config, arguments.overrides)
+    return parser
+
+
+def parse_config(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[Config, argparse.Namespace]:
+    """Overrides may come before, between or after the options."""
+    arguments = parser.parse_intermixed_args(argv)
+    return read_config(Config, arguments.config, arguments.overrides), arguments
 
 
 def run_command(command: Callable[[], object]) -> NoReturn:

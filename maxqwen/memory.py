@@ -1,4 +1,4 @@
-"""Refuses a run that cannot fit, from `config.json` alone. Activations come on top, so this is a lower bound."""
+"""What a run keeps on each device, from shapes alone. Activations come on top, so a refusal here is certain."""
 
 import math
 from collections import Counter
@@ -8,80 +8,96 @@ from typing import Any
 
 import jax
 import psutil
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
-from maxqwen.cache import empty_cache
-from maxqwen.config.schema import Config
+from maxqwen.cache import cache_specs, empty_cache
+from maxqwen.config.schema import Config, MeshConfig
 from maxqwen.errors import UserError
-from maxqwen.layers.weight import map_weights, storage_dtype
+from maxqwen.layers.weight import place
+from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, abstract_mesh, batch_shards
 from maxqwen.model import Model
 
-_GIB = 2**30
+GIB = 2**30
+
+Bytes = Counter[str]  # by kind
 
 
 def parameter_count(model: Model) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
 
 
-def check_fits_machine(model: Model, config: Config, devices: Sequence[Any]) -> None:
-    """Even with everything split perfectly. It needs no mesh, so it comes before any complaint about one."""
+def resident_bytes(model: Model, config: Config, trainer: AbstractMesh, sampler: AbstractMesh) -> tuple[Bytes, Bytes]:
+    """On one device of the trainer, and on one of the sampler."""
     dtype = model.execution.dtype
-    rounded = _bytes(map_weights(lambda _, w: w.get_value().update(dtype=storage_dtype(w, dtype)), model))
-    needs = _needs(config, _bytes(model), rounded, rounded, _cache_bytes(model, config))
-    available = _host_bytes() if devices[0].platform == "cpu" else sum(map(_device_bytes, devices))
+    master = shard_bytes(place(model, trainer, TRAINER_RULES))
+    reference = shard_bytes(place(model, trainer, TRAINER_RULES, dtype)) if config.rl.kl_beta else 0
+    engine = shard_bytes(place(model, sampler, SAMPLER_RULES, dtype))
+    caches = cache_bytes(model, sampler, config.slots, config.longest_sample)
+    training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference)
+    return training, Counter(engine=engine, caches=caches)
+
+
+def shard_bytes(shapes: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
+def cache_bytes(model: Model, mesh: AbstractMesh, rows: int, length: int) -> int:
+    """One device's share. KV heads are repeated where there are more tensor shards than heads."""
+    architecture, tensor = model.architecture, mesh.shape["tensor"]
+    with jax.sharding.use_abstract_mesh(mesh):
+        cache = jax.eval_shape(lambda: empty_cache(architecture, batch_shards(mesh), length, model.execution.dtype))
+    sizes = jax.tree.map(
+        lambda x, spec: x.size * x.dtype.itemsize // (tensor if "tensor" in spec else 1),
+        cache,
+        cache_specs(architecture),
+    )
+    return sum(jax.tree.leaves(sizes)) // batch_shards(mesh) * math.ceil(rows / batch_shards(mesh))
+
+
+def total_bytes(model: Model, config: Config) -> Bytes:
+    """Over all devices, were nothing held twice."""
+    whole = abstract_mesh(MeshConfig(), 1)
+    training, sampling = resident_bytes(model, config, whole, whole)
+    return training + sampling
+
+
+def check_fits_machine(model: Model, config: Config, devices: Sequence[Any]) -> None:
+    """It needs no mesh, so it comes before any complaint about one."""
+    available = sum(map(device_bytes, devices)) if devices[0].platform != "cpu" else host_bytes()
     where = "this machine's memory is" if devices[0].platform == "cpu" else f"its {len(devices)} device(s) have"
-    _refuse_above(available, needs, model, config, f"in all, and {where}")
+    _refuse_above(available, total_bytes(model, config), model, config, f"in all, and {where}")
 
 
-def check_fits_devices(trainer: Model, sampler: Model, config: Config, trainer_mesh: Mesh, sampler_mesh: Mesh) -> None:
-    """With the shardings that the two models' shapes carry."""
-    if trainer_mesh.devices.flat[0].platform == "cpu":
+def check_fits_devices(model: Model, config: Config, trainer: Mesh, sampler: Mesh) -> None:
+    device = trainer.devices.flat[0]
+    if device.platform == "cpu":
         return  # CPU devices have no memory of their own.
-    master = _bytes(trainer)
-    cache = _cache_bytes(trainer, config) // sampler_mesh.size
-    reference = master // 2 if trainer.execution.dtype == "bfloat16" else master
-    training, sampling = _needs(config, master, reference, 0, 0), _needs(config, 0, 0, _bytes(sampler), cache)
-    parts = [training, sampling] if config.rollout.device_fraction else [training + sampling]
-    for needs in parts:
-        _refuse_above(_device_bytes(jax.local_devices()[0]), needs, trainer, config, "on one device, which has")
+    training, sampling = resident_bytes(model, config, trainer.abstract_mesh, sampler.abstract_mesh)
+    for needs in [training, sampling] if config.rollout.device_fraction else [training + sampling]:
+        _refuse_above(device_bytes(device), +needs, model, config, "on one device, which has")
 
 
-def _needs(config: Config, master: int, reference: int, sampler: int, cache: int) -> Counter[str]:
-    needs = {"weights, gradient and optimiser": 4 * master, "KL reference": reference if config.rl.kl_beta else 0}
-    return +Counter(needs | {"sampler": sampler, "sampler's cache": cache})
-
-
-def _refuse_above(available: float, needs: Counter[str], model: Model, config: Config, where: str) -> None:
+def _refuse_above(available: float, needs: Bytes, model: Model, config: Config, where: str) -> None:
     if needs.total() <= available:
         return
-    parts = ", ".join(f"{name} {size / _GIB:,.1f}" for name, size in needs.items())
+    parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in needs.items())
     remedies = ["more devices or another mesh", "a smaller model (the recipes qwen35_0.8b_gsm8k and quickstart)"]
-    if needs.total() - needs["sampler's cache"] - needs["KL reference"] < available:
-        remedies.insert(0, "fewer rollout.slots" + (", rl.kl_beta=0" if needs["KL reference"] else ""))
+    if needs.total() - needs["caches"] - needs["reference"] < available:
+        remedies.insert(0, "fewer rollout.slots" + (", rl.kl_beta=0" if needs["reference"] else ""))
     raise UserError(
         f"{config.model.path} ({parameter_count(model) / 1e9:.2f}B parameters) needs at least "
-        f"{needs.total() / _GIB:,.1f} GiB ({parts}) {where} {available / _GIB:,.1f} GiB. Try {', or '.join(remedies)}"
+        f"{needs.total() / GIB:,.1f} GiB ({parts}) {where} {available / GIB:,.1f} GiB. Try {', or '.join(remedies)}. "
+        "`maxqwen plan` finds settings and slices that fit"
     )
 
 
-def _cache_bytes(model: Model, config: Config) -> int:
-    sizes = (config.slots, config.longest_sample, model.execution.dtype)
-    return _bytes(jax.eval_shape(lambda: empty_cache(model.architecture, *sizes)))
-
-
-def _bytes(shapes: Any) -> int:
-    """Of one device's share, for shapes that have shardings."""
-    leaves = jax.tree.leaves(shapes)
-    return sum(math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize for x in leaves)
-
-
-def _device_bytes(device: Any) -> float:
+def device_bytes(device: Any) -> float:
     # Another host's device gives no statistics, and is of the same kind as ours.
     local = device if device in jax.local_devices() else jax.local_devices()[0]
     return (local.memory_stats() or {}).get("bytes_limit") or math.inf
 
 
-def _host_bytes() -> int:
+def host_bytes() -> int:
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.exists() else ""
     return min(psutil.virtual_memory().total, int(limit)) if limit.isdigit() else psutil.virtual_memory().total

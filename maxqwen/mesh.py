@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from absl import logging
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from maxqwen.config.architecture import Architecture
@@ -40,6 +40,14 @@ def split_devices(devices: Sequence[Any], sampler_fraction: float) -> tuple[Sequ
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any], key: str = "mesh") -> Mesh:
+    shape = abstract_mesh(config, len(devices), key).axis_sizes
+    if devices[0].platform == "tpu":
+        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
+    return Mesh(np.array(devices).reshape(shape), AXES)
+
+
+def abstract_mesh(config: MeshConfig, count: int, key: str = "mesh") -> AbstractMesh:
+    """The sizes of the axes over `count` devices, which need not exist."""
     sizes = {axis: getattr(config, axis) for axis in AXES}
     described = ", ".join(f"{key}.{axis}={size}" for axis, size in sizes.items() if size != 1) or f"{key} of size 1"
     open_axes = [axis for axis in AXES if sizes[axis] == -1]
@@ -49,16 +57,22 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any], key: str = "mesh") ->
         raise UserError(f"{described}: only one axis can be -1")
     sizes |= dict.fromkeys(open_axes, 1)
     if chosen:
-        sizes[chosen[0]] = len(devices) // math.prod(sizes.values())
-    if math.prod(sizes.values()) != len(devices):
-        raise UserError(f"{described} cannot be laid over {len(devices)} device(s): the axes must multiply to that")
-    shape = tuple(sizes.values())
-    if devices[0].platform == "tpu":
-        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
-    return Mesh(np.array(devices).reshape(shape), AXES)
+        sizes[chosen[0]] = count // math.prod(sizes.values())
+    if math.prod(sizes.values()) != count:
+        raise UserError(f"{described} cannot be laid over {count} device(s): the axes must multiply to that")
+    return AbstractMesh(tuple(sizes.values()), AXES, (AxisType.Auto,) * len(AXES))
 
 
-def check_divides(architecture: Architecture, mesh: Mesh, rules: Rules, key: str = "mesh") -> None:
+def check_replica_divides(trainer: Mesh | AbstractMesh, sampler: Mesh | AbstractMesh) -> None:
+    replica = sampler.size // sampler.shape["data"]
+    if trainer.size % replica:
+        raise UserError(
+            f"one replica of the sampler spans {replica} devices (rollout.mesh), which must divide the trainer's "
+            f"{trainer.size} (rollout.device_fraction) for the weights to move directly"
+        )
+
+
+def check_divides(architecture: Architecture, mesh: Mesh | AbstractMesh, rules: Rules, key: str = "mesh") -> None:
     """Refuses a mesh on which some size of the model would not split evenly."""
     attention, gdn, moe = architecture.attention, architecture.gdn, architecture.moe
     tensor = mesh.shape["tensor"]
@@ -94,11 +108,11 @@ def describe(mesh: Mesh) -> str:
     return f"{mesh.size} × {mesh.devices.flat[0].device_kind}" + (f" ({axes})" if axes else "")
 
 
-def batch_shards(mesh: Mesh | jax.sharding.AbstractMesh) -> int:
+def batch_shards(mesh: Mesh | AbstractMesh) -> int:
     return math.prod(mesh.shape.get(axis, 1) for axis in BATCH)
 
 
-def pad_to_batch_shards(rows: int, mesh: Mesh | jax.sharding.AbstractMesh, what: str) -> int:
+def pad_to_batch_shards(rows: int, mesh: Mesh | AbstractMesh, what: str) -> int:
     shards = batch_shards(mesh)
     padded = -(-rows // shards) * shards
     if padded != rows:

@@ -39,11 +39,14 @@ class Burst(NamedTuple):
     counts: Int[Any, " slots"]
 
 
+def prefill_rows(slots: int, shards: int) -> int:
+    return -(-min(max(slots // 8, 1), 16) // shards) * shards
+
+
 class Runner:
     def __init__(self, shapes: Model, mesh: Mesh, capacity: Capacity, stop_ids: tuple[int, ...]) -> None:
         self.mesh = mesh
-        shards = batch_shards(mesh)
-        self.prefill_rows = -(-min(max(capacity.slots // 8, 1), 16) // shards) * shards
+        self.prefill_rows = prefill_rows(capacity.slots, batch_shards(mesh))
         self._chunk = min(capacity.prefill_chunk, capacity.max_prompt_tokens)
         architecture, dtype = shapes.architecture, shapes.execution.dtype
         layouts = jax.tree.map(partial(NamedSharding, mesh), cache_specs(architecture))

@@ -47,7 +47,7 @@ class Job:
         memory.check_fits_machine(model, config, devices)
         placement = Placement(config, model, devices)
         meshes, dtype = (placement.trainer_mesh, placement.sampler_mesh), model.execution.dtype
-        memory.check_fits_devices(placement.trainer, placement.sampler, config, *meshes)
+        memory.check_fits_devices(model, config, *meshes)
         weights = "random weights" if config.model.init == "random" else "parameters"
         logging.info("Model: %s, %s %s, %s", config.model.path, f"{memory.parameter_count(model):,}", weights, dtype)
         sharing = "its own" if config.rollout.device_fraction else "the same"

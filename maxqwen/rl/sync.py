@@ -4,9 +4,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from maxqwen.engine.native import NativeEngine
-from maxqwen.errors import UserError
 from maxqwen.layers.weight import map_weights, shardings_of, storage_dtype
-from maxqwen.mesh import AXES
+from maxqwen.mesh import AXES, check_replica_divides
 from maxqwen.model import Model
 
 
@@ -22,12 +21,7 @@ def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
     """
     if set(trainer.devices.flat) == set(sampler.devices.flat):
         return Mesh(trainer.devices.reshape(sampler.devices.shape), AXES)
-    replica = sampler.size // sampler.shape["data"]
-    if trainer.size % replica:
-        raise UserError(
-            f"one replica of the sampler spans {replica} devices (rollout.mesh), which must divide the trainer's "
-            f"{trainer.size} (rollout.device_fraction) for the weights to move directly"
-        )
+    check_replica_divides(trainer, sampler)
     return Mesh(trainer.devices.reshape(-1, *sampler.devices.shape[1:]), AXES)
 
 

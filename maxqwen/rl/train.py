@@ -6,7 +6,7 @@ from absl import logging
 
 from maxqwen import run_folder
 from maxqwen.checkpoint import Checkpoints
-from maxqwen.command import config_from_arguments, run_command, stop_requests
+from maxqwen.command import config_parser, parse_config, run_command, stop_requests
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.metrics import PhaseTimer, RunLog
@@ -91,7 +91,8 @@ def _run_steps(job: Job, done: int, log: RunLog, checkpoints: Checkpoints) -> No
 
 
 def main(argv: list[str] | None = None) -> None:
-    config = config_from_arguments("maxqwen rl", "Trains with GRPO. The same command again resumes.", argv)
+    parser = config_parser("maxqwen rl", "Trains with GRPO. The same command again resumes.")
+    config, _ = parse_config(parser, argv)
     configure_jax()
     train(config)
 

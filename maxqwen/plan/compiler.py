@@ -1,0 +1,81 @@
+"""Compiles a run's programs with the real TPU compiler, for a slice that need not exist."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from absl import logging
+from jax.experimental import topologies
+from jax.stages import Compiled
+
+from maxqwen.errors import UserError
+from maxqwen.memory import resident_bytes
+from maxqwen.plan.footprint import SAMPLER_PROGRAMS
+from maxqwen.plan.layout import RunLayout, quietly
+from maxqwen.plan.targets import Target
+from maxqwen.rl.placement import Placement, Programs
+
+# Without these, libtpu asks a cloud metadata server what it is running on, and reports its uptime.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5p-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_NAME": "none",
+    "NO_GCE_CHECK": "true",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+# The resident arrays among each program's arguments.
+_ARGUMENTS = {
+    "gradient": ("weights", "gradient"),
+    "update": ("weights", "optimiser", "gradient"),
+    "reference": ("reference",),
+    "sync": ("weights",),
+    "prefill": ("engine",),
+    "fork": ("caches",),
+    "decode": ("engine", "caches"),
+}
+
+
+def check_can_compile(target: Target) -> None:
+    if target.platform != "tpu":
+        raise UserError(f"--compile is for TPU targets: the GPU compiler needs a real {target.chip.name}")
+    if find_spec("libtpu") is None:
+        raise UserError("--compile needs libtpu, on x86-64 Linux: pip install 'maxqwen[tpu]'. It needs no TPU")
+
+
+def compile_only_devices(target: Target) -> Sequence[Any]:
+    check_can_compile(target)
+    os.environ.update(_OFFLINE)
+    # libtpu describes whole hosts only.
+    topology = target.topology if target.chips > 1 else "2x2"
+    return topologies.get_topology_desc(f"{target.chip.name}:{topology}", "tpu").devices[: target.chips]
+
+
+def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Compiled]]:
+    with quietly():
+        placement = Placement(layout.config, layout.model, compile_only_devices(target))
+        # Two stop ids, as Qwen has; which they are changes no program's size.
+        programs = Programs(layout.config, placement, layout.prompt_tokens, (0, 1), str)
+    for name, lowered in programs.lower():
+        logging.info("Compiling %s for %s", name, target.name)
+        yield name, lowered.compile()
+
+
+def compiled_working_bytes(layout: RunLayout, programs: Iterable[tuple[str, Compiled]]) -> dict[str, int]:
+    """What each program needs beyond the resident arrays, with the code of all that share its chips."""
+    training, sampling = resident_bytes(layout.model, layout.config, layout.trainer, layout.sampler)
+    resident, working, code = training + sampling, {}, {}
+    for name, program in programs:
+        sizes: Any = program.memory_analysis()
+        # Batches, and the padding of arrays to whole tiles.
+        inputs = max(0, sizes.argument_size_in_bytes - sum(resident[kind] for kind in _ARGUMENTS[name]))
+        working[name] = inputs + sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        code[name] = sizes.generated_code_size_in_bytes
+
+    def together(one: str, other: str) -> bool:
+        return layout.shares_chips or (one in SAMPLER_PROGRAMS) == (other in SAMPLER_PROGRAMS)
+
+    return {name: size + sum(code[other] for other in code if together(name, other)) for name, size in working.items()}

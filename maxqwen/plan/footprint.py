@@ -1,0 +1,51 @@
+"""Memory on a chip: what stays there, and what the hungriest program adds while it runs."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from maxqwen.memory import Bytes, resident_bytes
+from maxqwen.plan.layout import RunLayout
+
+# The rest is left to the runtime and to fragmentation.
+USABLE_FRACTION = 0.9
+KINDS = ("weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
+TRAINER_PROGRAMS = ("gradient", "update", "reference", "sync")
+SAMPLER_PROGRAMS = ("prefill", "fork", "decode")
+# The gradient is freed after each update.
+_HOLD_THE_GRADIENT = ("gradient", "update")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One chip's memory at its fullest."""
+
+    program: str
+    by_kind: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_kind.values())
+
+
+def footprints(layout: RunLayout, working: Mapping[str, int]) -> dict[str, Footprint]:
+    """By the chips' role. `working` is what each program needs beyond the resident arrays."""
+    training, sampling = resident_bytes(layout.model, layout.config, layout.trainer, layout.sampler)
+    if layout.shares_chips:
+        return {"shared": _fullest(training + sampling, TRAINER_PROGRAMS + SAMPLER_PROGRAMS, working)}
+    return {
+        "trainer": _fullest(training, TRAINER_PROGRAMS, working),
+        "sampler": _fullest(sampling, SAMPLER_PROGRAMS, working),
+    }
+
+
+def _fullest(resident: Bytes, programs: tuple[str, ...], working: Mapping[str, int]) -> Footprint:
+    def during(program: str) -> Footprint:
+        held = resident + Counter(activations=working[program])
+        if program not in _HOLD_THE_GRADIENT:
+            del held["gradient"]
+        if program == "sync":
+            del held["engine"]  # The old copy goes first, and the new one is this program's result.
+        return Footprint(program, {kind: held[kind] for kind in KINDS})
+
+    return max((during(program) for program in programs if program in working), key=lambda each: each.total)

@@ -1,0 +1,123 @@
+"""A plan, and how it is shown."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from maxqwen.config.schema import Config
+from maxqwen.memory import GIB
+from maxqwen.plan.footprint import KINDS, USABLE_FRACTION, Footprint
+from maxqwen.plan.roofline import ASSUMPTIONS, Phase
+from maxqwen.plan.targets import Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    target: Target
+    parameters: int
+    active_parameters: int
+    prompt_tokens: float
+    meshes: dict[str, dict[str, int]]  # empty if the config's cannot be laid over the chips
+    memory: dict[str, Footprint]  # by the chips' role
+    memory_source: str  # "estimate", "compiler" or "lower bound"
+    phases: dict[str, Phase]
+    price_per_chip_hour: float | None = None
+    refusal: str | None = None  # why the meshes or the compiler would not take the run
+    suggestions: tuple[str, ...] = ()
+
+    @property
+    def peak_bytes_per_chip(self) -> int:
+        return max(footprint.total for footprint in self.memory.values())
+
+    @property
+    def fits(self) -> bool:
+        return not self.refusal and self.peak_bytes_per_chip <= USABLE_FRACTION * self.target.chip.hbm_bytes
+
+    def roofline(self) -> dict[str, Any] | None:
+        if not self.phases:
+            return None
+        seconds = sum(phase.seconds for phase in self.phases.values())
+        hours = seconds * self.config.steps / 3600
+        chip_hours, price = hours * self.target.chips, self.price_per_chip_hour
+        return {
+            "phases": {name: asdict(phase) for name, phase in self.phases.items()},
+            "flops_per_step": sum(phase.flops for phase in self.phases.values()),
+            "seconds_per_step": seconds,
+            "hours": hours,
+            "chip_hours": chip_hours,
+            "cost": None if price is None else price * chip_hours,
+            "assumptions": [*ASSUMPTIONS, f"prompts average {self.prompt_tokens:.0f} tokens"],
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            "target": self.target.name,
+            "chips": self.target.chips,
+            "parameters": self.parameters,
+            "active_parameters": self.active_parameters,
+            "peak_bytes_per_chip": self.peak_bytes_per_chip,
+            "hbm_bytes_per_chip": self.target.chip.hbm_bytes,
+            "meshes": self.meshes,
+            "memory_source": self.memory_source,
+            "memory": {role: asdict(footprint) for role, footprint in self.memory.items()},
+            "roofline": self.roofline(),
+            "refusal": self.refusal,
+            "suggestions": list(self.suggestions),
+        }
+
+    def __str__(self) -> str:
+        sections = (self._heading(), self._memory(), self._time(), self._verdict())
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def _heading(self) -> list[str]:
+        chip = self.target.chip
+        active = f", {self.active_parameters:,} active" if self.active_parameters < self.parameters else ""
+        lines = [
+            f"Model    {self.config.model.path}: {self.parameters:,} parameters{active}",
+            f"Target   {self.target.name}: {self.target.chips} × {chip.name}, {chip.hbm_bytes / GIB:,.0f} GiB each",
+        ]
+        for role, sizes in self.meshes.items():
+            axes = " × ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
+            lines.append(f"{role.capitalize():9}{axes or 'one chip'}")
+        return lines
+
+    def _memory(self) -> list[str]:
+        roles, hbm = self.memory.values(), self.target.chip.hbm_bytes
+        rows = {f"GiB a chip ({self.memory_source})": list(self.memory)}
+        rows |= {f"  {kind}": [f"{each.by_kind[kind] / GIB:,.2f}" for each in roles] for kind in KINDS}
+        rows["  peak"] = [f"{each.total / GIB:,.2f}" for each in roles]
+        rows["  of the chip's memory"] = [f"{each.total / hbm:.0%}" for each in roles]
+        rows["  reached in"] = [each.program for each in roles]
+        return [f"{name:26}" + "".join(f"{cell:>10}" for cell in cells) for name, cells in rows.items()]
+
+    def _time(self) -> list[str]:
+        if not (roofline := self.roofline()):
+            return []
+        chip, price = self.target.chip, self.price_per_chip_hour
+        cost = "; --price-per-chip-hour gives the cost"
+        if price is not None:
+            cost = f", which cost {roofline['cost']:,.2f} at {price:g} each"
+        return [
+            "Roofline: a floor worked out from published peaks, not a measurement. A real run takes longer.",
+            *(
+                f"  {name:9}{phase.flops / 1e12:10,.1f} TFLOP {phase.seconds:9.3f} s   bound by {phase.bound}"
+                for name, phase in self.phases.items()
+            ),
+            f"  {'a step':9}{roofline['flops_per_step'] / 1e12:10,.1f} TFLOP {roofline['seconds_per_step']:9.3f} s",
+            f"  {self.config.steps:,} steps: {roofline['hours']:,.2f} hours, "
+            f"{roofline['chip_hours']:,.1f} chip-hours{cost}",
+            f"  Published peaks of one {chip.name}: {chip.flops / 1e12:,.0f} TFLOP/s in bf16, "
+            f"memory {chip.hbm_bandwidth / 1e9:,.0f} GB/s, links {chip.link_bandwidth / 1e9:,.0f} GB/s each way",
+            *(f"  Assumes that {assumption}" for assumption in roofline["assumptions"]),
+        ]
+
+    def _verdict(self) -> list[str]:
+        limit = USABLE_FRACTION * self.target.chip.hbm_bytes / GIB
+        sizes = f"{self.peak_bytes_per_chip / GIB:,.1f} GiB a chip; the limit is {limit:,.1f} ({USABLE_FRACTION:.0%})"
+        if self.fits:
+            return [f"Fits: {sizes}."]
+        lines = [f"Does not fit: {sizes}.", *([self.refusal] if self.refusal else [])]
+        if not self.suggestions:
+            return [*lines, f"No setting or number of {self.target.chip.name} chips was found that fits."]
+        return [*lines, "By the estimate, it fits with:", *(f"  {suggestion}" for suggestion in self.suggestions)]

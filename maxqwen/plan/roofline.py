@@ -1,0 +1,98 @@
+"""The least time that a step could take, were the chips to reach their published peaks. No run is this fast."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from maxqwen.config.architecture import GDN
+from maxqwen.layers.weight import named_weights
+from maxqwen.memory import parameter_count, resident_bytes
+from maxqwen.mesh import batch_shards
+from maxqwen.model import Model
+from maxqwen.plan.layout import RunLayout
+from maxqwen.plan.targets import Chip
+
+ASSUMPTIONS = (
+    "every chip runs at its vendor's published peak, and arithmetic, memory and links overlap perfectly",
+    "every completion runs to rollout.max_new_tokens, and tokens spread evenly over the experts",
+    "phases take turns; loading, compiling, grading, evaluation, checkpoints and latency cost nothing",
+)
+
+
+@dataclass(frozen=True)
+class Phase:
+    flops: float  # over all chips
+    seconds: float
+    bound: str  # "compute", "memory" or "links"
+
+
+def expert_parameters(model: Model) -> int:
+    return sum(weight.size for name, weight in named_weights(model).items() if ".experts." in name)
+
+
+def active_parameters(model: Model) -> int:
+    """Those that one token uses, counting the whole embedding as model names do."""
+    moe = model.architecture.moe
+    idle = expert_parameters(model) * (moe.experts - moe.top_k) // moe.experts if moe else 0
+    return parameter_count(model) - idle
+
+
+def forward_flops(model: Model, context: float) -> float:
+    """For a token that attends to `context` others. The delta rule counts as its recurrence: three products."""
+    shape, gdn = model.architecture, model.architecture.gdn
+    looked_up = 0 if shape.tied_embeddings else shape.vocab_size * shape.hidden_size
+    recurrent = 6 * gdn.value_heads * gdn.key_size * gdn.value_size if gdn else 0
+    attention = 4 * shape.attention.heads * shape.attention.head_size * context
+    mixing = sum(recurrent if kind == GDN else attention for kind in shape.layer_types)
+    return 2 * (active_parameters(model) - looked_up) + mixing
+
+
+def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
+    config, model, trainer, sampler = layout.config, layout.model, layout.trainer, layout.sampler
+    rl, prompt, completion = config.rl, layout.prompt_tokens, config.rollout.max_new_tokens
+    samples, per_token = rl.prompts_per_step * rl.group_size, forward_flops(model, (prompt + completion) / 2)
+    training, sampling = resident_bytes(model, config, trainer, sampler)
+    size = jnp.dtype(model.execution.dtype).itemsize
+
+    def phase(chips: int, flops: float, memory: float, links: float) -> Phase:
+        seconds = {
+            "compute": flops / chips / chip.flops,
+            "memory": memory / chip.hbm_bandwidth,
+            "links": links / chip.link_bandwidth,
+        }
+        bound = max(seconds, key=seconds.__getitem__)
+        return Phase(flops, seconds[bound], bound)
+
+    sampled = rl.prompts_per_step * prompt + samples * completion
+    decode_steps = math.ceil(samples / (layout.slots * batch_shards(sampler))) * completion
+    decode_bytes = decode_steps * (_weights_read(layout) * size + sampling["caches"])
+
+    tokens = sampled if layout.shares_prompts else samples * (prompt + completion)
+    passes = math.ceil(tokens / (layout.pass_tokens * batch_shards(trainer)))
+    # Forward and backward, which is twice the work; the forward pass again if it is recomputed; the reference's.
+    forwards = rl.updates_per_step * (4 if config.trainer.remat == "full" else 3) + bool(rl.kl_beta)
+    used = _weights_used(model, trainer) * size
+    gathered = used - training["weights"] * size / 4
+    # An update reads the gradient, and reads and writes the weights and both moments.
+    trainer_bytes = passes * forwards * used + rl.updates_per_step * 7 * training["weights"]
+    arriving = max(0, sampling["engine"] - layout.shares_chips * training["weights"] * size / 4)
+    return {
+        "rollout": phase(sampler.size, sampled * per_token, decode_bytes, 0),
+        "train": phase(trainer.size, forwards * tokens * per_token, trainer_bytes, passes * forwards * gathered),
+        "sync": phase(trainer.size, 0, training["weights"] + sampling["engine"], arriving),
+    }
+
+
+def _weights_used(model: Model, mesh: jax.sharding.AbstractMesh, share_of_experts: float = 1) -> float:
+    """The parameters that one chip multiplies by, once they are gathered."""
+    experts = expert_parameters(model)
+    routed = share_of_experts * experts / mesh.shape["expert"]
+    return (parameter_count(model) - experts + routed) / mesh.shape["tensor"]
+
+
+def _weights_read(layout: RunLayout) -> float:
+    """In one decode step, which skips the experts that no token chose."""
+    moe, tokens = layout.model.architecture.moe, layout.slots * layout.sampler.shape["expert"]
+    return _weights_used(layout.model, layout.sampler, 1 - (1 - moe.top_k / moe.experts) ** tokens if moe else 0)

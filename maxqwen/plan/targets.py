@@ -1,0 +1,80 @@
+"""The hardware that a plan can be made for. Every figure is its vendor's published peak; none was measured."""
+
+import re
+from dataclasses import dataclass
+
+from maxqwen.errors import UserError
+
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    platform: str
+    hbm_bytes: int
+    flops: float  # a second, dense bf16
+    hbm_bandwidth: float  # bytes a second
+    link_bandwidth: float  # bytes a second into the chip, over all its ICI links or NVLink
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v5e", "tpu", 16 * _GIB, 197e12, 819e9, 200e9),
+        Chip("v5p", "tpu", 95 * _GIB, 459e12, 2765e9, 600e9),
+        Chip("v6e", "tpu", 32 * _GIB, 918e12, 1640e9, 400e9),
+        Chip("h100", "gpu", 80 * _GIB, 989e12, 3350e9, 450e9),
+        Chip("h200", "gpu", 141 * _GIB, 989e12, 4800e9, 450e9),
+        Chip("b200", "gpu", 180 * _GIB, 2250e12, 8000e9, 900e9),
+    )
+}
+
+# By number of chips.
+_PLANES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_BOXES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 192: "4x4x12", 256: "4x8x8"}
+_BOXES |= {384: "4x8x12", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
+_TOPOLOGIES = {"v5e": _PLANES, "v6e": _PLANES, "v5p": _BOXES}
+_GPU_COUNTS = tuple(2**power for power in range(11))
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    chip: Chip
+    chips: int
+
+    @property
+    def platform(self) -> str:
+        return self.chip.platform
+
+    @property
+    def topology(self) -> str:
+        """Of a TPU slice, such as 2x4x4."""
+        return _TOPOLOGIES[self.chip.name][self.chips]
+
+
+def parse_target(name: str) -> Target:
+    """A TPU slice by its Cloud name (v5p-64, v6e-8, v5e-16 or v5litepod-16), or GPUs (h100, h200-8)."""
+    match = re.fullmatch(r"([a-z0-9]+)(?:-([0-9]{1,6}))?", name.lower().replace("v5litepod", "v5e"))
+    if not match or match[1] not in CHIPS:
+        raise UserError(f"unknown target {name!r}. Name a chip ({', '.join(CHIPS)}) and a size, as in v5p-64 or h100-8")
+    chip = CHIPS[match[1]]
+    if match[2] is None and chip.platform == "gpu":
+        return _target(chip, 1)
+    known = {target.name: target for target in sizes_of(chip)}
+    if match[2] and chip.platform == "gpu" and int(match[2]) > 0:
+        return _target(chip, int(match[2]))
+    if match[0] not in known:
+        raise UserError(f"unknown target {name!r}. The sizes of {chip.name} are: {', '.join(known)}")
+    return known[match[0]]
+
+
+def sizes_of(chip: Chip) -> list[Target]:
+    """Smallest first."""
+    return [_target(chip, count) for count in _TOPOLOGIES.get(chip.name, _GPU_COUNTS)]
+
+
+def _target(chip: Chip, count: int) -> Target:
+    # A v5p slice is named for its cores, of which a chip has two.
+    return Target(f"{chip.name}-{2 * count if chip.name == 'v5p' else count}", chip, count)
