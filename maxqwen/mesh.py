@@ -150,9 +150,9 @@ def per_shard(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Ca
 
 
 def replicate_heads(x: jax.Array) -> jax.Array:
-    """Repeats the heads of `[..., heads, size]` until each tensor shard has one."""
+    """Repeats the heads of `[B, T, heads, size]` until each tensor shard has one."""
     copies = axis_size("tensor") // x.shape[-2]
-    return x.repeat(copies, axis=-2) if copies > 1 else x
+    return constrain(constrain(x, BATCH).repeat(copies, axis=-2), BATCH, None, "tensor") if copies > 1 else x
 
 
 def _one_device() -> bool:

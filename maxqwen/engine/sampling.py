@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
+from maxqwen.mesh import BATCH, constrain
+
 _BLOCK = 128
 # Up to this top-k, the floor comes from a short list of candidates; above it, or for top-p alone, from bisection.
 _CANDIDATES = 64
@@ -58,8 +60,9 @@ def _in_blocks(x: Float[Array, "B N"], size: int) -> Float[Array, "B blocks size
 
 def _largest(blocks: Float[Array, "B blocks size"], peaks: Float[Array, "B blocks"]) -> Float[Array, "B candidates"]:
     """The largest values, in order. The n largest all lie in the n blocks with the highest peaks."""
-    _, best = jax.lax.top_k(peaks, min(_CANDIDATES, peaks.shape[1]))
-    values = jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(len(blocks), -1)
+    # Each device takes whole rows of these short lists, or top_k becomes dozens of small collectives.
+    _, best = jax.lax.top_k(constrain(peaks, BATCH), min(_CANDIDATES, peaks.shape[1]))
+    values = constrain(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(len(blocks), -1), BATCH)
     if values.shape[1] <= 16 * _CANDIDATES:
         return jax.lax.top_k(values, _CANDIDATES)[0]
     finer = _in_blocks(values, 8)

@@ -11,6 +11,7 @@ from maxqwen.config.architecture import Architecture
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.rope import rotate
+from maxqwen.mesh import replicate_heads
 from maxqwen.ops.attention import attend
 
 
@@ -33,8 +34,8 @@ class Attention(nnx.Module):
         shape, tokens = self.shape, x.shape[:2]
         # Each head's query is followed by its gate.
         q, gate = jnp.split(self.q_proj(x).reshape(*tokens, shape.heads, -1), [shape.head_size], axis=-1)
-        k = self.k_proj(x).reshape(*tokens, shape.kv_heads, -1)
-        v = self.v_proj(x).reshape(k.shape)
+        # Before the norm and the rotation, which would otherwise exchange the halves of a head between shards.
+        k, v = (replicate_heads(proj(x).reshape(*tokens, shape.kv_heads, -1)) for proj in (self.k_proj, self.v_proj))
         if shape.qk_norm:
             q, k = self.q_norm(q, jnp.float32), self.k_norm(k, jnp.float32)
         q, k = (rotate(heads, layout.positions, shape.rope).astype(x.dtype) for heads in (q, k))

@@ -9,7 +9,7 @@ from kernels_pallas.attention import causal_attention
 from kernels_pallas.decode_attention import decode_attention
 from maxqwen.batch import Layout
 from maxqwen.cache import ATTENTION_SPECS, AttentionCache
-from maxqwen.mesh import BATCH, per_shard, replicate_heads
+from maxqwen.mesh import BATCH, per_shard
 from maxqwen.ops import einsum
 
 _TOKENS = P(BATCH, None, "tensor")
@@ -45,7 +45,7 @@ def attend(
 
     cache_specs = cache and ATTENTION_SPECS
     sharded = per_shard(local, (_TOKENS, _TOKENS, _TOKENS, P(BATCH), cache_specs), (_TOKENS, cache_specs))
-    return sharded(q, replicate_heads(k), replicate_heads(v), layout.segment_ids, cache)
+    return sharded(q, k, v, layout.segment_ids, cache)
 
 
 def _append(cache: AttentionCache, k: Array, v: Array, live: Bool[Array, "B T"]) -> AttentionCache:
