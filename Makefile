@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed$(EXTRAS:%=-%)
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo test test-slow test-peers test-gpu test-tpu lint settings
+.PHONY: install demo test test-slow test-peers test-gpu test-tpu test-tpu-compile lint settings
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ test-gpu:
 test-tpu:
 	$(MAKE) install EXTRAS=tpu
 	JAX_PLATFORMS=tpu $(PYTEST) -m tpu
+
+test-tpu-compile: install
+	$(PYTEST) -m tpu_compile -rP
 
 lint: install
 	$(BIN)/ruff check .

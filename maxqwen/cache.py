@@ -34,6 +34,11 @@ def cache_specs(architecture: Architecture) -> Cache:
     return tuple(GDN_SPECS if kind == GDN else ATTENTION_SPECS for kind in architecture.layer_types)
 
 
+def slot_length(tokens: int) -> int:
+    """The capacity of a cache for decoding, in the kernels' whole blocks."""
+    return -(-tokens // 128) * 128
+
+
 def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
     attention, gdn = architecture.attention, architecture.gdn
 

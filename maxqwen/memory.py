@@ -10,7 +10,7 @@ import jax
 import psutil
 from jax.sharding import AbstractMesh, Mesh
 
-from maxqwen.cache import cache_specs, empty_cache
+from maxqwen.cache import cache_specs, empty_cache, slot_length
 from maxqwen.config.schema import Config, MeshConfig
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import place
@@ -32,7 +32,7 @@ def resident_bytes(model: Model, config: Config, trainer: AbstractMesh, sampler:
     master = shard_bytes(place(model, trainer, TRAINER_RULES))
     reference = shard_bytes(place(model, trainer, TRAINER_RULES, dtype)) if config.rl.kl_beta else 0
     engine = shard_bytes(place(model, sampler, SAMPLER_RULES, dtype))
-    caches = cache_bytes(model, sampler, config.slots, config.longest_sample)
+    caches = cache_bytes(model, sampler, config.slots, slot_length(config.longest_sample))
     training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference)
     return training, Counter(engine=engine, caches=caches)
 

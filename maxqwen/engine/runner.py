@@ -14,7 +14,7 @@ from jax.stages import Lowered
 from jaxtyping import Array, Float, Int
 
 from maxqwen.batch import Layout
-from maxqwen.cache import Cache, cache_specs, empty_cache, fork
+from maxqwen.cache import Cache, cache_specs, empty_cache, fork, slot_length
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
 from maxqwen.mesh import batch_shards, lower, row_sharding, shaped_rows
@@ -22,7 +22,7 @@ from maxqwen.model import Model
 
 # Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.
 BURST = 32
-_FORK_WIDTH = 32
+FORK_WIDTH = 32
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Runner:
         def allocator(rows: int, length: int) -> Any:
             return jax.jit(partial(empty_cache, architecture, rows, length, dtype), out_shardings=layouts)
 
-        length = -(-(capacity.max_prompt_tokens + capacity.max_new_tokens) // 128) * 128
+        length = slot_length(capacity.max_prompt_tokens + capacity.max_new_tokens)
         self.new_slots = allocator(capacity.slots, length)
         self.new_staging = allocator(self.prefill_rows, capacity.max_prompt_tokens)
         self.prefill_program = jax.jit(_prefill, donate_argnums=1, out_shardings=layouts)
@@ -71,7 +71,7 @@ class Runner:
 
     def lower(self, table: SlotTable) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""
-        ids, pairs = np.zeros((self.prefill_rows, self._chunk), np.int32), np.zeros(_FORK_WIDTH, np.int32)
+        ids, pairs = np.zeros((self.prefill_rows, self._chunk), np.int32), np.zeros(FORK_WIDTH, np.int32)
         chunk, table = shaped_rows(((ids, Layout(ids, ids)), table), self.mesh)
         slots, staging = (lower(program, self.mesh).out_info for program in (self.new_slots, self.new_staging))
         yield "decode", lower(self.decode_program, self.mesh, self._shapes, slots, table)
@@ -89,14 +89,14 @@ class Runner:
         positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
         segment_ids = (positions < lengths[:, None]).astype(np.int32)
         pairs = [(row, slot) for row, group in enumerate(slots) for slot in group]
-        pairs += [(0, self._slots + spare) for spare in range(-len(pairs) % _FORK_WIDTH)]
+        pairs += [(0, self._slots + spare) for spare in range(-len(pairs) % FORK_WIDTH)]
         with jax.set_mesh(self.mesh):
             staging = self.new_staging()
             for start in range(0, tokens.shape[1], self._chunk):
                 span = np.s_[:, start : start + self._chunk]
                 chunk = self._put((tokens[span], Layout(segment_ids[span], positions[span])))
                 staging = self.prefill_program(model, staging, *chunk)
-            for part in np.array(pairs, np.int32).reshape(-1, _FORK_WIDTH, 2):
+            for part in np.array(pairs, np.int32).reshape(-1, FORK_WIDTH, 2):
                 self.cache = self.fork_program(staging, part[:, 0], self.cache, part[:, 1])
 
     def decode(self, model: Model, table: SlotTable) -> Burst:

@@ -47,7 +47,7 @@ def make_plan(
             meshes={"trainer": dict(layout.trainer.shape), "sampler": dict(layout.sampler.shape)},
             memory=footprints(layout, estimate_working_bytes(layout)),
             memory_source="estimate",
-            phases=step_phases(layout, target.chip) if target.platform != "cpu" else {},
+            phases=step_phases(layout, target.chip) if target.chip.flops else {},
         )
         if use_compiler:
             plan = _by_the_compiler(plan, layout)

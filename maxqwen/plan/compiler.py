@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import logging
 from jax.experimental import topologies
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 from maxqwen.errors import UserError
 from maxqwen.memory import resident_bytes
@@ -54,12 +54,16 @@ def compile_only_devices(target: Target) -> Sequence[Any]:
     return topologies.get_topology_desc(f"{target.chip.name}:{topology}", "tpu").devices[: target.chips]
 
 
-def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Compiled]]:
+def lower_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Lowered]]:
     with quietly():
         placement = Placement(layout.config, layout.model, compile_only_devices(target))
         # Two stop ids, as Qwen has; which they are changes no program's size.
         programs = Programs(layout.config, placement, layout.prompt_tokens, (0, 1), str)
-    for name, lowered in programs.lower():
+    return programs.lower()
+
+
+def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Compiled]]:
+    for name, lowered in lower_programs(layout, target):
         logging.info("Compiling %s for %s", name, target.name)
         yield name, lowered.compile()
 

@@ -119,5 +119,5 @@ class Plan:
             return [f"Fits: {sizes}."]
         lines = [f"Does not fit: {sizes}.", *([self.refusal] if self.refusal else [])]
         if not self.suggestions:
-            return [*lines, f"No setting or number of {self.target.chip.name} chips was found that fits."]
+            return [*lines, "No settings were found with which it does."]
         return [*lines, "By the estimate, it fits with:", *(f"  {suggestion}" for suggestion in self.suggestions)]

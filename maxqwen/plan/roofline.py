@@ -73,7 +73,7 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
     passes = math.ceil(tokens / (layout.pass_tokens * batch_shards(trainer)))
     # Forward and backward, which is twice the work; the forward pass again if it is recomputed; the reference's.
     forwards = rl.updates_per_step * (4 if config.trainer.remat == "full" else 3) + bool(rl.kl_beta)
-    used = _weights_used(model, trainer) * size
+    used = weights_used(model, trainer) * size
     gathered = used - training["weights"] * size / 4
     # An update reads the gradient, and reads and writes the weights and both moments.
     trainer_bytes = passes * forwards * used + rl.updates_per_step * 7 * training["weights"]
@@ -85,7 +85,7 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
     }
 
 
-def _weights_used(model: Model, mesh: jax.sharding.AbstractMesh, share_of_experts: float = 1) -> float:
+def weights_used(model: Model, mesh: jax.sharding.AbstractMesh, share_of_experts: float = 1) -> float:
     """The parameters that one chip multiplies by, once they are gathered."""
     experts = expert_parameters(model)
     routed = share_of_experts * experts / mesh.shape["expert"]
@@ -95,4 +95,4 @@ def _weights_used(model: Model, mesh: jax.sharding.AbstractMesh, share_of_expert
 def _weights_read(layout: RunLayout) -> float:
     """In one decode step, which skips the experts that no token chose."""
     moe, tokens = layout.model.architecture.moe, layout.slots * layout.sampler.shape["expert"]
-    return _weights_used(layout.model, layout.sampler, 1 - (1 - moe.top_k / moe.experts) ** tokens if moe else 0)
+    return weights_used(layout.model, layout.sampler, 1 - (1 - moe.top_k / moe.experts) ** tokens if moe else 0)

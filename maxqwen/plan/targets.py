@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from maxqwen.errors import UserError
+import jax
 
-_GIB = 2**30
+from maxqwen.errors import UserError
+from maxqwen.memory import GIB, device_bytes, host_bytes
 
 
 @dataclass(frozen=True)
@@ -13,22 +14,25 @@ class Chip:
     name: str
     platform: str
     hbm_bytes: int
-    flops: float  # a second, dense bf16
-    hbm_bandwidth: float  # bytes a second
-    link_bandwidth: float  # bytes a second into the chip, over all its ICI links or NVLink
+    # The peaks are 0 for a device that is not in CHIPS.
+    flops: float = 0  # a second, dense bf16
+    hbm_bandwidth: float = 0  # bytes a second
+    link_bandwidth: float = 0  # bytes a second into the chip, over all its ICI links or NVLink
 
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v5e", "tpu", 16 * _GIB, 197e12, 819e9, 200e9),
-        Chip("v5p", "tpu", 95 * _GIB, 459e12, 2765e9, 600e9),
-        Chip("v6e", "tpu", 32 * _GIB, 918e12, 1640e9, 400e9),
-        Chip("h100", "gpu", 80 * _GIB, 989e12, 3350e9, 450e9),
-        Chip("h200", "gpu", 141 * _GIB, 989e12, 4800e9, 450e9),
-        Chip("b200", "gpu", 180 * _GIB, 2250e12, 8000e9, 900e9),
+        Chip("v5e", "tpu", 16 * GIB, 197e12, 819e9, 200e9),
+        Chip("v5p", "tpu", 95 * GIB, 459e12, 2765e9, 600e9),
+        Chip("v6e", "tpu", 32 * GIB, 918e12, 1640e9, 400e9),
+        Chip("h100", "gpu", 80 * GIB, 989e12, 3350e9, 450e9),
+        Chip("h200", "gpu", 141 * GIB, 989e12, 4800e9, 450e9),
+        Chip("b200", "gpu", 180 * GIB, 2250e12, 8000e9, 900e9),
     )
 }
+# How jax names them. The first that a device's kind contains counts.
+_KINDS = {"v5 lite": "v5e", "v5e": "v5e", "v6": "v6e", "v5": "v5p", "H100": "h100", "H200": "h200", "B200": "b200"}
 
 # By number of chips.
 _PLANES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -60,19 +64,27 @@ def parse_target(name: str) -> Target:
     if not match or match[1] not in CHIPS:
         raise UserError(f"unknown target {name!r}. Name a chip ({', '.join(CHIPS)}) and a size, as in v5p-64 or h100-8")
     chip = CHIPS[match[1]]
-    if match[2] is None and chip.platform == "gpu":
-        return _target(chip, 1)
+    if chip.platform == "gpu" and (count := int(match[2] or 1)):
+        return _target(chip, count)
     known = {target.name: target for target in sizes_of(chip)}
-    if match[2] and chip.platform == "gpu" and int(match[2]) > 0:
-        return _target(chip, int(match[2]))
     if match[0] not in known:
         raise UserError(f"unknown target {name!r}. The sizes of {chip.name} are: {', '.join(known)}")
     return known[match[0]]
 
 
+def local_target() -> Target:
+    devices = jax.devices()
+    device, count = devices[0], len(devices)
+    chip = next((CHIPS[name] for kind, name in _KINDS.items() if kind in device.device_kind), None)
+    if chip is None:
+        size = host_bytes() // jax.local_device_count() if device.platform == "cpu" else int(device_bytes(device))
+        chip = Chip(device.device_kind, device.platform, size)
+    return Target("this machine", chip, count)
+
+
 def sizes_of(chip: Chip) -> list[Target]:
     """Smallest first."""
-    return [_target(chip, count) for count in _TOPOLOGIES.get(chip.name, _GPU_COUNTS)]
+    return [_target(chip, count) for count in _TOPOLOGIES.get(chip.name, _GPU_COUNTS) if chip.name in CHIPS]
 
 
 def _target(chip: Chip, count: int) -> Target:

@@ -1,4 +1,4 @@
-"""GRPO: sample, score, update, sync.    python -m maxqwen.rl.train CONFIG [key=value ...]"""
+"""GRPO: sample, score, update, sync.    python -m maxqwen.rl.train CONFIG [key=value ...] [--dry-run]"""
 
 from pathlib import Path
 
@@ -92,7 +92,15 @@ def _run_steps(job: Job, done: int, log: RunLog, checkpoints: Checkpoints) -> No
 
 def main(argv: list[str] | None = None) -> None:
     parser = config_parser("maxqwen rl", "Trains with GRPO. The same command again resumes.")
-    config, _ = parse_config(parser, argv)
+    parser.add_argument("--dry-run", action="store_true", help="show the config, a prompt and the plan, and stop")
+    parser.add_argument("--target", help="with --dry-run: plan for this hardware (v5p-64, h100-8), not this machine")
+    config, arguments = parse_config(parser, argv)
+    if arguments.dry_run:
+        from maxqwen.plan.dry_run import dry_run
+
+        return dry_run(config, arguments.target)
+    if arguments.target:
+        raise UserError("--target goes with --dry-run; a run uses this machine's devices. See also maxqwen submit")
     configure_jax()
     train(config)
 

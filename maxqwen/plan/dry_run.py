@@ -1,0 +1,40 @@
+"""`--dry-run` on a training command: the resolved config, one prompt and the plan. No weights, no run folder."""
+
+import jax
+
+from maxqwen.chat import load_tokenizer
+from maxqwen.config.reader import dump_config
+from maxqwen.config.schema import Config
+from maxqwen.data import load_problems
+from maxqwen.errors import RunError
+from maxqwen.plan import make_plan
+from maxqwen.plan.targets import local_target, parse_target
+from maxqwen.rl.environment import MathEnvironment
+from maxqwen.rl.prompts import render_prompts
+from maxqwen.weights.origin import Origin
+
+
+def dry_run(config: Config, target_name: str | None) -> None:
+    """Plans for this machine, unless a target is named."""
+    if target_name:
+        jax.config.update("jax_platforms", "cpu")
+    target = parse_target(target_name) if target_name else local_target()
+    print(f"# Config\n{dump_config(config)}", flush=True)
+    plan = make_plan(config, target, prompt_tokens=_show_prompt(config))
+    print(f"# Plan\n{plan}", flush=True)
+    if not plan.fits:
+        hint = "" if target_name else "; add --target v5p-64, or another, to plan for other hardware"
+        raise RunError(f"the run does not fit {target.name}{hint}")
+
+
+def _show_prompt(config: Config) -> float:
+    """Checks every training prompt as a run does, prints the first, and returns their mean length."""
+    data, origin = config.data, Origin(config.model, config.seed)
+    tokenizer, environment = load_tokenizer(origin.tokenizer), MathEnvironment(data.instruction, config.reward)
+    columns = {"question_column": data.question_column, "answer_column": data.answer_column}
+    problems = load_problems(data.train, split="train", revision=data.revision, **columns)
+    prompts = render_prompts(problems, environment, tokenizer, data, origin.architecture.vocab_size)
+    first = prompts[0]
+    text = tokenizer.render(environment.messages(first.problem), thinking=data.thinking)
+    print(f"# Prompt 1 of {len(prompts):,} ({first.problem.origin}, {len(first.tokens)} tokens)\n{text}\n", flush=True)
+    return sum(len(prompt.tokens) for prompt in prompts) / len(prompts)

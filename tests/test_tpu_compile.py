@@ -1,0 +1,132 @@
+"""The real TPU compiler, on CPU, compiles every program of a run for a slice. Nothing is run or timed."""
+
+import math
+import os
+import re
+from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+
+from maxqwen.config.architecture import read_architecture
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.plan import compiler
+from maxqwen.plan.activations import estimate_working_bytes
+from maxqwen.plan.footprint import footprints
+from maxqwen.plan.layout import lay_out
+from maxqwen.plan.targets import parse_target
+from maxqwen.rl.placement import unplaced_model
+
+pytestmark = pytest.mark.skipif(find_spec("libtpu") is None, reason="libtpu is not installed")
+
+# Recipe, model, layers kept, slice, overrides.
+RUNS = {
+    "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 4, "v5p-64", []),
+    "35b": ("qwen35_35b_gsm8k", "35B-A3B", None, "v5p-64", []),
+    "0.8b": ("qwen35_0.8b_gsm8k", "0.8B", None, "v6e-8", []),
+    "4b": ("qwen35_0.8b_gsm8k", "4B", None, "v6e-8", ["trainer.remat=full"]),
+    "397b": ("qwen35_35b_gsm8k", "397B-A17B", None, "v5p-512", ["mesh.expert=16", "rollout.mesh.tensor=16"]),
+}
+COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute)(?:-start)?\("
+)
+
+
+def planned(test_data, run):
+    recipe, model, layers, target, overrides = RUNS[run]
+    config, target = read_config(Config, recipe, overrides), parse_target(target)
+    architecture = read_architecture(test_data / f"configs/Qwen3.5-{model}/config.json")
+    model = unplaced_model(config, replace(architecture, layer_types=architecture.layer_types[:layers]), "tpu")
+    return lay_out(config, model, target.chips, config.data.max_prompt_tokens / 2), target
+
+
+def expected_kernels(layout):
+    experts = {"gmm"} if layout.model.architecture.moe else set()
+    forward = {"gdn_forward", "splash_mha_fwd"} | experts
+    backward = {"gdn_backward", "splash_mha_dq", "splash_mha_dkv"} | {f"t{name}" for name in experts}
+    kernels = {"gradient": forward | backward, "update": set(), "sync": set(), "fork": set()}
+    kernels |= {"prefill": {"gdn_forward"} | experts, "decode": {"gdn_step", "decode_attention"} | experts}
+    return kernels | ({"reference": forward} if layout.config.rl.kl_beta else {})
+
+
+def moved_shapes(text):
+    """The result shapes of a compiled program's collectives, without dimensions of 1."""
+    shapes = (shape for results in COLLECTIVE.findall(text) for shape in re.findall(r"\[([\d,]+)\]", results))
+    return {tuple(int(size) for size in shape.split(",") if size != "1") for shape in shapes}
+
+
+def check_collectives(name, text, layout):
+    shape, moved = layout.model.architecture, moved_shapes(text)
+    vocabulary, hidden = shape.vocab_size, shape.hidden_size
+    if name in ("gradient", "reference"):
+        assert any(sizes[-2:] == (vocabulary, hidden) for sizes in moved), (
+            "FSDP gathers the head: is the pattern stale?"
+        )
+    for sizes in moved:
+        if shape.moe and len(sizes) >= 3 and shape.moe.experts in sizes[:-2]:
+            assert math.prod(sizes) < shape.moe.experts * shape.moe.expert_width * hidden, f"{name}: experts {sizes}"
+        # The sampler cuts the vocabulary into blocks of 128.
+        if vocabulary in sizes or sizes[-2:] == (vocabulary // 128, 128):
+            assert name in ("gradient", "reference", "sync") and hidden in sizes, f"{name}: logits or embedding {sizes}"
+        if name in ("prefill", "decode"):
+            state = (shape.gdn.key_size, shape.gdn.value_size)
+            keys = {(n, shape.attention.head_size) for n in (layout.config.longest_sample, 256)}
+            assert len(sizes) < 3 or sizes[-2:] not in {state, *keys}, f"{name}: cache {sizes}"
+
+
+def test_the_35b_recipes_programs_lower_to_tpu_kernels(test_data):
+    layout, target = planned(test_data, "35b_cut")
+    texts = {name: program.as_text() for name, program in compiler.lower_programs(layout, target)}
+    assert texts.keys() == expected_kernels(layout).keys()
+    for name, kernels in expected_kernels(layout).items():
+        assert ("tpu_custom_call" in texts[name]) == bool(kernels), name
+        assert ("ragged_all_to_all" in texts[name]) == (name in ("gradient", "reference")), name
+
+
+@pytest.mark.parametrize(
+    ("program", "result"),
+    [
+        ("sync", "bf16[1,256,2048,1024]{3,2,1,0} all-gather("),
+        ("decode", "(f32[8,62080]{1,0}, f32[8,248320]{1,0}) all-gather-start("),
+        ("decode", "f32[8,1940,128]{2,1,0} all-gather("),
+        ("prefill", "bf16[248320,2048]{1,0} all-gather("),
+        ("decode", "f32[32,8,128,128]{3,2,1,0} all-gather("),
+        ("decode", "bf16[8,4,1024,256]{3,2,1,0} all-reduce("),
+    ],
+)
+def test_the_check_of_collectives_sees_each_fault(test_data, program, result):
+    with pytest.raises(AssertionError, match=f"{program}: "):
+        check_collectives(program, f"%x = {result}%y)", planned(test_data, "35b_cut")[0])
+
+
+def test_libtpu_is_told_to_stay_offline_before_it_loads(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(compiler.topologies, "get_topology_desc", lambda *_: SimpleNamespace(devices=[{**os.environ}]))
+    (seen,) = compiler.compile_only_devices(parse_target("v5p-64"))
+    assert (seen["TPU_SKIP_MDS_QUERY"], seen["ENABLE_RUNTIME_UPTIME_TELEMETRY"]) == ("1", "0")
+
+
+@pytest.mark.parametrize(
+    "run", [pytest.param(run, marks=pytest.mark.slow if "cut" in run else pytest.mark.tpu_compile) for run in RUNS]
+)
+def test_every_program_compiles_and_fits_as_estimated(test_data, capfd, run):
+    layout, target = planned(test_data, run)
+    programs, kernels = dict(compiler.compile_programs(layout, target)), expected_kernels(layout)
+    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
+    assert programs.keys() == kernels.keys()
+    for name, program in programs.items():
+        text = program.as_text()
+        called = set(re.findall(r'%(\w+)[.\d]* = .*custom_call_target="tpu_custom_call"', text))
+        assert {kernel for kernel in kernels[name] if not any(each.startswith(kernel) for each in called)} == set(), (
+            name
+        )
+        exchanges = layout.trainer.shape["expert"] > 1 and name in ("gradient", "reference")
+        assert (" ragged-all-to-all" in text) == exchanges, name
+        check_collectives(name, text, layout)
+    estimated = footprints(layout, estimate_working_bytes(layout))
+    for role, compiled in footprints(layout, compiler.compiled_working_bytes(layout, programs.items())).items():
+        print(f"{role}: {compiled.total / 2**30:.2f} GiB compiled, {estimated[role].total / 2**30:.2f} estimated")
+        assert compiled.total < 0.9 * target.chip.hbm_bytes
+        assert estimated[role].total == pytest.approx(compiled.total, rel=0.25)
