@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 from absl import logging
 
-from maxqwen.config.reader import dump_config, read_config
+from maxqwen.command import config_parser, parse_config
+from maxqwen.config.reader import dump_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations import xpk_checks
@@ -23,6 +24,8 @@ _XPK_PREFIXES = {"v5e": "v5litepod", "v5p": "v5p", "v6e": "v6e"}
 # xpk builds every slice from four-chip machines, v6e-8 too.
 _CHIPS_PER_HOST = 4
 _NO_XPK = "xpk is not on the PATH; install it in an environment of its own: uv tool install xpk==1.16.0"
+# Set before the plan imports jax, which must neither take this machine's accelerators nor ask the network about them.
+_NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
 # Even in a dry run, xpk sends telemetry unless it is told not to.
 _XPK_OFFLINE = {"TELEMETRY_ENABLED": "false", "DEPENDENCY_AUTO_DOWNLOAD": "false", "NO_GCE_CHECK": "true"}
 # xpk's dry run does not ask gcloud for these, and crashes with no zone.
@@ -32,8 +35,8 @@ _DRY_RUN_DEFAULTS = {"project": "dry-run-project", "zone": "dry-run-zone"}
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     xpk_checks.check_no_token(" ".join(argv), "the command line")  # First, because other errors quote arguments.
-    options = _parser().parse_intermixed_args(argv)
-    config = read_config(Config, options.config, options.overrides)
+    config, options = parse_config(_parser(), argv)
+    os.environ.update(_NO_ACCELERATOR)
     xpk_checks.check_no_token(dump_config(config), options.config)
     tpu_type, hosts = _slice(options.target)
     xpk_checks.check_output_dir(config.output_dir, options.storage, pathways=options.pathways)
@@ -48,14 +51,12 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("maxqwen submit", description="Starts a GRPO run on a GKE cluster, with xpk.")
+    parser = config_parser("maxqwen submit", "Starts a GRPO run on a GKE cluster, with xpk.")
     add = parser.add_argument
     name = _matching(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", "up to 40 of a-z, 0-9 and '-', with a letter first")
     word = _matching(r"[\w/][\w./:@-]*", "letters, digits and _ . / : @ -")
     path = _matching(r"/[\w./-]+", "an absolute path of letters, digits and _ . -")
     count = _matching(r"0|[1-9]\d{0,8}", "a whole number")
-    add("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe")
-    add("overrides", metavar="key=value", nargs="*", default=[], help="settings that replace the file's")
     add("--target", required=True, help="the TPU slice, such as v5p-8")
     add("--cluster", required=True, type=name)
     add("--image", required=True, type=word, help="built from this version's Dockerfile")
@@ -89,7 +90,7 @@ def _slice(target_name: str) -> tuple[str, int]:
     from maxqwen.plan.targets import parse_target
 
     target = parse_target(target_name)
-    family, _, size = target.name.partition("-")
+    family, size = target.chip.name, target.name.partition("-")[2]
     if family not in _XPK_PREFIXES:
         raise UserError(f"--target {target_name}: submit starts jobs on these TPUs only: {', '.join(_XPK_PREFIXES)}")
     return f"{_XPK_PREFIXES[family]}-{size}", -(-target.chips // _CHIPS_PER_HOST)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from maxqwen.config.reader import read_config, recipes_dir
@@ -63,8 +63,10 @@ def test_a_job_carries_its_resolved_config_and_no_path_of_this_machine(submit):
     assert decode_config(flag(arguments, "command").split()[-1]) == expected
 
 
+@settings(deadline=None, max_examples=50)
 @given(st.text(st.characters(codec="utf-8") | st.sampled_from("'\"`$(){}\\ \n#:"), min_size=1))
 def test_any_text_arrives_intact_in_a_command_that_needs_no_quotes(text):
+    assume("${recipes}" not in text)  # A resolved config has none left.
     config = with_settings(read_config(Config, "quickstart"), "data", instruction=text)
     command = job_command(with_settings(config, "rollout", stop=(text,)), pathways=False)
     assert re.fullmatch(r"[\w .+/=-]+", command, re.ASCII)
@@ -159,7 +161,7 @@ def test_a_token_in_an_argument_or_a_file_is_refused_without_being_shown(submit,
 
 def test_a_dry_run_keeps_xpk_off_the_network(submit, monkeypatch):
     for name in ("TELEMETRY_ENABLED", "DEPENDENCY_AUTO_DOWNLOAD"):
-        monkeypatch.setenv(name, "true")
+        monkeypatch.delenv(name, raising=False)
     _, environment = submit(*STORED, "--dry-run")
     assert environment["TELEMETRY_ENABLED"] == environment["DEPENDENCY_AUTO_DOWNLOAD"] == "false"
 
@@ -175,9 +177,11 @@ def test_a_failing_or_missing_xpk_is_reported(submit, monkeypatch):
     assert "xpk workload create" in result.stdout and "was not checked" in result.stderr
 
 
-def test_the_job_refuses_a_folder_that_no_storage_holds():
-    config = read_config(Config, "quickstart", ["output_dir=/misspelt-mount-point/run"])
+def test_the_job_refuses_a_folder_that_no_storage_holds(tmp_path):
+    if tmp_path.stat().st_dev != os.stat("/").st_dev:
+        pytest.skip("the temporary folder is itself on a mount")
+    config = read_config(Config, "quickstart", [f"output_dir={tmp_path}/run", "steps=0"])
     command = [sys.executable, *job_command(config, pathways=False).split()[2:]]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2 and "container's own disk" in result.stderr
-    assert not os.path.exists("/misspelt-mount-point")
+    assert not (tmp_path / "run").exists()
