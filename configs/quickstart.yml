@@ -1,7 +1,7 @@
 # GRPO on a laptop. The model is a toy: a 1.3M-parameter Qwen3.5 (hybrid, MoE) that examples/make_quickstart.py
 # taught two-step word problems, mistakes included. It shows the loop at work, and knows nothing else.
 output_dir: runs/quickstart
-steps: 30
+steps: 50
 
 model:
   path: ${recipes}/quickstart/model
@@ -13,7 +13,7 @@ data:
   max_prompt_tokens: 32
 
 optimizer:
-  learning_rate: 1e-4
+  learning_rate: 5e-5
 
 rl:
   prompts_per_step: 8

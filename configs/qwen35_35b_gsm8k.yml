@@ -28,6 +28,8 @@ rl:
   kl_beta: 0.04
   # Departure: tokens are weighted by trainer over sampler probability, to correct for bf16 rounding.
   importance_cap: 2.0
+  # Departure: the trainer uses the sampler's experts. Left alone, rounding makes it pick others for some tokens.
+  routing_replay: true
 
 optimizer:
   learning_rate: 3e-6

@@ -43,6 +43,10 @@ class Sample:
     sampler_logprobs: np.ndarray
     advantages: np.ndarray
     versions: np.ndarray  # of the policy that sampled the token; -1 if none did
+    experts: np.ndarray | None = None  # [tokens, layers, k]: where the sampler routed the token as an input
+
+    def __getitem__(self, span: slice) -> "Sample":
+        return Sample(**{name: array[span] for name, array in vars(self).items() if array is not None})
 
 
 class Prefixes(NamedTuple):
@@ -50,10 +54,11 @@ class Prefixes(NamedTuple):
 
     tokens: Int[Any, "P T"]
     layout: Layout
+    experts: Int[Any, "P T layers k"] | None
 
 
 class Batch(NamedTuple):
-    """Packed rows. The arrays after `targets` are shifted as it is: entry t is about the token after t."""
+    """Packed rows. The four arrays after `targets` are shifted as it is: entry t is about the token after t."""
 
     tokens: Int[Any, "B T"]
     layout: Layout
@@ -62,6 +67,7 @@ class Batch(NamedTuple):
     sampler_logprobs: Float[Any, "B T"]
     advantages: Float[Any, "B T"]
     versions: Int[Any, "B T"]
+    experts: Int[Any, "B T layers k"] | None = None  # not shifted
     # If there are P of these, each is continued by the next B / P rows, which hold one sample each.
     prefixes: Prefixes | None = None
 
@@ -91,24 +97,25 @@ def pack_groups(
     """Batches that hold each group's prompt once, but for its last token, which predicts a sampled one."""
     batches = []
     for at in range(0, len(groups), groups_per_batch):
-        tokens, segment_ids = np.zeros((2, groups_per_batch, prefix_length), np.int32)
-        rows, starts = [], np.zeros((groups_per_batch, len(groups[0])), np.int32)
+        prompts, rows, starts = [], [], np.zeros((groups_per_batch, len(groups[0])), np.int32)
         for number, group in enumerate(groups[at : at + groups_per_batch]):
             shared = starts[number] = int(np.argmax(group[0].versions >= 0)) - 1
-            tokens[number, :shared], segment_ids[number, :shared] = group[0].tokens[:shared], 1
-            if any(not np.array_equal(sample.tokens[:shared], tokens[number, :shared]) for sample in group):
+            if any(not np.array_equal(sample.tokens[:shared], group[0].tokens[:shared]) for sample in group):
                 raise ValueError("the samples of a group do not start with the same prompt")
-            rows += [[Sample(*(array[shared:] for array in vars(sample).values()))] for sample in group]
+            prompts.append([group[0][: shared + 1]])
+            rows += [[sample[shared:]] for sample in group]
+        prefixes = _fill(prompts, (groups_per_batch, prefix_length), max_segments=2)
         batch = _fill(rows, (starts.size, row_length), max_segments=2)
         batch.layout.positions[:] += starts.reshape(-1, 1)
-        layout = Layout(segment_ids, segment_ids.cumsum(1, dtype=np.int32) - segment_ids, max_segments=2)
-        batches.append(batch._replace(prefixes=Prefixes(tokens, layout)))
+        batches.append(batch._replace(prefixes=Prefixes(prefixes.tokens, prefixes.layout, prefixes.experts)))
     return batches
 
 
 def _fill(rows: Sequence[Sequence[Sample]], shape: tuple[int, int], max_segments: int) -> Batch:
     tokens, segment_ids, positions, targets, versions = np.zeros((5, *shape), np.int32)
     loss_weights, sampler_logprobs, advantages = np.zeros((3, *shape), np.float32)
+    routed = rows[0][0].experts
+    experts = None if routed is None else np.zeros((*shape, *routed.shape[1:]), routed.dtype)
     for row, samples in enumerate(rows):
         start = 0
         for segment, sample in enumerate(samples, 1):
@@ -118,6 +125,8 @@ def _fill(rows: Sequence[Sequence[Sample]], shape: tuple[int, int], max_segments
             segment_ids[span], positions[span] = segment, np.arange(size)
             loss_weights[span], sampler_logprobs[span] = sample.loss_weights[1:], sample.sampler_logprobs[1:]
             advantages[span], versions[span] = sample.advantages[1:], sample.versions[1:]
+            if experts is not None and sample.experts is not None:
+                experts[span] = sample.experts[:-1]
             start += size
     layout = Layout(segment_ids, positions, max_segments)
-    return Batch(tokens, layout, targets, loss_weights, sampler_logprobs, advantages, versions)
+    return Batch(tokens, layout, targets, loss_weights, sampler_logprobs, advantages, versions, experts)

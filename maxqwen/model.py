@@ -50,13 +50,15 @@ class Block(nnx.Module):
         self.mlp = MoE(architecture, backend) if architecture.moe else MLP(architecture)
 
     def __call__(
-        self, x: Float[Array, "B T H"], layout: Layout, cache: Any
+        self, x: Float[Array, "B T H"], layout: Layout, cache: Any, replay: Array | None
     ) -> tuple[Float[Array, "B T H"], LayerCache | None, Routing | None]:
         mixer = self.linear_attn if self.kind == GDN else self.self_attn
         mixed, cache = mixer(self.input_layernorm(x), layout, cache)
         x = constrain(x + mixed, BATCH)
         normed = self.post_attention_layernorm(x)
-        output, routing = self.mlp(normed, layout.live) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
+        output, routing = (
+            self.mlp(normed, layout.live, replay) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
+        )
         return constrain(x + output, BATCH), cache, routing
 
 
@@ -81,34 +83,39 @@ class Model(nnx.Module):
             self.lm_head = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
 
     def __call__(
-        self, tokens: Int[Array, "B T"], layout: Layout, cache: Cache | None = None
+        self,
+        tokens: Int[Array, "B T"],
+        layout: Layout,
+        cache: Cache | None = None,
+        experts: Int[Array, "B T layers k"] | None = None,
     ) -> tuple[Float[Array, "B T H"], Cache | None, Routing | None]:
-        """Final hidden states, the advanced cache, and every layer's routing."""
+        """Final hidden states, the advanced cache, and every layer's routing. `experts` replays a given routing."""
         x = constrain(self.embed_tokens.weight[...][tokens].astype(self.execution.dtype), BATCH)
+        depth = len(self.architecture.layer_types)
+        inputs = [(cache and cache[n], None if experts is None else experts[:, :, n]) for n in range(depth)]
         if self.scanned:
-            x, (cache, routing) = self._scan_periods(x, layout, cache)
+            x, outputs = self._scan_periods(x, layout, inputs)
         else:
-            x, (cache, routing) = _run_blocks(Block.__call__, list(self.layers), x, layout, cache)
-        return self.norm(x), cache, routing
+            x, outputs = _run_blocks(Block.__call__, list(self.layers), x, layout, inputs)
+        caches, routings = zip(*outputs, strict=True)
+        return self.norm(x), cache and caches, _stack(routings)
 
-    def _scan_periods(self, x: Array, layout: Layout, cache: Cache | None) -> tuple[Array, tuple[Any, Any]]:
+    def _scan_periods(self, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
         call = jax.checkpoint(Block.__call__, policy=_REMAT_POLICIES[self.execution.remat])
-        period, depth = len(self.layers), len(self.architecture.layer_types)
-        stacked = cache and tuple(_stack(cache[position::period]) for position in range(period))
-        x, (stacked, routing) = jax.lax.scan(
-            lambda x, each: _run_blocks(call, each[0], x, layout, each[1]), x, (list(self.layers), stacked)
-        )
-        cache = stacked and tuple(jax.tree.map(itemgetter(n // period), stacked[n % period]) for n in range(depth))
-        return x, (cache, jax.tree.map(lambda array: array.reshape(depth, *array.shape[2:]), routing))
+        period = len(self.layers)
+        stacked = list(self.layers), [_stack(inputs[position::period]) for position in range(period)]
+        x, outputs = jax.lax.scan(lambda x, each: _run_blocks(call, each[0], x, layout, each[1]), x, stacked)
+        return x, [jax.tree.map(itemgetter(n // period), outputs[n % period]) for n in range(len(inputs))]
 
-    def hidden_states(self, batch: Batch) -> tuple[Float[Array, "B T H"], Routing | None]:
+    def hidden_states(self, batch: Batch, *, replay: bool = False) -> tuple[Float[Array, "B T H"], Routing | None]:
         """A shared prefix is computed once; its keys, values and state are forked to the rows that continue it."""
         cache = None
-        if batch.prefixes:
-            count, (rows, length) = len(batch.prefixes.tokens), batch.tokens.shape
-            _, cache, _ = self(*batch.prefixes, empty_cache(self.architecture, count, 0, self.execution.dtype))
+        if prefixes := batch.prefixes:
+            count, (rows, length) = len(prefixes.tokens), batch.tokens.shape
+            cache = empty_cache(self.architecture, count, 0, self.execution.dtype)
+            _, cache, _ = self(prefixes.tokens, prefixes.layout, cache, prefixes.experts if replay else None)
             cache = cache and branch(cache, rows // count, length)
-        hidden, _, routing = self(batch.tokens, batch.layout, cache)
+        hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None)
         return hidden, routing
 
     @property
@@ -148,15 +155,13 @@ class Model(nnx.Module):
         return map_weights(take, Model(self.architecture, self.execution, scanned=False))
 
 
-def _run_blocks(
-    call: Any, blocks: list[Block], x: Array, layout: Layout, cache: Cache | None = None
-) -> tuple[Array, Any]:
-    caches, routings = [], []
-    for index, block in enumerate(blocks):
-        x, layer_cache, routing = call(block, x, layout, cache and cache[index])
-        caches.append(layer_cache)
-        routings.append(routing)
-    return x, (cache and tuple(caches), _stack(routings))
+def _run_blocks(call: Any, blocks: list[Block], x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
+    """Each block's input is its cache and replayed experts; its output is its new cache and routing."""
+    outputs = []
+    for block, (cache, replay) in zip(blocks, inputs, strict=True):
+        x, cache, routing = call(block, x, layout, cache, replay)
+        outputs.append((cache, routing))
+    return x, outputs
 
 
 def _stack(trees: Sequence[Any]) -> Any:

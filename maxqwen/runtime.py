@@ -1,10 +1,15 @@
 """Process-wide settings of jax. Each yields to the environment variable that jax has for it."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 from absl import logging
+
+# On an H200, cuBLAS alone is as fast as XLA's own matmul kernels and compiles in two thirds of the time. Merging
+# matmuls that share an input copies their weights at every decode step.
+_GPU_FLAGS = {"xla_gpu_enable_triton_gemm": "false", "xla_gpu_dot_merger_threshold_mb": "0"}
 
 
 def configure_jax() -> None:
@@ -12,6 +17,10 @@ def configure_jax() -> None:
     # jax's own 75% leaves a quarter of the card idle.
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
+    if any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        flags = os.environ.get("XLA_FLAGS", "")
+        ours = (f"--{name}={value}" for name, value in _GPU_FLAGS.items() if name not in flags)
+        os.environ["XLA_FLAGS"] = " ".join([flags, *ours]).strip()
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "maxqwen", "xla")
         jax.config.update("jax_compilation_cache_dir", str(folder))

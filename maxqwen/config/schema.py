@@ -122,6 +122,9 @@ class RLConfig(Section):
     importance_cap: float = Field(
         default=2.0, ge=1, description="Cap on a token's weight, trainer over sampler probability."
     )
+    routing_replay: bool = Field(
+        default=True, description="In an MoE, train on the experts that the sampler chose, which rounding can flip."
+    )
     mask_truncated: bool = Field(
         default=False, description="Leave completions that hit the length limit out of the loss."
     )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from maxqwen.model import Model
 
 
@@ -35,6 +37,8 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # the token that stopped it included
     logprobs: list[float] = field(default_factory=list)
     truncated: bool = False
+    # For an MoE, [tokens, layers, k] in pieces: the experts of the prompt's tokens and of every new one but the last.
+    experts: list[np.ndarray] = field(default_factory=list, compare=False)
 
 
 class Engine(Protocol):

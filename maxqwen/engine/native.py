@@ -72,7 +72,10 @@ class NativeEngine:
         while admitted := self._scheduler.admit(self.runner.prefill_rows, self._version):
             # A prompt's last token is the first input of decoding, so that prefill needs no logits.
             prompts = [np.asarray(request.prompt[:-1]) for request, _ in admitted]
-            self.runner.prefill(self._weights, prompts, [slots for _, slots in admitted])
+            slots = [slots for _, slots in admitted]
+            if (experts := self.runner.prefill(self._weights, prompts, slots)) is not None:
+                for row, prompt in enumerate(prompts):
+                    self._scheduler.record_prompt(slots[row], experts[row, : len(prompt)])
         if not self._scheduler.running:
             return []
         finished = self._scheduler.record(*self.runner.decode(self._weights, self._scheduler.table()))

@@ -17,6 +17,7 @@ from maxqwen.batch import Layout
 from maxqwen.cache import Cache, cache_specs, empty_cache, fork, slot_length
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
+from maxqwen.layers.moe import Routing
 from maxqwen.mesh import batch_shards, lower, row_sharding, shaped_rows
 from maxqwen.model import Model
 
@@ -37,6 +38,7 @@ class Burst(NamedTuple):
     tokens: Int[Any, "slots BURST"]
     logprobs: Float[Any, "slots BURST"]
     counts: Int[Any, " slots"]
+    experts: Int[Any, "slots BURST layers k"] | None  # of each step's input
 
 
 def prefill_rows(slots: int, shards: int) -> int:
@@ -57,7 +59,7 @@ class Runner:
         length = slot_length(capacity.max_prompt_tokens + capacity.max_new_tokens)
         self.new_slots = allocator(capacity.slots, length)
         self.new_staging = allocator(self.prefill_rows, capacity.max_prompt_tokens)
-        self.prefill_program = jax.jit(_prefill, donate_argnums=1, out_shardings=layouts)
+        self.prefill_program = jax.jit(_prefill, donate_argnums=1, out_shardings=(layouts, NamedSharding(mesh, P())))
         self.fork_program = jax.jit(fork, donate_argnums=2, out_shardings=layouts)
         self.decode_program = jax.jit(
             partial(_decode, stop_ids), donate_argnums=1, out_shardings=(layouts, NamedSharding(mesh, P()))
@@ -78,8 +80,8 @@ class Runner:
         yield "prefill", lower(self.prefill_program, self.mesh, self._shapes, staging, *chunk)
         yield "fork", lower(self.fork_program, self.mesh, staging, pairs, slots, pairs)
 
-    def prefill(self, model: Model, prompts: list[np.ndarray], slots: list[list[int]]) -> None:
-        """Reads each prompt once, in chunks, and forks its cache into its slots."""
+    def prefill(self, model: Model, prompts: list[np.ndarray], slots: list[list[int]]) -> np.ndarray | None:
+        """Reads each prompt once, in chunks, and forks its cache into its slots. Returns an MoE's experts."""
         lengths = np.zeros(self.prefill_rows, np.int32)
         lengths[: len(prompts)] = [len(prompt) for prompt in prompts]
         # At least one chunk, so that the first call compiles the program whatever its prompts.
@@ -91,13 +93,15 @@ class Runner:
         pairs = [(row, slot) for row, group in enumerate(slots) for slot in group]
         pairs += [(0, self._slots + spare) for spare in range(-len(pairs) % FORK_WIDTH)]
         with jax.set_mesh(self.mesh):
-            staging = self.new_staging()
+            staging, routed = self.new_staging(), []
             for start in range(0, tokens.shape[1], self._chunk):
                 span = np.s_[:, start : start + self._chunk]
                 chunk = self._put((tokens[span], Layout(segment_ids[span], positions[span])))
-                staging = self.prefill_program(model, staging, *chunk)
+                staging, experts = self.prefill_program(model, staging, *chunk)
+                routed.append(experts)
             for part in np.array(pairs, np.int32).reshape(-1, FORK_WIDTH, 2):
                 self.cache = self.fork_program(staging, part[:, 0], self.cache, part[:, 1])
+        return None if routed[0] is None else np.concatenate(jax.device_get(routed), axis=1)
 
     def decode(self, model: Model, table: SlotTable) -> Burst:
         with jax.set_mesh(self.mesh):
@@ -108,8 +112,15 @@ class Runner:
         return jax.device_put(rows, row_sharding(self.mesh))
 
 
-def _prefill(model: Model, cache: Cache, tokens: Int[Array, "B T"], layout: Layout) -> Cache | None:
-    return model(tokens, layout, cache)[1]
+def _prefill(
+    model: Model, cache: Cache, tokens: Int[Array, "B T"], layout: Layout
+) -> tuple[Cache | None, Array | None]:
+    _, advanced, routing = model(tokens, layout, cache)
+    return advanced, None if routing is None else _by_token(routing)
+
+
+def _by_token(routing: Routing) -> Int[Array, "B T layers k"]:
+    return jnp.moveaxis(routing.experts, 0, 2).astype(jnp.int16)
 
 
 def _decode(stop_ids: tuple[int, ...], model: Model, cache: Cache, table: SlotTable) -> tuple[Cache, Burst]:
@@ -118,17 +129,23 @@ def _decode(stop_ids: tuple[int, ...], model: Model, cache: Cache, table: SlotTa
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         step, active, last, cache, burst = state
         positions = table.positions + step
-        hidden, cache, _ = model(last[:, None], Layout(active[:, None].astype(jnp.int32), positions[:, None]), cache)
+        hidden, cache, routing = model(
+            last[:, None], Layout(active[:, None].astype(jnp.int32), positions[:, None]), cache
+        )
         keys = jax.vmap(jax.random.fold_in)(seeds, positions)
         tokens, logprobs = sample(model.project(hidden)[:, 0], keys, table.temperature, table.top_k, table.top_p)
         burst = Burst(
-            burst.tokens.at[:, step].set(tokens), burst.logprobs.at[:, step].set(logprobs), burst.counts + active
+            burst.tokens.at[:, step].set(tokens),
+            burst.logprobs.at[:, step].set(logprobs),
+            burst.counts + active,
+            None if routing is None else burst.experts.at[:, step].set(_by_token(routing)[:, 0]),
         )
         active &= (burst.counts < table.budgets) & ~jnp.isin(tokens, jnp.array(stop_ids, jnp.int32))
         return step + 1, active, tokens, cache, burst
 
-    shape = (len(table.budgets), BURST)
-    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(shape[0], jnp.int32))
+    shape, moe = (len(table.budgets), BURST), model.architecture.moe
+    experts = jnp.zeros((*shape, len(cache), moe.top_k), jnp.int16) if moe else None
+    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(shape[0], jnp.int32), experts)
     start = (0, table.budgets > 0, table.tokens, cache, burst)
     *_, cache, burst = jax.lax.while_loop(lambda state: (state[0] < BURST) & state[1].any(), advance, start)
     return cache, burst

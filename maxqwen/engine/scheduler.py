@@ -46,6 +46,10 @@ class Scheduler:
             admitted.append((request, slots))
         return admitted
 
+    def record_prompt(self, slots: list[int], experts: np.ndarray) -> None:
+        for slot in slots:
+            self.running[slot][1].experts.append(experts)
+
     def table(self) -> SlotTable:
         tokens, positions, budgets, top_k = np.zeros((4, self._slots), np.int32)
         temperature, top_p = np.ones((2, self._slots), np.float32)
@@ -57,14 +61,19 @@ class Scheduler:
             temperature[slot], top_k[slot], top_p[slot] = sampling.temperature, sampling.top_k, sampling.top_p
         return SlotTable(tokens, positions, budgets, self._seeds.copy(), temperature, top_k, top_p)
 
-    def record(self, tokens: np.ndarray, logprobs: np.ndarray, counts: np.ndarray) -> list[Completion]:
+    def record(
+        self, tokens: np.ndarray, logprobs: np.ndarray, counts: np.ndarray, experts: np.ndarray | None
+    ) -> list[Completion]:
         """Takes in a burst of tokens, frees the slots that finished and returns their completions."""
         finished = []
         for slot, (request, completion) in list(self.running.items()):
             before = len(completion.tokens)
             completion.tokens += tokens[slot, : counts[slot]].tolist()
             completion.logprobs += logprobs[slot, : counts[slot]].tolist()
-            if end := self._end_of_stop_string(completion.tokens, before, request.sampling.stop):
+            end = self._end_of_stop_string(completion.tokens, before, request.sampling.stop)
+            if experts is not None:
+                completion.experts.append(experts[slot, : end - before if end else counts[slot]])
+            if end:
                 del completion.tokens[end:], completion.logprobs[end:]
             elif completion.tokens[-1] not in self._stop_ids:
                 if len(completion.tokens) < request.sampling.max_new_tokens:

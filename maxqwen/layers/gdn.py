@@ -31,7 +31,9 @@ class CausalConv(nnx.Module):
         for tap in range(history):
             same_segment = ids[:, tap : tap + length] == segment_ids
             total += jnp.where(same_segment[..., None], inputs[:, tap : tap + length], 0) * taps[tap]
-        if tail is not None:
+        if tail is not None and length == 1:
+            tail = jnp.where(segment_ids[..., None] != 0, inputs[:, 1:], tail)
+        elif tail is not None:
             read = (segment_ids != 0).sum(1)
             tail = jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, history))(inputs, read)
         return jax.nn.silu(total).astype(x.dtype), tail

@@ -20,8 +20,8 @@ from maxqwen.ops.experts import routed_experts
 class Routing(NamedTuple):
     """One layer's; the model stacks them along a leading axis."""
 
-    experts: Int[Array, "B T k"]  # -1 under padding
-    load: Int[Array, " E"]  # tokens that chose each expert
+    experts: Int[Array, "B T k"]  # the router's own choice, replayed or not; -1 under padding
+    load: Int[Array, " E"]  # tokens that each expert ran on
 
 
 class Router(nnx.Module):
@@ -29,13 +29,11 @@ class Router(nnx.Module):
         self.weight = declare((shape.experts, hidden), (None, None), "router")
         self.top_k = shape.top_k
 
-    def __call__(self, x: Float[Array, "B T H"]) -> tuple[Int[Array, "B T k"], Float[Array, "B T k"]]:
+    def __call__(self, x: Float[Array, "B T H"]) -> tuple[Float[Array, "B T E"], Int[Array, "B T k"]]:
         logits = einsum("bth,eh->bte", x.astype(jnp.float32), self.weight[...])
         # Left to itself, the partitioner gathers every device's rows for top_k.
-        top = per_shard(lambda logits: tuple(jax.lax.top_k(logits, self.top_k)), P(BATCH), P(BATCH))
-        logits, experts = top(logits)
-        # Equal to a softmax over all experts, renormalised over the chosen.
-        return experts, jax.nn.softmax(logits)
+        top = per_shard(lambda logits: jax.lax.top_k(logits, self.top_k)[1], P(BATCH), P(BATCH))
+        return logits, top(jax.lax.stop_gradient(logits))
 
 
 class Experts(nnx.Module):
@@ -59,9 +57,17 @@ class MoE(nnx.Module):
         self.shared_expert = MLP(architecture)
         self.shared_expert_gate = Linear(architecture.hidden_size, 1, UNSPLIT)
 
-    def __call__(self, x: Float[Array, "B T H"], live: Bool[Array, "B T"]) -> tuple[Float[Array, "B T H"], Routing]:
-        experts, weights = self.gate(x)
-        experts = jnp.where(live[..., None], experts, -1)
+    def __call__(
+        self, x: Float[Array, "B T H"], live: Bool[Array, "B T"], replay: Int[Array, "B T k"] | None
+    ) -> tuple[Float[Array, "B T H"], Routing]:
+        """`replay` names the experts to use in place of the router's choice. The router still weighs them."""
+        logits, chosen = self.gate(x)
+        chosen, experts = (
+            jnp.where(live[..., None], ids, -1) for ids in (chosen, chosen if replay is None else replay)
+        )
+        picks = experts[..., None] == jnp.arange(self.count)
+        # Equal to a softmax over all experts, renormalised over those in use.
+        weights = jax.nn.softmax(jnp.where(picks, logits[..., None, :], 0).sum(-1))
         shared = jax.nn.sigmoid(self.shared_expert_gate(x).astype(jnp.float32)) * self.shared_expert(x)
         output = (self.experts(x, experts, weights, self.backend) + shared).astype(x.dtype)
-        return output, Routing(experts, (experts[..., None] == jnp.arange(self.count)).sum((0, 1, 2)))
+        return output, Routing(chosen, picks.sum((0, 1, 2)))

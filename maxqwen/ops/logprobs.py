@@ -11,7 +11,7 @@ from maxqwen.mesh import BATCH, axis_size, per_shard
 from maxqwen.ops import einsum
 
 # Each tile reads the whole head and adds to its whole gradient, so much smaller tiles are bound by memory traffic.
-_TILE_TOKENS = 1024
+TILE_TOKENS = 1024
 
 
 def token_logprobs(
@@ -24,7 +24,7 @@ def token_logprobs(
     """Each wanted target's log-prob, and the entropy, which has no gradient. Other tokens get 0 and cost nothing."""
 
     def local(hidden: Array, head: Array, targets: Array, wanted: Array) -> tuple[Array, Array]:
-        tile = min(_TILE_TOKENS, wanted.size)
+        tile = min(TILE_TOKENS, wanted.size)
         tiles = -(-wanted.size // tile)
         # Wanted tokens move to the front, so that the loop over tiles can stop early.
         places = jnp.where(wanted, wanted.cumsum().reshape(wanted.shape) - 1, tiles * tile)
@@ -49,9 +49,8 @@ def token_logprobs(
     return sharded(hidden, head.astype(hidden.dtype), targets, wanted)
 
 
-def _logits(hidden: Array, head: Array, targets: Array, temperature: float) -> tuple[Array, Array]:
-    logits = einsum("nh,vh->nv", hidden, head, jnp.float32) / temperature
-    return logits, jnp.arange(len(head)) == targets[:, None]
+def _logits(hidden: Array, head: Array, temperature: float) -> Array:
+    return einsum("nh,vh->nv", hidden, head, jnp.float32) / temperature
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -65,11 +64,13 @@ def _reduce_logits(
     """Over this part of the vocabulary: the target's logit (0 if elsewhere), the log-sum-exp, the expected logit."""
 
     def reduce_tile(index: Array, results: Array) -> Array:
-        logits, is_target = _logits(hidden[index], head, targets[index], temperature)
+        logits = _logits(hidden[index], head, temperature)
+        own = logits.at[jnp.arange(len(logits)), targets[index]]
+        target_logit = own.get(mode="fill", fill_value=0, wrap_negative_indices=False)
         peak = logits.max(-1)
         weights = jnp.exp(logits - peak[:, None])
         total = weights.sum(-1)
-        tile = [jnp.where(is_target, logits, 0).sum(-1), peak + jnp.log(total), (weights * logits).sum(-1) / total]
+        tile = [target_logit, peak + jnp.log(total), (weights * logits).sum(-1) / total]
         return results.at[:, index].set(jnp.stack(tile))
 
     results = jax.lax.fori_loop(0, live_tiles, reduce_tile, jnp.zeros((3, *targets.shape), jnp.float32))
@@ -89,7 +90,7 @@ def _backward(temperature: float, saved: tuple[Array, ...], grads: tuple[Array, 
 
     def add_tile(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         hidden_grad, head_grad = sums
-        logits, is_target = _logits(hidden[index], head, targets[index], temperature)
+        logits, is_target = _logits(hidden[index], head, temperature), jnp.arange(len(head)) == targets[index, :, None]
         grad = jnp.exp(logits - log_sum[index, :, None]) * log_sum_grad[index, :, None]
         grad = ((grad + jnp.where(is_target, target_grad[index, :, None], 0)) / temperature).astype(head.dtype)
         hidden_grad = hidden_grad.at[index].set(einsum("nv,vh->nh", grad, head))

@@ -77,7 +77,10 @@ def _sample(episode: Episode, advantage: float, mask_truncated: bool) -> Sample:
     sampled = np.arange(len(tokens)) >= len(episode.prompt.tokens)
     weight = 0 if mask_truncated and completion.truncated else 1 / len(completion.tokens)
     logprobs = np.concatenate([np.zeros(len(episode.prompt.tokens)), completion.logprobs])
-    return Sample(tokens, sampled * weight, logprobs, sampled * advantage, np.where(sampled, completion.version, -1))
+    versions = np.where(sampled, completion.version, -1)
+    # The last token was never an input, so any experts can stand in for its own.
+    experts = np.concatenate([*completion.experts, completion.experts[-1][-1:]]) if completion.experts else None
+    return Sample(tokens, sampled * weight, logprobs, sampled * advantage, versions, experts)
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:

@@ -42,13 +42,16 @@ class Policy:
         self.learner = Learner(shapes, mesh, partial(_loss, config), config.optimizer, updates)
         self.reference: Model | None = None
         self.reference_program = jax.jit(
-            lambda model, batch: score(model, batch, config.rollout.temperature)[0], out_shardings=row_sharding(mesh)
+            lambda model, batch: score(model, batch, config.rollout.temperature, config.rl.routing_replay)[0],
+            out_shardings=row_sharding(mesh),
         )
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""
-        versions = np.array([-1, 0])
-        packed = self._packer([[Sample(*[versions] * 5)] * self._config.rl.group_size])[0]
+        two, architecture = np.array([-1, 0]), self._shapes.architecture
+        moe, depth = architecture.moe, len(architecture.layer_types)
+        sample = Sample(two, two, two, two, two, np.zeros((2, depth, moe.top_k), np.int16) if moe else None)
+        packed = self._packer([[sample] * self._config.rl.group_size])[0]
         batch, logprobs = shaped_rows((packed, packed.sampler_logprobs), self._mesh)
         yield from self.learner.lower(PolicyBatch(batch, logprobs if self._config.rl.kl_beta else None, logprobs))
         if self._config.rl.kl_beta:
@@ -96,9 +99,9 @@ class Policy:
             )
 
 
-def score(model: Model, batch: Batch, temperature: float) -> tuple[Array, Array, Routing | None]:
+def score(model: Model, batch: Batch, temperature: float, replay: bool = False) -> tuple[Array, Array, Routing | None]:
     """The log-prob and entropy at each sampled token."""
-    hidden, routing = model.hidden_states(batch)
+    hidden, routing = model.hidden_states(batch, replay=replay)
     logprobs, entropy = token_logprobs(hidden, model.head, batch.targets, _sampled(batch), temperature)
     return logprobs, entropy, routing
 
@@ -109,7 +112,7 @@ def _sampled(batch: Batch) -> Bool[Array, "B T"]:
 
 def _loss(config: Config, model: Model, item: PolicyBatch) -> tuple[Array, tuple[dict[str, Array], Array]]:
     batch, sampled = item.batch, _sampled(item.batch)
-    logprobs, entropy, routing = score(model, batch, config.rollout.temperature)
+    logprobs, entropy, routing = score(model, batch, config.rollout.temperature, config.rl.routing_replay)
     old = jnp.where(jnp.isnan(item.old_logprobs), jax.lax.stop_gradient(logprobs), item.old_logprobs)
     loss, sums = grpo_loss(logprobs, old, item.reference_logprobs, batch, config.rl)
     sums |= {
@@ -121,6 +124,9 @@ def _loss(config: Config, model: Model, item: PolicyBatch) -> tuple[Array, tuple
     }
     if routing:
         sums["load"] = routing.load
+        if batch.experts is not None:
+            same = jnp.sort(jnp.moveaxis(routing.experts, 0, 2)) == jnp.sort(batch.experts)
+            sums["agreement"] = jnp.where(sampled, same.all(-1).mean(-1), 0).sum()
     return loss, (sums, old)
 
 
@@ -133,4 +139,6 @@ def _sampled_token_metrics(sums: dict[str, np.ndarray], room: int) -> dict[str, 
     }
     if "load" in sums:
         metrics["moe/peak_load"] = sums["load"].max() / sums["load"].mean()
+    if "agreement" in sums:
+        metrics["moe/routing_agreement"] = sums["agreement"] / sums["sampled"]
     return {name: float(value) for name, value in metrics.items()}

@@ -28,7 +28,8 @@ def random_weights(shapes: Model, seed: int) -> Model:
         key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
         if weight.kind == "decay":
             # A per-token decay of 0.9 to 0.9999 where softplus gives log 2: heads that forget at once hide faults.
-            a_log = np.random.default_rng(key).uniform(*np.log(-np.log([0.9999, 0.9]) / np.log(2)), value.shape)
+            low, high = np.log(-np.log([0.9999, 0.9]) / np.log(2))
+            a_log = np.random.default_rng(key).uniform(low, high, tuple(value.shape))
             return jax.device_put(a_log.astype(value.dtype), value.sharding)
         residual = any(part in _WRITES_TO_RESIDUAL for part in name.split("."))
         return _normal(key, 0.02 / depth if residual else 0.02, value.shape, value.dtype, value.sharding)
