@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,29 +30,32 @@ def parameter_count(model: Model) -> int:
 def resident_bytes(model: Model, config: Config, trainer: AbstractMesh, sampler: AbstractMesh) -> tuple[Bytes, Bytes]:
     """On one device of the trainer, and on one of the sampler."""
     dtype = model.execution.dtype
-    master = shard_bytes(place(model, trainer, TRAINER_RULES))
-    reference = shard_bytes(place(model, trainer, TRAINER_RULES, dtype)) if config.rl.kl_beta else 0
-    engine = shard_bytes(place(model, sampler, SAMPLER_RULES, dtype))
+    master = _weight_bytes(model, trainer, "float32")
+    reference = _weight_bytes(model, trainer, dtype) if config.rl.kl_beta else 0
+    engine = _weight_bytes(model, sampler, dtype, sampling=True)
     caches = cache_bytes(model, sampler, config.slots, slot_length(config.longest_sample))
     training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference)
     return training, Counter(engine=engine, caches=caches)
 
 
-def shard_bytes(shapes: Any) -> int:
+@lru_cache  # A plan's search for settings that fit asks about the same few meshes hundreds of times.
+def _weight_bytes(model: Model, mesh: AbstractMesh, dtype: str, *, sampling: bool = False) -> int:
+    shapes = place(model, mesh, SAMPLER_RULES if sampling else TRAINER_RULES, dtype)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
 def cache_bytes(model: Model, mesh: AbstractMesh, rows: int, length: int) -> int:
-    """One device's share. KV heads are repeated where there are more tensor shards than heads."""
-    architecture, tensor = model.architecture, mesh.shape["tensor"]
+    """One device's share."""
+    return math.ceil(rows / batch_shards(mesh)) * _row_bytes(model, mesh.shape["tensor"], length)
+
+
+@lru_cache
+def _row_bytes(model: Model, tensor: int, length: int) -> int:
+    mesh = abstract_mesh(MeshConfig(tensor=tensor), tensor)
     with jax.sharding.use_abstract_mesh(mesh):
-        cache = jax.eval_shape(lambda: empty_cache(architecture, batch_shards(mesh), length, model.execution.dtype))
-    sizes = jax.tree.map(
-        lambda x, spec: x.size * x.dtype.itemsize // (tensor if "tensor" in spec else 1),
-        cache,
-        cache_specs(architecture),
-    )
-    return sum(jax.tree.leaves(sizes)) // batch_shards(mesh) * math.ceil(rows / batch_shards(mesh))
+        cache = jax.eval_shape(lambda: empty_cache(model.architecture, 1, length, model.execution.dtype))
+    arrays = zip(jax.tree.leaves(cache), jax.tree.leaves(cache_specs(model.architecture)), strict=True)
+    return sum(x.size * x.dtype.itemsize // (tensor if "tensor" in spec else 1) for x, spec in arrays)
 
 
 def total_bytes(model: Model, config: Config) -> Bytes:

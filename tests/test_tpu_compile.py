@@ -26,8 +26,8 @@ RUNS = {
     "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 4, "v5p-64", []),
     "35b": ("qwen35_35b_gsm8k", "35B-A3B", None, "v5p-64", []),
     "0.8b": ("qwen35_0.8b_gsm8k", "0.8B", None, "v6e-8", []),
-    "4b": ("qwen35_0.8b_gsm8k", "4B", None, "v6e-8", ["trainer.remat=full"]),
-    "397b": ("qwen35_35b_gsm8k", "397B-A17B", None, "v5p-512", ["mesh.expert=16", "rollout.mesh.tensor=16"]),
+    "4b": ("qwen35_0.8b_gsm8k", "4B", None, "v6e-8", ["trainer.remat=full", "trainer.rows_per_device=2"]),
+    "397b": ("qwen35_35b_gsm8k", "397B-A17B", None, "v5p-1024", ["rollout.mesh.expert=8"]),
 }
 COLLECTIVE = re.compile(
     r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute)(?:-start)?\("
@@ -122,7 +122,8 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, capfd, run):
         assert {kernel for kernel in kernels[name] if not any(each.startswith(kernel) for each in called)} == set(), (
             name
         )
-        exchanges = layout.trainer.shape["expert"] > 1 and name in ("gradient", "reference")
+        mesh = layout.sampler if name in ("prefill", "decode") else layout.trainer
+        exchanges = mesh.shape["expert"] > 1 and "gmm" in kernels[name]
         assert (" ragged-all-to-all" in text) == exchanges, name
         check_collectives(name, text, layout)
     estimated = footprints(layout, estimate_working_bytes(layout))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
@@ -41,12 +41,12 @@ def storage_dtype(weight: nnx.Param, compute_dtype: DTypeLike) -> DTypeLike:
     return compute_dtype if weight.kind == "matrix" else jnp.float32
 
 
-def weight_sharding(weight: nnx.Param, mesh: Mesh, rules: Rules) -> NamedSharding:
+def weight_sharding(weight: nnx.Param, mesh: Mesh | AbstractMesh, rules: Rules) -> NamedSharding:
     stacked = [None] * (weight.get_value().ndim - len(weight.axes))
     return NamedSharding(mesh, P(*stacked, *(rules.get(axis) for axis in weight.axes)))
 
 
-def place[Tree](tree: Tree, mesh: Mesh, rules: Rules, dtype: DTypeLike = jnp.float32) -> Tree:
+def place[Tree](tree: Tree, mesh: Mesh | AbstractMesh, rules: Rules, dtype: DTypeLike = jnp.float32) -> Tree:
     """The shapes of `tree` with their shardings, and with matrices in `dtype`."""
 
     def placed(_: str, weight: nnx.Param) -> jax.ShapeDtypeStruct:

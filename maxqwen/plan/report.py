@@ -99,7 +99,7 @@ class Plan:
         if price is not None:
             cost = f", which cost {roofline['cost']:,.2f} at {price:g} each"
         return [
-            "Roofline: a floor worked out from published peaks, not a measurement. A real run takes longer.",
+            "Roofline: worked out from published peaks, not a measurement. Real chips fall well short of their peaks.",
             *(
                 f"  {name:9}{phase.flops / 1e12:10,.1f} TFLOP {phase.seconds:9.3f} s   bound by {phase.bound}"
                 for name, phase in self.phases.items()

@@ -1,10 +1,10 @@
-"""The least time that a step could take, were the chips to reach their published peaks. No run is this fast."""
+"""The FLOPs of a step, and the time that it would take if the chips reached their published peaks."""
 
 import math
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN
 from maxqwen.layers.weight import named_weights
@@ -17,6 +17,7 @@ from maxqwen.plan.targets import Chip
 ASSUMPTIONS = (
     "every chip runs at its vendor's published peak, and arithmetic, memory and links overlap perfectly",
     "every completion runs to rollout.max_new_tokens, and tokens spread evenly over the experts",
+    "a decode step reads its whole cache; links carry only the trainer's weights, its gradients and the sync",
     "phases take turns; loading, compiling, grading, evaluation, checkpoints and latency cost nothing",
 )
 
@@ -85,7 +86,7 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
     }
 
 
-def weights_used(model: Model, mesh: jax.sharding.AbstractMesh, share_of_experts: float = 1) -> float:
+def weights_used(model: Model, mesh: AbstractMesh, share_of_experts: float = 1) -> float:
     """The parameters that one chip multiplies by, once they are gathered."""
     experts = expert_parameters(model)
     routed = share_of_experts * experts / mesh.shape["expert"]
