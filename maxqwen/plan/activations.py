@@ -30,7 +30,8 @@ def estimate_working_bytes(layout: RunLayout) -> dict[str, int]:
     working = {
         # A pass's own gradient is whole before it is added to the step's.
         "gradient": training["weights"] + rounded + _activations(layout, size),
-        "sync": sampling["engine"] + rounded,
+        # Over several chips, the weights are gathered as stacks and then copied out layer by layer.
+        "sync": sampling["engine"] * min(2, layout.trainer.size),
         "prefill": staging + chunk * max(_layer_widths(shape, sampler)) * _FP32,
         "fork": staging + cache_bytes(model, sampler, FORK_WIDTH * shards, prompt),
         "decode": gathered + 3 * logits,
