@@ -23,7 +23,7 @@ test-peers: install .venv-peers/.installed .venv-xpk/.installed
 
 test-gpu:
 	$(MAKE) install EXTRAS=cuda
-	JAX_PLATFORMS=cuda $(PYTEST) -m gpu
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m gpu
 
 test-tpu:
 	$(MAKE) install EXTRAS=tpu
