@@ -27,7 +27,6 @@ trainer:
 
 rollout:
   max_new_tokens: 512
-  stop: ["</answer>"]
 
 eval:
   every: 50

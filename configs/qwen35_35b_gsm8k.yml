@@ -28,7 +28,7 @@ rl:
   kl_beta: 0.04
   # Departure: tokens are weighted by trainer over sampler probability, to correct for bf16 rounding.
   importance_cap: 2.0
-  # Departure: the trainer uses the sampler's experts. Left alone, rounding makes it pick others for some tokens.
+  # Departure: trainer and KL reference use the sampler's experts. Left alone, rounding makes them pick others.
   routing_replay: true
 
 optimizer:
@@ -52,7 +52,7 @@ rollout:
   temperature: 1.0
   top_k: 20
   top_p: 0.95
-  stop: ["</answer>"]
+  stop: ["</answer>"]  # Departure: not inside reasoning, where the model may quote the instruction.
   device_fraction: 0.5
   mesh:
     data: -1

@@ -1,5 +1,6 @@
 """A run's Orbax checkpoints. Each holds the learner's state, a format version and what the run was made from."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ class Checkpoints:
     def __init__(self, run_folder: Path, keep: int | None = None) -> None:
         """Without `keep`, read-only, which is safe beside a run in progress."""
         self.folder = run_folder.resolve() / "checkpoints"
+        # Orbax would remove what a killed save left in a thread, which outlives a command that stops early.
+        for unfinished in self.folder.glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*") if keep else ():
+            shutil.rmtree(unfinished)
         # Saves are synchronous: a failed write then fails its own step, and the next update may donate the state.
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, enable_async_checkpointing=False, read_only=not keep, cleanup_tmp_directories=bool(keep)
-        )
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, enable_async_checkpointing=False, read_only=not keep)
         self._manager = ocp.CheckpointManager(self.folder, options=options, item_names=("state", "run"))
 
     @property

@@ -26,10 +26,10 @@ def export_run(run: Path, destination: Path, step: int | None = None) -> None:
     if step not in checkpoints.steps:
         raise UserError(f"{run} has no checkpoint of step {step}; it has {', '.join(map(str, checkpoints.steps))}")
     origin = Origin(config.model, config.seed)
-    if checkpoints.origin(step)[WEIGHTS_KEY] != origin.fingerprint():
-        raise UserError(f"{config.model.path} is not the model that {run} began from, so it cannot shape the export")
     mesh = build_mesh(MeshConfig(), jax.devices("cpu")[:1])
     shapes = place(Model(origin.architecture, Execution()), mesh, TRAINER_RULES)
+    if checkpoints.origin(step)[WEIGHTS_KEY] != origin.check(shapes):
+        raise UserError(f"{config.model.path} is not the model that {run} began from, so it cannot shape the export")
     weights = checkpoints.restore(step, {"weights": named_weights(shapes)})["weights"]
     origin.export(map_weights(lambda name, _: weights[name], shapes), destination.resolve())
     logging.info("Step %d is in %s", step, destination)

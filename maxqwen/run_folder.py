@@ -45,8 +45,11 @@ def check_unused(folder: Path) -> None:
     """A run with no checkpoint starts from nothing, which must not replace what someone may want."""
     if (folder / "export").exists():
         raise UserError(f"{folder} holds an export but no checkpoint to continue from; set another output_dir")
-    if (folder / "config.yml").exists() and not (folder / "config.yml").read_text().startswith(_HEADER):
-        raise UserError(f"{folder}/config.yml was not written by a run, and would be replaced; set another output_dir")
+    if (folder / "config.yml").is_file() and (folder / "config.yml").read_bytes().startswith(_HEADER.encode()):
+        return
+    for name in ("config.yml", "metrics.jsonl", "samples.jsonl", "tensorboard"):
+        if (folder / name).exists():
+            raise UserError(f"{folder / name} was not written by a run, and would be replaced; set another output_dir")
 
 
 def write_config(folder: Path, config: Config) -> None:
@@ -63,6 +66,16 @@ def read_run_config(folder: Path) -> Config:
 
 def with_settings(config: Config, section: str, **settings: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=settings)})
+
+
+def absolute_paths(config: Config) -> Config:
+    """So that the run's own config.yml works from any directory."""
+    for section, source, revision in _PINS:
+        settings = getattr(config, section)
+        path = getattr(settings, source)
+        if path and getattr(settings, revision) is None and "://" not in path:
+            config = with_settings(config, section, **{source: str(Path(path).expanduser().absolute())})
+    return config
 
 
 def keep_pins(config: Config, earlier: Config) -> Config:

@@ -26,7 +26,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
     },
-    **{name: getattr(np, name) for name in ("exp", "exp2", "square")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "square", "tanh")},
     "and": operator.and_,
     "not": operator.invert,
     "or": operator.or_,

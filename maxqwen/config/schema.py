@@ -123,7 +123,8 @@ class RLConfig(Section):
         default=2.0, ge=1, description="Cap on a token's weight, trainer over sampler probability."
     )
     routing_replay: bool = Field(
-        default=True, description="In an MoE, train on the experts that the sampler chose, which rounding can flip."
+        default=True,
+        description="In an MoE, trainer and KL reference use the sampler's experts, which rounding can flip.",
     )
     mask_truncated: bool = Field(
         default=False, description="Leave completions that hit the length limit out of the loss."
@@ -142,7 +143,7 @@ class RolloutConfig(Section):
     top_k: int = Field(default=0, ge=0, description="Sample from this many likeliest tokens; 0 for all.")
     top_p: float = Field(default=1.0, gt=0, le=1, description="Then from the likeliest that make up this probability.")
     stop: tuple[str, ...] = Field(
-        default=(), description="Strings that end a completion, besides the end-of-turn tokens."
+        default=(), description="Strings that end a completion outside its reasoning, as end-of-turn tokens do."
     )
     slots: int | None = Field(default=None, ge=1, description="Sequences decoded at once; null is a step's, up to 256.")
     prefill_chunk: int = Field(default=128, ge=1, description="Prompt tokens read in one pass.")

@@ -15,7 +15,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
-    stop: tuple[str, ...] = ()
+    stop: tuple[str, ...] = ()  # these count only outside reasoning
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Request:
     samples: int
     sampling: Sampling
     seed: tuple[int, ...]  # alone decides the draws: they do not depend on slots, batching or the mesh
+    reasoning_prefilled: bool = False
 
 
 @dataclass

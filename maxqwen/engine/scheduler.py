@@ -70,7 +70,7 @@ class Scheduler:
             before = len(completion.tokens)
             completion.tokens += tokens[slot, : counts[slot]].tolist()
             completion.logprobs += logprobs[slot, : counts[slot]].tolist()
-            end = self._end_of_stop_string(completion.tokens, before, request.sampling.stop)
+            end = self._end_of_stop_string(completion.tokens, before, request)
             if experts is not None:
                 completion.experts.append(experts[slot, : end - before if end else counts[slot]])
             if end:
@@ -82,15 +82,22 @@ class Scheduler:
             finished.append(self.running.pop(slot)[1])
         return finished
 
-    def _end_of_stop_string(self, tokens: list[int], checked: int, stops: tuple[str, ...]) -> int | None:
-        """The fewest tokens whose text holds a stop string, given that the first `checked` hold none."""
-        if not stops:
+    def _end_of_stop_string(self, tokens: list[int], checked: int, request: Request) -> int | None:
+        """The fewest tokens, more than `checked`, whose last completes a stop string outside reasoning."""
+        if not (stops := request.sampling.stop):
             return None
         # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
         start = max(0, checked - max(len(stop.encode()) for stop in stops) - 1)
+        opening = "<think>" if request.reasoning_prefilled else ""
 
-        def stopped(end: int) -> bool:
+        def hits(end: int) -> int:
             text = self._decode(tokens[start:end])
-            return any(stop in text for stop in stops)
+            return sum(text.count(stop) for stop in stops)
 
-        return next(filter(stopped, range(checked + 1, len(tokens) + 1))) if stopped(len(tokens)) else None
+        if hits(len(tokens)):
+            for end in range(checked + 1, len(tokens) + 1):
+                if hits(end) > hits(end - 1):
+                    text = opening + self._decode(tokens[:end])
+                    if text.rfind("<think>") <= text.rfind("</think>"):
+                        return end
+        return None

@@ -1,5 +1,7 @@
 """The Gated DeltaNet layer: a short causal convolution, then the gated delta rule."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,36 +9,36 @@ from jaxtyping import Array, Float, Int
 
 from maxqwen.batch import Layout
 from maxqwen.cache import GDNCache
-from maxqwen.config.architecture import Architecture
+from maxqwen.config.architecture import Architecture, GDNShape
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import declare
-from maxqwen.ops.gdn import delta_rule
+from maxqwen.ops.gdn import convolve, delta_rule
 
 
 class CausalConv(nnx.Module):
-    """Depthwise, followed by SiLU. It never reaches across the edge of a segment."""
-
-    def __init__(self, channels: int, taps: int) -> None:
-        self.weight = declare((taps, channels), (None, "width"), "taps")
+    def __init__(self, shape: GDNShape) -> None:
+        self.weight = declare((shape.conv_taps, shape.conv_channels), (None, "width"), "taps")
+        self.widths = shape.key_size, shape.key_size, shape.value_heads // shape.key_heads * shape.value_size
 
     def __call__(
-        self, x: Float[Array, "B T C"], segment_ids: Int[Array, "B T"], tail: Float[Array, "B history C"] | None
-    ) -> tuple[Float[Array, "B T C"], Float[Array, "B history C"] | None]:
-        taps, length = self.weight[...], x.shape[1]
-        history = len(taps) - 1
-        inputs = jnp.pad(x, ((0, 0), (history, 0), (0, 0))) if tail is None else jnp.concatenate([tail, x], axis=1)
-        ids = jnp.pad(segment_ids, ((0, 0), (history, 0)), mode="edge")
-        total = x * taps[-1]
-        for tap in range(history):
-            same_segment = ids[:, tap : tap + length] == segment_ids
-            total += jnp.where(same_segment[..., None], inputs[:, tap : tap + length], 0) * taps[tap]
-        if tail is not None and length == 1:
-            tail = jnp.where(segment_ids[..., None] != 0, inputs[:, 1:], tail)
-        elif tail is not None:
-            read = (segment_ids != 0).sum(1)
-            tail = jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, history))(inputs, read)
-        return jax.nn.silu(total).astype(x.dtype), tail
+        self,
+        x: Float[Array, "B T C"],
+        segment_ids: Int[Array, "B T"],
+        tail: Float[Array, "B history C"] | None,
+        backend: str,
+    ) -> tuple[tuple[Float[Array, "B T Hk _"], ...], Float[Array, "B history C"] | None]:
+        """Each key head's q, k and values, and the tail that the next call needs."""
+        inputs, taps, before = jax.tree.map(
+            lambda a: a.reshape(*a.shape[:-1], -1, sum(self.widths)), (x, self.weight[...], tail)
+        )
+        parts = convolve(inputs, taps, before, segment_ids, self.widths, backend)
+        if tail is None:
+            return parts, None
+        window, read = jnp.concatenate([tail, x], axis=1), (segment_ids != 0).sum(1)
+        if x.shape[1] == 1:
+            return parts, jnp.where(read[:, None, None] > 0, window[:, 1:], tail)
+        return parts, jax.vmap(partial(jax.lax.dynamic_slice_in_dim, slice_size=tail.shape[1]))(window, read)
 
 
 class GatedDeltaNet(nnx.Module):
@@ -47,7 +49,7 @@ class GatedDeltaNet(nnx.Module):
         hidden, width = architecture.hidden_size, shape.value_heads * shape.value_size
         # Channels are grouped by key head (its q, its k, its values), so that a tensor shard holds whole heads.
         self.in_proj_qkv = Linear(hidden, shape.conv_channels, FROM_HIDDEN)
-        self.conv1d = CausalConv(shape.conv_channels, shape.conv_taps)
+        self.conv1d = CausalConv(shape)
         self.in_proj_z = Linear(hidden, width, FROM_HIDDEN)
         self.in_proj_b = Linear(hidden, shape.value_heads, FROM_HIDDEN)
         self.in_proj_a = Linear(hidden, shape.value_heads, FROM_HIDDEN)
@@ -61,8 +63,7 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[Float[Array, "B T H"], GDNCache | None]:
         shape, tokens = self.shape, x.shape[:2]
         tail, state = cache or (None, None)
-        mixed, tail = self.conv1d(self.in_proj_qkv(x), layout.segment_ids, tail)
-        q, k, v = jnp.split(mixed.reshape(*tokens, shape.key_heads, -1), [shape.key_size, 2 * shape.key_size], axis=-1)
+        (q, k, v), tail = self.conv1d(self.in_proj_qkv(x), layout.segment_ids, tail, self.backend)
         v = v.reshape(*tokens, shape.value_heads, -1)
         beta = jax.nn.sigmoid(self.in_proj_b(x).astype(jnp.float32))
         g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x) + self.dt_bias[...])

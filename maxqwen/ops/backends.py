@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from kernels_pallas import attention, decode_attention, gdn, grouped_matmul
+from kernels_pallas import attention, decode_attention, gdn, grouped_matmul, short_conv
 from maxqwen.config.architecture import Architecture
 
 
@@ -11,7 +11,7 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
     """The backend that each of this model's operations gets under the ambient mesh."""
     packages = {"attention": attention, "decode attention": decode_attention}
     if architecture.gdn:
-        packages |= {"GDN scan": gdn, "GDN decode": gdn}
+        packages |= {"convolution": short_conv, "GDN scan": gdn, "GDN decode": gdn}
     if architecture.moe:
         packages["grouped matmul"] = grouped_matmul
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}

@@ -1,13 +1,35 @@
-"""The gated delta rule, split over rows and heads."""
+"""The short convolution and the gated delta rule, split over rows and heads."""
+
+from functools import partial
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import short_conv
+from kernels_pallas.backends import resolve
 from kernels_pallas.gdn import gated_delta_step, normalize_query_key, normalized_delta_rule
-from maxqwen.mesh import BATCH, per_shard, replicate_heads
+from maxqwen.mesh import BATCH, axis_size, per_shard, replicate_heads
 
 _TOKENS, _STATE = P(BATCH, None, "tensor"), P(BATCH, "tensor")
+
+
+def convolve(
+    x: Float[Array, "B T Hk W"],
+    taps: Float[Array, "taps Hk W"],
+    tail: Float[Array, "B history Hk W"] | None,
+    segment_ids: Int[Array, "B T"],
+    widths: tuple[int, ...],
+    backend: str,
+) -> tuple[Float[Array, "B T Hk _"], ...]:
+    # The kernel starts from no tail. The XLA version needs no shard_map: the partitioner sees into it.
+    if tail is not None or resolve(backend, short_conv.default_backend(x.dtype)) != "gpu":
+        return short_conv.xla.convolve(x, taps, segment_ids, widths, tail)
+    heads = None if x.shape[2] % axis_size("tensor") else "tensor"
+    local = partial(short_conv.short_conv, widths=widths, backend=backend)
+    return per_shard(local, (P(BATCH, None, heads), P(None, heads), P(BATCH)), P(BATCH, None, heads))(
+        x, taps, segment_ids
+    )
 
 
 def delta_rule(

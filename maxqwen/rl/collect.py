@@ -37,7 +37,10 @@ class Collector:
     environment: Environment
 
     def collect(self, prompts: Sequence[Prompt], size: int, sampling: Sampling, seed: tuple[int, ...]) -> list[Group]:
-        requests = [Request(n, prompt.tokens.tolist(), size, sampling, (*seed, n)) for n, prompt in enumerate(prompts)]
+        requests = [
+            Request(n, prompt.tokens.tolist(), size, sampling, (*seed, n), prompt.reasoning_prefilled)
+            for n, prompt in enumerate(prompts)
+        ]
         groups = zip(prompts, generate(self.engine, requests), strict=True)
         return [[self._episode(prompt, completion) for completion in group] for prompt, group in groups]
 

@@ -1,6 +1,7 @@
 """Builds a run's parts from its config. Whatever can be refused is refused before any weights are fetched."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -21,7 +22,7 @@ from maxqwen.rl.environment import Environment, MathEnvironment
 from maxqwen.rl.placement import Placement, Programs, unplaced_model
 from maxqwen.rl.prompts import Prompt, render_prompts
 from maxqwen.rl.sync import to_compute_dtype
-from maxqwen.run_folder import with_settings
+from maxqwen.run_folder import absolute_paths, with_settings
 from maxqwen.weights.origin import WEIGHTS_KEY, Origin
 
 _TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
@@ -64,7 +65,7 @@ class Job:
         if data.eval is None:
             logging.info("No evaluation: data.eval is null")
             return
-        one_set = data.eval.split(":")[0] == data.train.split(":")[0]
+        one_set = len({spec.removeprefix("hf://").split(":")[0] for spec in (data.train, data.eval)}) == 1
         revision = data.eval_revision or (self._train_set.commit if one_set else None)
         self.eval_set, self._eval_prompts = self._load(data.eval, "test", revision, self.config.eval.limit)
 
@@ -79,17 +80,18 @@ class Job:
         return problems, prompts
 
     def resolved_config(self) -> Config:
-        """With hub sources pinned to their commits."""
+        """With hub sources pinned to their commits, and local ones named from the root."""
         origin = self.origin
         tokenizer_commit = origin.tokenizer.commit if self.config.model.tokenizer else None
         config = with_settings(self.config, "model", revision=origin.source.commit, tokenizer_revision=tokenizer_commit)
         eval_commit = self.eval_set.commit if self.eval_set else None
-        return with_settings(config, "data", revision=self._train_set.commit, eval_revision=eval_commit)
+        return absolute_paths(with_settings(config, "data", revision=self._train_set.commit, eval_revision=eval_commit))
 
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """What must not change when a run resumes: these decide the weights' meaning and the order of the data."""
         return {
-            WEIGHTS_KEY: self.origin.fingerprint(),
+            WEIGHTS_KEY: self.origin.check(self.shapes),
             "the model's parameter count": memory.parameter_count(self.shapes),
             "data.train": f"{len(self._train_prompts)} problems ({self._train_set.digest[:12]})",
             "seed": self.config.seed,

@@ -27,6 +27,8 @@ def train(config: Config, environment: Environment | None = None) -> Job:
         done = _start_or_resume(job, folder, checkpoints)
         with RunLog(folder, total_steps=config.steps, resume_step=done or None) as log:
             _run_steps(job, done, log, checkpoints)
+        if not config.steps:
+            return job
         job.origin.export(job.policy.learner.model, folder / "export")
     logging.info(
         "The model is in %s. For the curves: tensorboard --logdir %s", folder / "export", folder / "tensorboard"
@@ -48,13 +50,14 @@ def take_step(job: Job, step: int, timer: PhaseTimer) -> tuple[dict[str, float],
 
 def _start_or_resume(job: Job, folder: Path, checkpoints: Checkpoints) -> int:
     done = max(checkpoints.steps, default=0)
+    if not done:
+        run_folder.check_unused(folder)
+    identity = job.identity  # Now, while the source is as the run finds it.
     if done:
-        run_folder.check_same_run(folder, checkpoints.origin(done), job.identity())
+        run_folder.check_same_run(folder, checkpoints.origin(done), identity)
         if done > job.config.steps:
             raise UserError(f"{folder} is already at step {done}, past steps={job.config.steps}")
         logging.info("Resuming %s after step %d", folder, done)
-    else:
-        run_folder.check_unused(folder)
     job.start((checkpoints, done) if done else None)
     run_folder.write_config(folder, job.resolved_config())
     return done
@@ -85,7 +88,7 @@ def _run_steps(job: Job, done: int, log: RunLog, checkpoints: Checkpoints) -> No
                 metrics |= evaluate(step)
             log.scalars(step, metrics | timer.pop() | {"compilations": compilations.pop()})
             if due(step, config.checkpoint.every) or stop:
-                checkpoints.save(step, learner.state(), job.identity())
+                checkpoints.save(step, learner.state(), job.identity)
                 if stop and step < config.steps:
                     raise RunError(f"stopped by a signal; step {step} is saved, and the same command continues")
 

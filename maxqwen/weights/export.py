@@ -44,6 +44,9 @@ def export_model(
             (partial / name).write_bytes(origin.fetch(name).read_bytes())
     _write_weights(model, partial, shards)
     if folder.exists():
+        # What the user put beside an earlier export stays.
+        ours = {path.name for path in partial.iterdir()}
+        shutil.copytree(folder, partial, True, lambda at, _: ours if at == str(folder) else (), dirs_exist_ok=True)
         folder.rename(replaced)
     partial.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)

@@ -38,6 +38,8 @@ def read_weights(shapes: Model, shards: Shards) -> Model:
     entries = defaultdict(list)
     for entry in match_tensors(shapes, shards.tensors, shards.name):
         entries[entry.weight].append(entry)
+    if shapes.architecture.tied_embeddings and TIED_HEAD in shards.tensors:
+        _check_tied(shards, entries["embed_tokens.weight"][0].name)
 
     def read(name: str, weight: nnx.Param) -> jax.Array:
         shape, dtype, sharding = (getattr(weight.get_value(), key) for key in ("shape", "dtype", "sharding"))
@@ -73,6 +75,12 @@ def match_tensors(model: Model, tensors: Mapping[str, Tensor], where: str) -> li
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UserError(f"{where}: the weights do not fit config.json: {'; '.join(faults[:3])}{more}")
     return table
+
+
+def _check_tied(shards: Shards, embedding: str) -> None:
+    rows = (slice(min(1024, shards.tensors[embedding].shape[0])),)
+    if not np.array_equal(shards.read(TIED_HEAD, rows), shards.read(embedding, rows)):
+        raise UserError(f"{shards.name}: config.json sets tie_word_embeddings, but {TIED_HEAD} is not the embedding")
 
 
 def _read_region(shards: Shards, entry: Entry, region: Region) -> np.ndarray:

@@ -8,7 +8,7 @@ from maxqwen.config.schema import ModelConfig
 from maxqwen.hub import resolve_model
 from maxqwen.model import Model
 from maxqwen.weights.export import export_model
-from maxqwen.weights.load import read_weights
+from maxqwen.weights.load import match_tensors, read_weights
 from maxqwen.weights.random import random_weights
 from maxqwen.weights.shards import Shards
 
@@ -28,8 +28,12 @@ class Origin:
     def _shards(self) -> Shards | None:
         return Shards(self.source) if self._config.init == "pretrained" else None
 
-    def fingerprint(self) -> str:
-        return self._shards.fingerprint() if self._shards else "random"
+    def check(self, shapes: Model) -> str:
+        """Fetches the weights' files and matches them to the model. Returns their fingerprint."""
+        if not self._shards:
+            return "random"
+        match_tensors(shapes, self._shards.tensors, self._shards.name)
+        return self._shards.fingerprint()
 
     def weights(self, shapes: Model) -> Model:
         return read_weights(shapes, self._shards) if self._shards else random_weights(shapes, self._seed)

@@ -222,8 +222,8 @@ def test_under_bfloat16_the_state_stays_fp32_over_2000_slow_tokens():
     block = model.unrolled().layers[0]
     mixer, tokens = block.linear_attn, np.array([[5, *completion.tokens[:-1]]])
     x = block.input_layernorm(model.head[tokens].astype(jnp.bfloat16))
-    mixed, _ = mixer.conv1d(mixer.in_proj_qkv(x), np.ones_like(tokens), None)
-    _, keys, values = np.split(np.asarray(mixed[0], np.float64).reshape(2000, 4, -1), [8, 16], axis=-1)
+    parts, _ = mixer.conv1d(mixer.in_proj_qkv(x), np.ones_like(tokens), None, "xla")
+    _, keys, values = (np.asarray(part[0], np.float64) for part in parts)
     betas = 1 / (1 + np.exp(-np.asarray(mixer.in_proj_b(x)[0], np.float64)))
     decays = np.exp(-np.exp(-9) * np.logaddexp(0, np.asarray(mixer.in_proj_a(x)[0] + mixer.dt_bias[...], np.float64)))
 

@@ -25,6 +25,9 @@ def test_mistakes_exit_2_with_one_line_and_leave_no_folder(tmp_path):
         last_line = run("quickstart", override, f"output_dir={tmp_path}/run", code=2).stderr.splitlines()[-1]
         assert last_line.startswith("error: ") and message in last_line
     assert not (tmp_path / "run").exists()
+    (tmp_path / "metrics.jsonl").write_text("someone else's")
+    assert "metrics.jsonl was not written by a run" in run("quickstart", f"output_dir={tmp_path}", code=2).stderr
+    assert (tmp_path / "metrics.jsonl").read_text() == "someone else's"
 
 
 @pytest.mark.parametrize(
@@ -52,7 +55,7 @@ def test_long_prompts_are_skipped_only_on_request_and_counted(tmp_path, caplog):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with pytest.raises(UserError, match=r"rows\.jsonl:2.*data\.long_prompts=skip"):
         job(f"data.train={tmp_path}/rows.jsonl")
-    assert job(f"data.train={tmp_path}/rows.jsonl", "data.long_prompts=skip").identity()["data.train"].startswith("1 ")
+    assert job(f"data.train={tmp_path}/rows.jsonl", "data.long_prompts=skip").identity["data.train"].startswith("1 ")
     assert "1 of 2 prompts are too long" in caplog.text
 
 
@@ -72,7 +75,13 @@ def test_every_gsm8k_prompt_fits_the_recipes_limit(test_data, tmp_path, recipe):
     (tmp_path / "config.json").write_text(json.dumps(config))
     data = [f"data.train={test_data}/gsm8k/train.jsonl", f"data.eval={test_data}/gsm8k/test.jsonl"]
     built = Job(read_config(Config, recipe, [f"model.path={tmp_path}", "model.init=random", *data]))
-    assert built.identity()["data.train"].startswith("7473 ")
+    assert built.identity["data.train"].startswith("7473 ")
+
+
+def test_the_resolved_config_works_from_any_directory(monkeypatch):
+    monkeypatch.chdir(QUICKSTART)
+    resolved = job("model.path=./model", "data.train=train.jsonl", "data.eval=null").resolved_config()
+    assert (resolved.model.path, resolved.data.train) == (f"{QUICKSTART}/model", f"{QUICKSTART}/train.jsonl")
 
 
 def test_every_recipe_is_valid():

@@ -43,10 +43,11 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
     job.start()
     job.sync(job.policy.learner.model, 0)
 
-    def sums():
-        return {name: np.asarray(weight.sum(-1)) for name, weight in named_weights(job.policy.learner.model).items()}
+    @jax.jit
+    def corners(model):
+        return {name: weight[(slice(32),) * weight.ndim] for name, weight in named_weights(model).items()}
 
-    before, timer = sums(), PhaseTimer()
+    before, timer = jax.device_get(corners(job.policy.learner.model)), PhaseTimer()
     with CompilationCounter() as compilations:
         for step in (1, 2, 3):
             metrics, _ = take_step(job, step, timer)
@@ -54,4 +55,5 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
             assert metrics["grad_norm"] > 0 and metrics["policy/logprob_gap"] < 0.02
             assert compilations.pop() == 0 or step == 1
     print(f"peak {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB")
-    assert [name for name, after in sums().items() if np.array_equal(after, before[name])] == []
+    after = corners(job.policy.learner.model)
+    assert [name for name in before if np.array_equal(after[name], before[name])] == []

@@ -16,12 +16,14 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
+from maxqwen.rl.job import Job
 from maxqwen.rl.sync import WeightSync
 from maxqwen.rl.train import train
 from tests.models import load, shapes_of
 from tests.runs import QUICKSTART, command, read_metrics, run
 
 SMALL = ["quickstart", "rl.prompts_per_step=3", "eval.limit=20", "eval.every=3", "checkpoint.every=3"]
+SMALL += ["rollout.temperature=0.8", "rollout.top_k=20"]
 RECIPE_35B = [
     "configs/qwen35_35b_gsm8k.yml",
     f"model.path={QUICKSTART}/model",
@@ -117,6 +119,13 @@ def test_resuming_as_another_run_is_refused_and_loses_nothing(six_steps, tmp_pat
         assert (tmp_path / "run" / file).read_bytes() == (six_steps[0] / file).read_bytes()
 
 
+def test_each_step_draws_its_own_samples(tmp_path, monkeypatch):
+    job, seeds = Job(configure(SMALL, tmp_path)), []
+    monkeypatch.setattr("maxqwen.rl.collect.generate", lambda _, asked: [seeds.append(r.seed) or [] for r in asked])
+    job.rollout(1), job.rollout(2), job.evaluate()
+    assert len(set(seeds)) == len(seeds) == 3 + 3 + 20
+
+
 def test_a_folder_in_use_is_refused(tmp_path):
     with run_folder.exclusive(tmp_path), pytest.raises(UserError, match="another run is writing"):
         train(configure(SMALL, tmp_path))
@@ -136,13 +145,22 @@ def test_the_35b_recipe_runs_with_a_tiny_model_on_its_own_mesh(tmp_path):
     assert rows[-1]["policy/kl"] > 1e-9 and rows[-1]["compilations"] == 0
 
 
-def test_a_sync_that_moves_no_weights_trips_the_gap_check(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("claimed_version", "overrides", "message"),
+    [
+        pytest.param(0, [], "a sync was skipped", marks=pytest.mark.slow),
+        # One update at the recipe's own rate moves this model's log-probs by less than the limit.
+        (1, ["optimizer.learning_rate=3e-4"], "step 2: sampler and trainer disagree"),
+    ],
+    ids=["skipped", "skipped but reported done"],
+)
+def test_a_skipped_sync_stops_the_run(tmp_path, monkeypatch, claimed_version, overrides, message):
     sync = WeightSync.__call__
 
     def skip_the_first_update(self, model, version):
-        return self._engine.load(self._engine._weights, version) if version == 1 else sync(self, model, version)
+        return self._engine.load(self._engine._weights, claimed_version) if version == 1 else sync(self, model, version)
 
     monkeypatch.setattr(WeightSync, "__call__", skip_the_first_update)
-    with pytest.raises(RunError, match="step 2: sampler and trainer disagree"):
-        train(configure(RECIPE_35B, tmp_path))
+    with pytest.raises(RunError, match=message):
+        train(configure(RECIPE_35B, tmp_path, *overrides))
     assert read_metrics(tmp_path)[-1]["step"] == 1

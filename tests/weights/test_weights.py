@@ -83,6 +83,24 @@ def test_a_stored_copy_of_a_tied_head_follows_the_embedding(tmp_path):
     )
 
 
+def test_a_tied_config_with_a_head_of_its_own_is_refused(tmp_path):
+    tensors = load_file(GOLDENS / "dense/model.safetensors")
+    save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, tmp_path / "model.safetensors")
+    shutil.copy(GOLDENS / "dense/config.json", tmp_path)
+    with pytest.raises(UserError, match="tie_word_embeddings"):
+        maxqwen.load_model(tmp_path)
+
+
+def test_a_second_export_keeps_what_the_user_added(tmp_path):
+    origin, model = Origin(ModelConfig(path=str(GOLDENS / "qwen3")), seed=0), load("qwen3")
+    origin.export(jax.tree.map(np.negative, model), tmp_path / "export")
+    (tmp_path / "export/notes").mkdir()
+    (tmp_path / "export/notes/config.json").write_text("mine")
+    origin.export(model, tmp_path / "export")
+    assert (tmp_path / "export/notes/config.json").read_text() == "mine"
+    assert_equal_weights(load("export", root=tmp_path), model)
+
+
 def test_random_weights_ignore_the_mesh_remember_long_and_export(tmp_path):
     model = random_weights(shapes_of("moe"), seed=1)
     assert_equal_weights(random_weights(shapes_of("moe", mesh_of(fsdp=2, tensor=2)), seed=1), model)

@@ -1,0 +1,30 @@
+"""The short convolution before the delta rule: depthwise and causal, then SiLU, then a split into q, k and v."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.backends import resolve
+from kernels_pallas.short_conv import xla
+from kernels_pallas.target import current_target
+
+
+def default_backend(dtype: DTypeLike) -> str:
+    """What `backend="auto"` means here. There is a kernel only for Hopper."""
+    return "gpu" if current_target().is_hopper and dtype == jnp.bfloat16 else "xla"
+
+
+def short_conv(
+    x: Float[Array, "B T G W"],
+    taps: Float[Array, "taps G W"],
+    segment_ids: Int[Array, "B T"],
+    widths: tuple[int, ...],
+    *,
+    backend: str = "auto",
+) -> tuple[Float[Array, "B T G _"], ...]:
+    """Computed in FP32, and never across the edge of a segment. `widths` add up to W. Differentiable in x and taps."""
+    if resolve(backend, default_backend(x.dtype)) != "gpu":
+        return xla.convolve(x, taps, segment_ids, widths)
+    from kernels_pallas.short_conv import gpu
+
+    return gpu.convolve(x, taps, segment_ids, widths)

@@ -1,0 +1,175 @@
+"""The short convolution on Hopper. A block walks along its tokens with the last few in registers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.arrays import pad_to
+from kernels_pallas.gdn.gpu_tiles import Ref, launch, span
+
+_TOKENS, _GROUPS, _CHANNELS = 64, 4, 128  # of a block: a group to each warp, four channels to each lane
+_AHEAD = 8  # tokens loaded before the first of them is used
+_LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((_GROUPS, _CHANNELS), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+)
+
+
+def convolve(
+    x: Float[Array, "B T G W"], taps: Float[Array, "taps G W"], segment_ids: Int[Array, "B T"], widths: tuple[int, ...]
+) -> tuple[Float[Array, "B T G _"], ...]:
+    _, length, groups, _ = x.shape
+
+    def widen(array: Array) -> Array:
+        if not any(width % _CHANNELS for width in widths):
+            return array
+        parts = jnp.split(array, list(accumulate(widths[:-1])), axis=-1)
+        return jnp.concatenate([pad_to(part, *[1] * (array.ndim - 1), _CHANNELS) for part in parts], axis=-1)
+
+    x, taps = pad_to(widen(x), 1, _TOKENS, _GROUPS, 1), pad_to(widen(taps.astype(jnp.float32)), 1, _GROUPS, 1)
+    # How many earlier tokens each one sees; none for those past the end.
+    reach = jnp.zeros(segment_ids.shape, jnp.int32)
+    for back in range(1, len(taps)):
+        same = (jnp.roll(segment_ids, back, axis=1) == segment_ids) & (jnp.arange(length) >= back)
+        reach += same & (reach == back - 1)
+    reach = jnp.pad(reach, ((0, 0), (0, x.shape[1] + len(taps) - length)))
+    parts = _convolve(tuple(width + -width % _CHANNELS for width in widths), x, taps, reach)
+    return tuple(part[:, :length, :groups, :width] for part, width in zip(parts, widths, strict=True))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _convolve(widths: tuple[int, ...], x: Array, taps: Array, reach: Array) -> tuple[Array, ...]:
+    outputs = tuple(jax.ShapeDtypeStruct((*x.shape[:3], width), x.dtype) for width in widths)
+    return tuple(_launch(_forward_kernel, "short_conv", outputs, x)(x, taps, reach))
+
+
+def _backward(widths: tuple[int, ...], saved: tuple[Array, ...], grads: Sequence[Array]) -> tuple[Array | None, ...]:
+    x, taps, reach = saved
+    partial_sums = jax.ShapeDtypeStruct((len(x), x.shape[1] // _TOKENS, *taps.shape), jnp.float32)
+    outputs = jax.ShapeDtypeStruct(x.shape, x.dtype), partial_sums
+    x_grad, tap_grads = _launch(_backward_kernel, "short_conv_backward", outputs, x)(x, taps, reach, *grads)
+    return x_grad, tap_grads.sum((0, 1)), None
+
+
+_convolve.defvjp(lambda widths, *inputs: (_convolve(widths, *inputs), inputs), _backward)
+
+
+def _launch(kernel: Callable[..., None], name: str, outputs: Any, x: Array) -> Callable[..., Any]:
+    return launch(kernel, name, outputs, blocks=x.size // (_TOKENS * _GROUPS * _CHANNELS), warpgroups=1)
+
+
+class _Block:
+    """This block's row, tokens, groups and channels."""
+
+    def __init__(self, x: Ref, taps: Ref, reach: Ref) -> None:
+        index, place = lax.axis_index("block"), []
+        for count in (x.shape[3] // _CHANNELS, x.shape[2] // _GROUPS, x.shape[1] // _TOKENS):
+            index, remainder = lax.div(index, count), lax.rem(index, count)
+            place.append(remainder)
+        self.row, (self.column, group, self.tile) = index, place
+        self.groups, self.channels, self.start = span(group, _GROUPS), span(self.column, _CHANNELS), self.tile * _TOKENS
+        self._x, self._reach = x, reach
+        self.taps = [_load(taps.at[tap, self.groups, self.channels]) for tap in range(taps.shape[0])]
+
+    def read(self, array: Ref, token: Array, channels: Any) -> Array:
+        """A token outside the row reads as its nearest, and is masked by the caller."""
+        inside = jnp.where(token < 0, 0, lax.min(token, array.shape[1] - 1))
+        return _load(array.at[self.row, inside, self.groups, channels])
+
+    def input(self, token: Array) -> Array:
+        return self.read(self._x, token, self.channels)
+
+    def reach(self, token: Array) -> Array:
+        return self._reach[self.row, token]
+
+    def total(self, seen: list[Array]) -> Array:
+        return sum((x * tap for x, tap in zip(seen[:-1], self.taps[:-1], strict=True)), seen[-1] * self.taps[-1])
+
+    def with_own_part(self, parts: Sequence[Ref], body: Callable[[Ref, Any], None]) -> None:
+        """Calls `body` with the one of q, k and v that holds these channels, and their place in it."""
+        first = 0
+        for part in parts:
+            count, column = part.shape[3] // _CHANNELS, self.column - first
+            pl.when((column >= 0) & (column < count))(partial(body, part, span(column, _CHANNELS)))
+            first += count
+
+
+def _load(tile: Ref) -> Array:
+    return plgpu.load(tile, layout=_LAYOUT, optimized=False)
+
+
+def _within(reach: Array, window: list[Array]) -> list[Array]:
+    """`window`, oldest first and in FP32, with zeros for the tokens beyond `reach`."""
+    *earlier, own = (x.astype(jnp.float32) for x in window)
+    return [*(jnp.where(reach >= len(earlier) - age, x, 0.0) for age, x in enumerate(earlier)), own]
+
+
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * lax.tanh(0.5 * x)
+
+
+def _forward_kernel(x: Ref, taps: Ref, reach: Ref, *parts: Ref) -> None:
+    block = _Block(x, taps, reach)
+    size = len(block.taps)
+
+    def walk(part: Ref, channels: Any) -> None:
+        def advance(step: Array, window: list[Array]) -> list[Array]:
+            tokens = [block.start + step * _AHEAD + n for n in range(_AHEAD)]
+            window, reaches = [*window, *map(block.input, tokens)], [block.reach(token) for token in tokens]
+            for n, token in enumerate(tokens):
+                total = block.total(_within(reaches[n], window[n : n + size]))
+                part[block.row, token, block.groups, channels] = (total * _sigmoid(total)).astype(part.dtype)
+            return window[_AHEAD:]
+
+        lax.fori_loop(0, _TOKENS // _AHEAD, advance, [block.input(block.start + n) for n in range(1 - size, 0)])
+
+    block.with_own_part(parts, walk)
+
+
+def _backward_kernel(x: Ref, taps: Ref, reach: Ref, *refs: Ref) -> None:
+    """Walks backwards. `owed` is what later tokens have passed to each token of the window."""
+    *grads, x_grad, tap_grads = refs
+    block = _Block(x, taps, reach)
+    history, zero = len(block.taps) - 1, plgpu.layout_cast(jnp.zeros((_GROUPS, _CHANNELS), jnp.float32), _LAYOUT)
+
+    def walk(grad: Ref, channels: Any) -> None:
+        def retreat(
+            first: Array, count: int, carried: tuple[list[Array], ...], *, own: bool
+        ) -> tuple[list[Array], ...]:
+            window, owed, sums = carried
+            tokens = [first + n for n in range(count)]
+            window = [*(block.input(token - history) for token in tokens), *window]
+            incoming = [(block.read(grad, token, channels), block.reach(token)) for token in tokens]
+            for n in reversed(range(count)):
+                seen = _within(incoming[n][1], window[n : n + history + 1])
+                total = block.total(seen)
+                gate = _sigmoid(total)
+                slope = incoming[n][0].astype(jnp.float32) * gate * (1 + total * (1 - gate))
+                passed = _within(incoming[n][1], [slope] * (history + 1))
+                *owed, done = (
+                    p * tap + earlier for p, tap, earlier in zip(passed, block.taps, [zero, *owed], strict=True)
+                )
+                if own:
+                    x_grad[block.row, tokens[n], block.groups, block.channels] = done.astype(x_grad.dtype)
+                    sums = [total + slope * value for total, value in zip(sums, seen, strict=True)]
+            return window[:history], owed, sums
+
+        end = block.start + _TOKENS
+        carried = [block.input(end + n) for n in range(history)], [zero] * history, [zero] * (history + 1)
+        *_, sums = lax.fori_loop(
+            1,
+            _TOKENS // _AHEAD + 1,
+            lambda step, carried: retreat(end - step * _AHEAD, _AHEAD, carried, own=True),
+            retreat(end, history, carried, own=False),
+        )
+        for tap, total in enumerate(sums):
+            tap_grads[block.row, block.tile, tap, block.groups, block.channels] = total
+
+    block.with_own_part(grads, walk)
