@@ -26,7 +26,13 @@ RUNS = {
     "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 4, "v5p-64", []),
     "35b": ("qwen35_35b_gsm8k", "35B-A3B", None, "v5p-64", []),
     "0.8b": ("qwen35_0.8b_gsm8k", "0.8B", None, "v6e-8", []),
-    "4b": ("qwen35_0.8b_gsm8k", "4B", None, "v6e-8", ["trainer.remat=full", "trainer.rows_per_device=2"]),
+    "4b": (
+        "qwen35_0.8b_gsm8k",
+        "4B",
+        None,
+        "v6e-8",
+        ["trainer.remat=full", "trainer.rows_per_device=2", "rollout.slots=64"],
+    ),
     "397b": ("qwen35_35b_gsm8k", "397B-A17B", None, "v5p-1024", ["rollout.mesh.expert=8"]),
 }
 COLLECTIVE = re.compile(

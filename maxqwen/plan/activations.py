@@ -44,8 +44,8 @@ def _activations(layout: RunLayout, size: int) -> float:
     widths, depth = _layer_widths(shape, mesh), len(shape.layer_types)
     saved = depth * shape.hidden_size + (sum(widths) if layout.config.trainer.remat == "elementwise" else 0)
     vocabulary = shape.vocab_size // mesh.shape["tensor"]
-    # The gathered head and a tile of logits, each with its gradient.
-    head = vocabulary * (shape.hidden_size + min(tokens, TILE_TOKENS)) * (size + _FP32)
+    # The gathered head and a tile of logits, each with its gradient. The head's is summed in FP32, then rounded.
+    head = vocabulary * (shape.hidden_size * (2 * size + _FP32) + min(tokens, TILE_TOKENS) * (size + _FP32))
     # One block's backward pass: its gathered weights and its products, each with its gradient.
     routed = 2 * _expert_rows(shape, mesh) * shape.hidden_size
     block = 2 * size * weights_used(layout.model, mesh) / depth + tokens * (max(widths) + routed) * (size + _FP32)
