@@ -13,10 +13,10 @@ demo: install
 	$(BIN)/maxqwen rl quickstart
 
 test: install
-	$(PYTEST) -n 2 --dist loadfile
+	$(PYTEST) -n 2 --dist loadfile --durations 10
 
 test-slow: install .venv-peers/.installed .venv-xpk/.installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow -n 2
 
 test-peers: install .venv-peers/.installed .venv-xpk/.installed
 	$(PYTEST) -m 'peers and not slow'
