@@ -1,6 +1,7 @@
 """Where our side of a benchmark row spends the device's time.    python -m benchmarks.profile MODULE/variant"""
 
 import argparse
+import os
 import re
 import tempfile
 from collections import Counter
@@ -44,6 +45,8 @@ if __name__ == "__main__":
     parser.add_argument("row", metavar="MODULE/variant")
     parser.add_argument("--most", type=int, default=40, help="lines to print")
     arguments = parser.parse_args()
+    # The profiler misses kernels that run inside a CUDA graph's loop.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer=FUSION,CUBLAS"
     for name, row in find_rows([arguments.row]).items():
         case = row.ours.prepare()
         jax.block_until_ready(case.run())

@@ -7,9 +7,12 @@ from pathlib import Path
 import jax
 from absl import logging
 
-# On an H200, cuBLAS alone is as fast as XLA's own matmul kernels and compiles in two thirds of the time. Merging
-# matmuls that share an input copies their weights at every decode step.
-_GPU_FLAGS = {"xla_gpu_enable_triton_gemm": "false", "xla_gpu_dot_merger_threshold_mb": "0"}
+# docs/performance.md has what each was worth on an H200.
+_GPU_FLAGS = {
+    "xla_gpu_enable_triton_gemm": "false",  # cuBLAS alone is as fast, and compiles sooner
+    "xla_gpu_dot_merger_threshold_mb": "0",  # merging matmuls copies their weights at every decode step
+    "xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL",  # otherwise the host reads each loop's condition
+}
 
 
 def configure_jax() -> None:

@@ -21,6 +21,9 @@ if "tpu" not in os.environ["JAX_PLATFORMS"]:
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Many tests, and the commands that they start, compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/xla"))
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # The tests' programs are tiny, and take far longer to optimise than to run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 

@@ -13,7 +13,7 @@ QUICKSTART = recipes_dir() / "quickstart"
 
 
 def command(*arguments, module="maxqwen.rl.train", devices=1):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "XLA_FLAGS": ""}
     return {"args": [sys.executable, "-m", module, *map(str, arguments)], "env": environment, "text": True}
 
 

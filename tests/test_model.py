@@ -27,7 +27,7 @@ def advance(model, tokens, start, cache):
     return model.project(hidden), cache
 
 
-@pytest.mark.parametrize("form", ["scanned", "unrolled"])
+@pytest.mark.parametrize("form", [pytest.param("scanned", marks=pytest.mark.slow), "unrolled"])
 def test_the_cache_carries_the_sequence_and_its_state_matters(form):
     model, expected = load("moe"), golden("moe")
     model = model.unrolled() if form == "unrolled" else model

@@ -32,6 +32,7 @@ class NativeEngine:
         decode: Callable[[Sequence[int]], str],
     ) -> None:
         self.shapes = sampler_shapes(architecture, execution, mesh)
+        self._expected = named_weights(self.shapes)
         self.capacity = replace(capacity, slots=pad_to_batch_shards(capacity.slots, mesh, "rollout.slots"))
         self.runner = Runner(self.shapes, mesh, self.capacity, stop_ids)
         self._scheduler = Scheduler(self.capacity.slots, stop_ids, decode)
@@ -49,7 +50,7 @@ class NativeEngine:
 
     def load(self, weights: Model, version: int) -> None:
         self.unload()
-        given, expected = named_weights(weights), named_weights(self.shapes)
+        given, expected = named_weights(weights), self._expected
         for name in sorted(given.keys() ^ expected.keys()):
             raise RunError(f"weight sync: {name} is {'not a weight of the sampler' if name in given else 'missing'}")
         for name, wanted in expected.items():

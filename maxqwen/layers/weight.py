@@ -25,16 +25,22 @@ def map_weights[Tree](function: Callable[[str, nnx.Param], Any], tree: Tree) -> 
     """A copy of `tree` in which each weight's value is `function(its dotted path, the weight)`."""
 
     def replace(path: tuple[Any, ...], weight: nnx.Param) -> nnx.Param:
-        value = function(jax.tree_util.keystr(path, simple=True, separator="."), weight)
+        value = function(_dotted(path), weight)
         return jax.tree.map(lambda _: value, weight)
 
-    return jax.tree.map_with_path(replace, tree, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return jax.tree.map_with_path(replace, tree, is_leaf=_is_weight)
 
 
 def named_weights(tree: Any) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    map_weights(lambda name, weight: values.setdefault(name, weight.get_value()), tree)
-    return values
+    return {_dotted(path): weight.get_value() for path, weight in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)}
+
+
+def _dotted(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _is_weight(node: Any) -> bool:
+    return isinstance(node, nnx.Param)
 
 
 def storage_dtype(weight: nnx.Param, compute_dtype: DTypeLike) -> DTypeLike:

@@ -29,11 +29,14 @@ class WeightSync:
     def __init__(self, staging: Mesh, engine: NativeEngine) -> None:
         self._engine = engine
         self._layout = shardings_of(engine.shapes)
+        self._moves = staging != engine.runner.mesh
         staged = jax.tree.map(lambda sharding: NamedSharding(staging, sharding.spec), self._layout)
         self.program = jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
 
     def __call__(self, model: Model, version: int) -> None:
         # First, so that the two copies never coexist and a failure cannot leave the old one serving.
         self._engine.unload()
-        weights = jax.device_put(self.program(model), self._layout)
+        weights = self.program(model)
+        if self._moves:
+            weights = jax.device_put(weights, self._layout)
         self._engine.load(jax.block_until_ready(weights), version)

@@ -129,7 +129,7 @@ def test_a_group_is_prefilled_once_and_nothing_compiles_after_warm_up(engine, mo
     ("trainer", "sampler"),
     [
         ({"fsdp": 2, "expert": 2}, {"first_device": 4, "tensor": 4}),
-        ({"fsdp": 4, "tensor": 2}, {"data": 2, "expert": 4}),
+        pytest.param({"fsdp": 4, "tensor": 2}, {"data": 2, "expert": 4}, marks=pytest.mark.slow),
         pytest.param({"fsdp": 2}, {"first_device": 2, "data": 3, "tensor": 2}, marks=pytest.mark.slow),
     ],
     ids=["separate devices", "shared devices", "unequal parts"],

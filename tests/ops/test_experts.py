@@ -64,8 +64,8 @@ def test_expert_weights_never_travel_along_the_expert_axis():
     matrices = jax.device_put(matrices, NamedSharding(mesh, P(EXPERTS)))
     with jax.set_mesh(mesh):
         program = ours.lower(x, next(routings(rng)), weights, *matrices, cotangent).compile().as_text()
-    # Groups of one device, which the mesh's unused axes give, move nothing.
-    pattern = r"= (.*) (?:all-gather|all-reduce|all-to-all|collective-permute)\((?!.*replica_groups=\{\{0\},)"
+    # Leaves out those that name only other axes, which have one device here.
+    pattern = r"= (.*) (?:all-gather|all-reduce|all-to-all|collective-permute)\((?!.*mesh\[.*?\] \{(?![^}]*expert))"
     collectives = re.findall(pattern, program)
     assert any(f"{HIDDEN}]" in shapes for shapes in collectives)  # tokens do
     assert not any(f"{HIDDEN},{2 * WIDTH}]" in shapes or f"{WIDTH},{HIDDEN}]" in shapes for shapes in collectives)

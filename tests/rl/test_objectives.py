@@ -57,7 +57,8 @@ def test_loss_and_gradient_equal_a_calculation_token_by_token():
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_masked_tokens_cannot_poison_anything(poison):
     *arrays, batch = case()
-    *spoiled, sampler = (np.where(batch.loss_weights > 0, x, poison) for x in (*arrays, batch.sampler_logprobs))
+    *spoiled, sampler = (jax.numpy.where(batch.loss_weights > 0, x, poison) for x in (*arrays, batch.sampler_logprobs))
+    arrays = map(jax.numpy.asarray, arrays)
     clean, got = (
         loss_and_gradient(*arrays, batch),
         loss_and_gradient(*spoiled, batch._replace(sampler_logprobs=sampler)),

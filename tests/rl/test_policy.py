@@ -52,7 +52,9 @@ def assert_same(got, want):
     ("name", "axes"),
     [
         ("moe", {"fsdp": 2, "expert": 2, "tensor": 2}),
-        ("moe", {"data": 2, "tensor": 4}),  # over two KV heads and two GDN key heads
+        pytest.param(
+            "moe", {"data": 2, "tensor": 4}, marks=pytest.mark.slow
+        ),  # over two KV heads and two GDN key heads
         pytest.param("moe", {"expert": 8}, marks=pytest.mark.slow),
         pytest.param("moe", {"fsdp": 8}, marks=pytest.mark.slow),
         pytest.param("moe", {"data": 2, "fsdp": 2, "expert": 2}, marks=pytest.mark.slow),

@@ -59,6 +59,7 @@ def test_replay_restores_parity_and_the_router_still_learns(packer):
     assert np.abs(router_gradient).max() > 1e-6
 
 
+@pytest.mark.slow
 def test_without_replay_flipped_experts_show_in_agreement_and_gap():
     same, flipped = (step(seed, replay=False, packer=packed(8))[0] for seed in (0, 1))
     assert same["moe/routing_agreement"] > 0.999 and same["policy/logprob_gap"] < 1e-4

@@ -101,6 +101,7 @@ def test_a_second_export_keeps_what_the_user_added(tmp_path):
     assert_equal_weights(load("export", root=tmp_path), model)
 
 
+@pytest.mark.slow
 def test_random_weights_ignore_the_mesh_remember_long_and_export(tmp_path):
     model = random_weights(shapes_of("moe"), seed=1)
     assert_equal_weights(random_weights(shapes_of("moe", mesh_of(fsdp=2, tensor=2)), seed=1), model)
