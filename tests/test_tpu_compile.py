@@ -1,5 +1,6 @@
 """The real TPU compiler, on CPU, compiles every program of a run for a slice. Nothing is run or timed."""
 
+import json
 import math
 import os
 import re
@@ -12,9 +13,7 @@ import pytest
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.plan import compiler
-from maxqwen.plan.activations import estimate_working_bytes
-from maxqwen.plan.footprint import footprints
+from maxqwen.plan import command, compiler
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
 from maxqwen.rl.placement import unplaced_model
@@ -117,10 +116,34 @@ def test_libtpu_is_told_to_stay_offline_before_it_loads(monkeypatch):
 @pytest.mark.parametrize(
     "run", [pytest.param(run, marks=pytest.mark.slow if "cut" in run else pytest.mark.tpu_compile) for run in RUNS]
 )
-def test_every_program_compiles_and_fits_as_estimated(test_data, capfd, run):
-    layout, target = planned(test_data, run)
-    programs, kernels = dict(compiler.compile_programs(layout, target)), expected_kernels(layout)
-    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
+def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monkeypatch, capfd, run):
+    recipe, model, layers, target, overrides = RUNS[run]
+    config = json.loads((test_data / f"configs/Qwen3.5-{model}/config.json").read_text())
+    kept = config["text_config"]["layer_types"][:layers]
+    config["text_config"] |= {"num_hidden_layers": len(kept), "layer_types": kept}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    programs, compile_programs = {}, compiler.compile_programs
+
+    def keep(*arguments):
+        programs.update(compile_programs(*arguments))
+        return programs.items()
+
+    def plan(*options):
+        command.main([recipe, f"model.path={tmp_path}", *overrides, "--target", target, "--json", *options])
+        output = capfd.readouterr()
+        assert "involuntary full rematerialization" not in output.err.lower()
+        return json.loads(output.out)
+
+    monkeypatch.setattr(compiler, "compile_programs", keep)
+    estimated, compiled = plan(), plan("--compile")
+    assert (estimated["memory_source"], compiled["memory_source"]) == ("estimate", "compiler")
+    for role in compiled["memory"]:
+        guess, figure = (sum(each["memory"][role]["by_kind"].values()) for each in (estimated, compiled))
+        print(f"{role}: {figure / 2**30:.2f} GiB compiled, {guess / 2**30:.2f} estimated")
+        assert figure < 0.9 * compiled["hbm_bytes_per_chip"] and guess == pytest.approx(figure, rel=0.25)
+
+    layout = planned(test_data, run)[0]
+    kernels = expected_kernels(layout)
     assert programs.keys() == kernels.keys()
     for name, program in programs.items():
         text = program.as_text()
@@ -132,8 +155,3 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, capfd, run):
         exchanges = mesh.shape["expert"] > 1 and "gmm" in kernels[name]
         assert (" ragged-all-to-all" in text) == exchanges, name
         check_collectives(name, text, layout)
-    estimated = footprints(layout, estimate_working_bytes(layout))
-    for role, compiled in footprints(layout, compiler.compiled_working_bytes(layout, programs.items())).items():
-        print(f"{role}: {compiled.total / 2**30:.2f} GiB compiled, {estimated[role].total / 2**30:.2f} estimated")
-        assert compiled.total < 0.9 * target.chip.hbm_bytes
-        assert estimated[role].total == pytest.approx(compiled.total, rel=0.25)

@@ -1,5 +1,6 @@
 """The hardware that a plan can be made for. Every figure is its vendor's published peak; none was measured."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -32,7 +33,7 @@ CHIPS = {
     )
 }
 # How jax names them. The first that a device's kind contains counts.
-_KINDS = {"v5 lite": "v5e", "v5e": "v5e", "v6": "v6e", "v5": "v5p", "H100": "h100", "H200": "h200", "B200": "b200"}
+_KINDS = {"v5 lite": "v5e", "v5e": "v5e", "v6": "v6e", "v5": "v5p", " H100": "h100", " H200": "h200", " B200": "b200"}
 
 # By number of chips.
 _PLANES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -77,8 +78,10 @@ def local_target() -> Target:
     device, count = devices[0], len(devices)
     chip = next((CHIPS[name] for kind, name in _KINDS.items() if kind in device.device_kind), None)
     if chip is None:
-        size = host_bytes() // jax.local_device_count() if device.platform == "cpu" else int(device_bytes(device))
-        chip = Chip(device.device_kind, device.platform, size)
+        size = host_bytes() // jax.local_device_count() if device.platform == "cpu" else device_bytes(device)
+        if size == math.inf:
+            raise UserError(f"this machine's {device.device_kind} does not report its memory; name a --target")
+        chip = Chip(device.device_kind, device.platform, int(size))
     return Target("this machine", chip, count)
 
 
