@@ -13,10 +13,10 @@ demo: install
 	$(BIN)/maxqwen rl quickstart
 
 test: install
-	$(PYTEST) -n 2 --dist loadfile --durations 10
+	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: install .venv-peers/.installed .venv-xpk/.installed
-	$(PYTEST) -m slow -n 2
+	$(PYTEST) -m slow -n 2 --dist worksteal
 
 test-peers: install .venv-peers/.installed .venv-xpk/.installed
 	$(PYTEST) -m 'peers and not slow'

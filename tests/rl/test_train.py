@@ -145,10 +145,11 @@ def test_the_35b_recipe_runs_with_a_tiny_model_on_its_own_mesh(tmp_path):
     assert rows[-1]["policy/kl"] > 1e-9 and rows[-1]["compilations"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("claimed_version", "overrides", "message"),
     [
-        pytest.param(0, [], "a sync was skipped", marks=pytest.mark.slow),
+        (0, [], "a sync was skipped"),
         # One update at the recipe's own rate moves this model's log-probs by less than the limit.
         (1, ["optimizer.learning_rate=3e-4"], "step 2: sampler and trainer disagree"),
     ],
