@@ -57,6 +57,12 @@ $(CURDIR)/.tools/bin/uv:
 	$(UV) pip install --quiet --compile-bytecode --python .venv-xpk/bin/python -r $<
 	touch $@
 
+# Each extra gets an environment of its own, since they pin libraries that the core does not.
+.venv-vllm/.installed .venv-tunix/.installed: .venv-%/.installed: pyproject.toml tests/peers/%-constraints.txt | $(UV)
+	test -x .venv-$*/bin/python || $(UV) venv --python 3.12 .venv-$*
+	$(UV) pip install --quiet --python .venv-$*/bin/python -c tests/peers/$*-constraints.txt -e '.[$*]' pytest
+	touch $@
+
 # torch stays out of .venv.
 .venv-peers/.installed: tests/peers/requirements.txt
 	cd / && python3 -m venv $(CURDIR)/.venv-peers

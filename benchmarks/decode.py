@@ -15,9 +15,8 @@ _KV_BYTES = 6 * 2 * 2 * 256 * 2  # of one token
 
 
 def _generate(lengths: list[int], **filters: Any) -> Case:
-    from maxqwen.engine import Request, Sampling, generate
+    from maxqwen.engine import Capacity, Request, Sampling, generate
     from maxqwen.engine.native import NativeEngine
-    from maxqwen.engine.runner import Capacity
     from maxqwen.rl.sync import WeightSync
     from maxqwen.weights.random import random_weights
 

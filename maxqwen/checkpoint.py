@@ -27,8 +27,9 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(self._manager.all_steps())
 
-    def save(self, step: int, state: dict[str, Any], origin: dict[str, Any]) -> None:
-        run = ocp.args.JsonSave({"format": FORMAT, "origin": origin})
+    def save(self, step: int, state: dict[str, Any], origin: dict[str, Any], progress: Any = None) -> None:
+        """`origin` and `progress` are JSON: what the run was made from, and where it stands in its data."""
+        run = ocp.args.JsonSave({"format": FORMAT, "origin": origin, "progress": progress})
         try:
             self._manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state), run=run), force=True)
         except (OSError, ValueError) as error:
@@ -38,10 +39,16 @@ class Checkpoints:
             ) from None
 
     def origin(self, step: int) -> dict[str, Any]:
+        return self._run(step)["origin"]
+
+    def progress(self, step: int) -> Any:
+        return self._run(step)["progress"]
+
+    def _run(self, step: int) -> dict[str, Any]:
         run = self._read(step, "run", ocp.args.JsonRestore())
         if run.get("format") != FORMAT:
             raise UserError(f"{self.folder / str(step)} has format {run.get('format')}; this maxqwen reads {FORMAT}")
-        return run["origin"]
+        return run
 
     def restore(self, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
         """Reads the parts of the state that `shapes` names into its shardings, whatever mesh saved them."""

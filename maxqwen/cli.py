@@ -7,6 +7,8 @@ from maxqwen.command import run_command
 
 _COMMANDS = {
     "rl": ("maxqwen.rl.train", "train with GRPO"),
+    "chat": ("maxqwen.integrations.chat", "talk to a model or a run"),
+    "serve": ("maxqwen.integrations.serve.command", "serve a model to trainers and OpenAI clients"),
     "plan": ("maxqwen.plan.command", "say whether a run fits a TPU slice or GPUs, without either"),
     "submit": ("maxqwen.integrations.xpk", "start a run on a GKE cluster, with xpk"),
     "export": ("maxqwen.export", "write a run's checkpoint as a Hugging Face folder"),

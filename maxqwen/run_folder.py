@@ -11,19 +11,16 @@ from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 
 _HEADER = "# The resolved settings of this run.\n"
-# Each source that may be on the hub, and the key that pins it.
-_PINS = (
-    ("model", "path", "revision"),
-    ("model", "tokenizer", "tokenizer_revision"),
-    ("data", "train", "revision"),
-    ("data", "eval", "eval_revision"),
-)
 
 
 def run_path(output_dir: str) -> Path:
     if "://" in output_dir:
         raise UserError(f"{output_dir}: a run's folder must be on a mounted file system")
     return Path(output_dir).expanduser()
+
+
+def has_checkpoints(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/*"))
 
 
 @contextmanager
@@ -62,29 +59,6 @@ def read_run_config(folder: Path) -> Config:
     if not (folder / "config.yml").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no config.yml")
     return read_config(Config, str(folder / "config.yml"))
-
-
-def with_settings(config: Config, section: str, **settings: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=settings)})
-
-
-def absolute_paths(config: Config) -> Config:
-    """So that the run's own config.yml works from any directory."""
-    for section, source, revision in _PINS:
-        settings = getattr(config, section)
-        path = getattr(settings, source)
-        if path and getattr(settings, revision) is None and "://" not in path:
-            config = with_settings(config, section, **{source: str(Path(path).expanduser().absolute())})
-    return config
-
-
-def keep_pins(config: Config, earlier: Config) -> Config:
-    """Unpinned hub sources stay at the commits that the run began with, even if the hub has moved on."""
-    for section, source, revision in _PINS:
-        now, then = getattr(config, section), getattr(earlier, section)
-        if getattr(now, revision) is None and getattr(now, source) == getattr(then, source):
-            config = with_settings(config, section, **{revision: getattr(then, revision)})
-    return config
 
 
 def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:

@@ -109,13 +109,18 @@ class OptimizerConfig(Section):
 
 
 class RLConfig(Section):
-    objective: Literal["grpo"] = Field(default="grpo", description="The loss.")
+    objective: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"] = Field(
+        default="grpo", description="The loss."
+    )
     prompts_per_step: int = Field(default=8, ge=1, description="Questions in a step.")
     group_size: int = Field(default=8, ge=2, description="Completions for each question.")
     updates_per_step: int = Field(
         default=1, ge=1, description="Updates on a step's samples. Clipping acts from the second."
     )
-    clip: float = Field(default=0.2, gt=0, description="The probability ratio is clipped to 1 ± this.")
+    clip: float | None = Field(
+        default=None, gt=0, description="The probability ratio is clipped to 1 ± this; null is the objective's range."
+    )
+    clip_high: float | None = Field(default=None, gt=0, description="Replaces `clip` above 1.")
     kl_beta: float = Field(
         default=0.0, ge=0, description="Weight of the k3 KL to the first model; 0 keeps no such copy."
     )
@@ -137,7 +142,11 @@ class RLConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["native"] = Field(default="native", description="The sampler.")
+    engine: Literal["native", "vllm", "remote"] = Field(default="native", description="The sampler.")
+    servers: tuple[str, ...] = Field(default=(), description="For `remote`: the URLs of `maxqwen serve` processes.")
+    server_wait: float = Field(
+        default=600.0, gt=0, description="For `remote`: seconds to wait while no server is ready, before stopping."
+    )
     max_new_tokens: int = Field(default=512, ge=1, description="Longest completion.")
     temperature: float = Field(default=1.0, gt=0, description="Divides the logits, in sampler and trainer alike.")
     top_k: int = Field(default=0, ge=0, description="Sample from this many likeliest tokens; 0 for all.")
@@ -163,6 +172,12 @@ class RolloutConfig(Section):
         if "" in stop:
             raise ValueError("an empty stop string would end every completion at once; use [] for none")
         return stop
+
+
+class SyncConfig(Section):
+    mode: Literal["full", "delta"] = Field(
+        default="full", description="For `rollout.engine=remote`: send all weights, or only the values that changed."
+    )
 
 
 class EvalConfig(Section):
@@ -191,6 +206,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     rl: RLConfig = RLConfig()
     rollout: RolloutConfig = RolloutConfig()
+    sync: SyncConfig = SyncConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
@@ -205,6 +221,17 @@ class Config(Section):
     @property
     def slots(self) -> int:
         return self.rollout.slots or min(self.rl.prompts_per_step * self.rl.group_size, 256)
+
+    @model_validator(mode="after")
+    def _remote_settings_agree(self) -> Self:
+        remote = self.rollout.engine == "remote"
+        if remote != bool(self.rollout.servers):
+            raise ValueError("rollout.engine=remote and rollout.servers go together: set both or neither")
+        if remote and self.rollout.device_fraction:
+            raise ValueError("with rollout.engine=remote no device here samples, so rollout.device_fraction must be 0")
+        if self.sync.mode == "delta" and not remote:
+            raise ValueError("sync.mode=delta is for rollout.engine=remote; within a job, weights move between devices")
+        return self
 
     @model_validator(mode="after")
     def _samples_fit_rows(self) -> Self:

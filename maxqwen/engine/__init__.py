@@ -1,10 +1,12 @@
 """What every rollout engine takes and gives: token ids in, token ids out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+from jax.sharding import Mesh
+from jax.stages import Lowered
 
 from maxqwen.model import Model
 
@@ -42,13 +44,38 @@ class Completion:
     experts: list[np.ndarray] = field(default_factory=list, compare=False)
 
 
+@dataclass(frozen=True)
+class Capacity:
+    slots: int
+    max_prompt_tokens: int
+    max_new_tokens: int
+    prefill_chunk: int
+
+
 class Engine(Protocol):
-    def load(self, weights: Model, version: int) -> None: ...
+    """Builds from shapes alone, and starts nothing before its first `load`. One thread uses it at a time."""
+
+    mesh: Mesh
+    shapes: Model  # what `load` takes: the unrolled model on `mesh`, in the compute dtype
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The programs that can be compiled ahead."""
+
+    def unload(self) -> None:
+        """Frees the weights. Nothing is sampled until the next `load` succeeds."""
+
+    def load(self, weights: Model, version: int) -> None:
+        """Only while every submitted request has finished."""
 
     def submit(self, requests: Sequence[Request]) -> None: ...
 
     def step(self) -> list[Completion]:
         """Does a bounded amount of work and returns what finished in it."""
+
+    def metrics(self) -> dict[str, float]:
+        """What the engine has to log about its work since the last call."""
+
+    def close(self) -> None: ...
 
 
 def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:

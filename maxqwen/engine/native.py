@@ -8,11 +8,12 @@ from jax.sharding import Mesh
 from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
-from maxqwen.engine import Completion, Request
-from maxqwen.engine.runner import Capacity, Runner
+from maxqwen.engine import Capacity, Completion, Request
+from maxqwen.engine.checks import check_request, check_weights
+from maxqwen.engine.runner import Runner
 from maxqwen.engine.scheduler import Scheduler
 from maxqwen.errors import RunError
-from maxqwen.layers.weight import named_weights, place
+from maxqwen.layers.weight import place
 from maxqwen.mesh import SAMPLER_RULES, pad_to_batch_shards
 from maxqwen.model import Execution, Model
 
@@ -32,7 +33,7 @@ class NativeEngine:
         decode: Callable[[Sequence[int]], str],
     ) -> None:
         self.shapes = sampler_shapes(architecture, execution, mesh)
-        self._expected = named_weights(self.shapes)
+        self.mesh = mesh
         self.capacity = replace(capacity, slots=pad_to_batch_shards(capacity.slots, mesh, "rollout.slots"))
         self.runner = Runner(self.shapes, mesh, self.capacity, stop_ids)
         self._scheduler = Scheduler(self.capacity.slots, stop_ids, decode)
@@ -43,27 +44,18 @@ class NativeEngine:
         return self.runner.lower(self._scheduler.table())
 
     def unload(self) -> None:
-        """Frees the weights. Nothing is sampled until the next `load` succeeds."""
         if self._scheduler.running:
             raise RunError("the sampler's weights cannot change while it holds caches that the old ones filled")
         self._weights = None
 
     def load(self, weights: Model, version: int) -> None:
         self.unload()
-        given, expected = named_weights(weights), self._expected
-        for name in sorted(given.keys() ^ expected.keys()):
-            raise RunError(f"weight sync: {name} is {'not a weight of the sampler' if name in given else 'missing'}")
-        for name, wanted in expected.items():
-            value = given[name]
-            if (value.shape, value.dtype) != (wanted.shape, wanted.dtype):
-                raise RunError(f"weight sync: {name} is {value.dtype}{value.shape}, not {wanted.dtype}{wanted.shape}")
-            if not value.sharding.is_equivalent_to(wanted.sharding, value.ndim):
-                raise RunError(f"weight sync: {name} is laid out as {value.sharding}, not {wanted.sharding}")
+        check_weights(weights, self.shapes)
         self._weights, self._version = weights, version
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._check(request)
+            check_request(request, self.capacity, self.shapes.architecture.vocab_size)
         for request in requests:
             self._scheduler.submit(request)
 
@@ -84,12 +76,8 @@ class NativeEngine:
             raise RunError(f"the sampler's logits are not finite with the weights of step {self._version}")
         return finished
 
-    def _check(self, request: Request) -> None:
-        for what, count, limit in (
-            ("prompt tokens", len(request.prompt), self.capacity.max_prompt_tokens),
-            ("new tokens", request.sampling.max_new_tokens, self.capacity.max_new_tokens),
-        ):
-            if not 1 <= count <= limit:
-                raise ValueError(f"request {request.id} has {count} {what}; the engine takes 1 to {limit}")
-        if not 0 <= min(request.prompt) <= max(request.prompt) < self.shapes.architecture.vocab_size:
-            raise ValueError(f"request {request.id} has a token outside the model's vocabulary")
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def close(self) -> None:
+        """It holds nothing but arrays."""

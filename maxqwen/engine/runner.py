@@ -1,7 +1,6 @@
 """The native engine's device side: prefill, fork and decode, each one program of one shape."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from maxqwen.batch import Layout
 from maxqwen.cache import Cache, cache_specs, empty_cache, fork, slot_length
+from maxqwen.engine import Capacity
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
 from maxqwen.layers.moe import Routing
@@ -24,14 +24,6 @@ from maxqwen.model import Model
 # Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.
 BURST = 32
 FORK_WIDTH = 32
-
-
-@dataclass(frozen=True)
-class Capacity:
-    slots: int  # a multiple of the mesh's batch shards
-    max_prompt_tokens: int
-    max_new_tokens: int
-    prefill_chunk: int
 
 
 class Burst(NamedTuple):

@@ -13,8 +13,9 @@ from pathlib import Path
 from maxqwen.command import run_command
 from maxqwen.config.reader import dump_config, read_config, recipes_dir
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import with_settings
 from maxqwen.errors import RunError, UserError
-from maxqwen.run_folder import run_path, with_settings
+from maxqwen.run_folder import run_path
 
 # xpk restarts a job only on exit codes 42 and 127-255. This is the one that an unhandled SIGTERM gives.
 RESTART_CODE = 128 + signal.SIGTERM

@@ -11,7 +11,7 @@ from maxqwen.batch import Sample
 from maxqwen.chat import Tokenizer
 from maxqwen.engine import Completion, Engine, Request, Sampling, generate
 from maxqwen.rl.environment import Environment, Reply, Score
-from maxqwen.rl.objectives import group_advantages
+from maxqwen.rl.objectives import OBJECTIVES
 from maxqwen.rl.prompts import Prompt
 
 
@@ -67,7 +67,7 @@ class Collector:
 
 def training_samples(groups: Sequence[Group], mask_truncated: bool) -> list[list[Sample]]:
     """Each sequence's weights sum to 1, which makes the loss a mean over tokens and then over sequences."""
-    advantages = group_advantages(np.array([[episode.reward for episode in group] for group in groups]))
+    advantages = OBJECTIVES["grpo"].advantages(np.array([[episode.reward for episode in group] for group in groups]))
     return [
         [_sample(episode, advantage, mask_truncated) for episode, advantage in zip(group, row, strict=True)]
         for group, row in zip(groups, advantages, strict=True)

@@ -12,6 +12,7 @@ from maxqwen import memory
 from maxqwen.chat import load_tokenizer
 from maxqwen.checkpoint import Checkpoints
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import absolute_paths, with_settings
 from maxqwen.data import ProblemSet, PromptOrder, load_problems
 from maxqwen.engine import Sampling
 from maxqwen.layers.weight import shardings_of
@@ -22,7 +23,6 @@ from maxqwen.rl.environment import Environment, MathEnvironment
 from maxqwen.rl.placement import Placement, Programs, unplaced_model
 from maxqwen.rl.prompts import Prompt, render_prompts
 from maxqwen.rl.sync import to_compute_dtype
-from maxqwen.run_folder import absolute_paths, with_settings
 from maxqwen.weights.origin import WEIGHTS_KEY, Origin
 
 _TRAINING_STREAM, _EVALUATION_STREAM = 0, 1

@@ -1,14 +1,15 @@
 """Where a run lies on its devices and which programs it runs there, from shapes alone."""
 
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from typing import Any
 
 from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import Config
+from maxqwen.engine import Capacity, Engine
 from maxqwen.engine.native import NativeEngine, sampler_shapes
-from maxqwen.engine.runner import Capacity
 from maxqwen.layers.weight import place
 from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, split_devices
 from maxqwen.model import Execution, Model
@@ -28,7 +29,9 @@ class Placement:
     def __init__(self, config: Config, model: Model, devices: Sequence[Any]) -> None:
         trainer_devices, sampler_devices = split_devices(devices, config.rollout.device_fraction)
         self.trainer_mesh = build_mesh(config.mesh, trainer_devices)
-        self.sampler_mesh = build_mesh(config.rollout.mesh, sampler_devices, "rollout.mesh")
+        # Weights bound for a server are only passing through, so they stay spread as the trainer's are.
+        remote = config.rollout.engine == "remote"
+        self.sampler_mesh = build_mesh(config.mesh if remote else config.rollout.mesh, sampler_devices, "rollout.mesh")
         check_divides(model.architecture, self.trainer_mesh, TRAINER_RULES)
         check_divides(model.architecture, self.sampler_mesh, SAMPLER_RULES, "rollout.mesh")
         self.staging_mesh = staging_mesh(self.trainer_mesh, self.sampler_mesh)
@@ -52,8 +55,8 @@ class Programs:
         packer = choose_packer(config, batch_shards(placement.trainer_mesh), mean_prompt_tokens)
         self.policy = Policy(shapes, placement.trainer_mesh, config, packer)
         capacity = Capacity(config.slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
-        self.engine = NativeEngine(
-            shapes.architecture, shapes.execution, placement.sampler_mesh, capacity, stop_ids, decode
+        self.engine = _build_engine(
+            config, shapes.architecture, shapes.execution, placement.sampler_mesh, capacity, stop_ids, decode
         )
         self.sync = WeightSync(placement.staging_mesh, self.engine)
 
@@ -61,3 +64,12 @@ class Programs:
         yield from self.policy.lower()
         yield from self.engine.lower()
         yield "sync", self.sync.program.lower(self._shapes)
+
+
+def _build_engine(config: Config, *arguments: Any) -> Engine:
+    # The other engines are imported only when chosen, since their packages are optional.
+    if config.rollout.engine == "vllm":
+        return import_module("maxqwen.integrations.vllm").build_engine(*arguments)
+    if config.rollout.engine == "remote":
+        return import_module("maxqwen.engine.remote").RemoteEngine(*arguments, config.rollout, config.sync)
+    return NativeEngine(*arguments)

@@ -20,7 +20,7 @@ from maxqwen.learner import Learner
 from maxqwen.mesh import TRAINER_RULES, lower, row_sharding, shaped_rows
 from maxqwen.model import Model
 from maxqwen.ops.logprobs import token_logprobs
-from maxqwen.rl.objectives import grpo_loss
+from maxqwen.rl.objectives import policy_loss
 from maxqwen.rl.packing import Packer
 
 # Rounding alone gives about 0.01 in bf16 and 1e-6 in FP32.
@@ -114,7 +114,7 @@ def _loss(config: Config, model: Model, item: PolicyBatch) -> tuple[Array, tuple
     batch, sampled = item.batch, _sampled(item.batch)
     logprobs, entropy, routing = score(model, batch, config.rollout.temperature, config.rl.routing_replay)
     old = jnp.where(jnp.isnan(item.old_logprobs), jax.lax.stop_gradient(logprobs), item.old_logprobs)
-    loss, sums = grpo_loss(logprobs, old, item.reference_logprobs, batch, config.rl)
+    loss, sums = policy_loss(logprobs, old, item.reference_logprobs, batch, config.rl)
     sums |= {
         "gap": jnp.where(sampled, jnp.abs(old - batch.sampler_logprobs), 0).sum(),
         "entropy": entropy.sum(),

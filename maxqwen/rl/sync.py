@@ -3,7 +3,7 @@
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from maxqwen.engine.native import NativeEngine
+from maxqwen.engine import Engine
 from maxqwen.layers.weight import map_weights, shardings_of, storage_dtype
 from maxqwen.mesh import AXES, check_replica_divides
 from maxqwen.model import Model
@@ -26,10 +26,10 @@ def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
 
 
 class WeightSync:
-    def __init__(self, staging: Mesh, engine: NativeEngine) -> None:
+    def __init__(self, staging: Mesh, engine: Engine) -> None:
         self._engine = engine
         self._layout = shardings_of(engine.shapes)
-        self._moves = staging != engine.runner.mesh
+        self._moves = staging != engine.mesh
         staged = jax.tree.map(lambda sharding: NamedSharding(staging, sharding.spec), self._layout)
         self.program = jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
 

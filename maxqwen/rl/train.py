@@ -1,5 +1,6 @@
 """GRPO: sample, score, update, sync.    python -m maxqwen.rl.train CONFIG [key=value ...] [--dry-run]"""
 
+from contextlib import closing
 from pathlib import Path
 
 from absl import logging
@@ -8,6 +9,7 @@ from maxqwen import run_folder
 from maxqwen.checkpoint import Checkpoints
 from maxqwen.command import config_parser, parse_config, run_command, stop_requests
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import keep_pins
 from maxqwen.errors import RunError, UserError
 from maxqwen.metrics import PhaseTimer, RunLog
 from maxqwen.rl.collect import Group, rollout_metrics, training_samples
@@ -19,10 +21,10 @@ from maxqwen.runtime import CompilationCounter, configure_jax
 
 def train(config: Config, environment: Environment | None = None) -> Job:
     folder = run_folder.run_path(config.output_dir)
-    if any(folder.glob("checkpoints/*")):
-        config = run_folder.keep_pins(config, run_folder.read_run_config(folder))
+    if run_folder.has_checkpoints(folder):
+        config = keep_pins(config, run_folder.read_run_config(folder))
     job = Job(config, environment)
-    with run_folder.exclusive(folder):
+    with closing(job.engine), run_folder.exclusive(folder):
         checkpoints = Checkpoints(folder, config.checkpoint.keep)
         done = _start_or_resume(job, folder, checkpoints)
         with RunLog(folder, total_steps=config.steps, resume_step=done or None) as log:
@@ -45,7 +47,7 @@ def take_step(job: Job, step: int, timer: PhaseTimer) -> tuple[dict[str, float],
             metrics |= job.policy.update(training_samples(groups, job.config.rl.mask_truncated), version=step - 1)
         with timer("sync"):
             job.sync(job.policy.learner.model, version=step)
-    return metrics, groups
+    return metrics | job.engine.metrics(), groups
 
 
 def _start_or_resume(job: Job, folder: Path, checkpoints: Checkpoints) -> int:

@@ -8,9 +8,8 @@ import pytest
 from scipy.special import log_softmax
 
 from maxqwen.cache import GDNCache
-from maxqwen.engine import Request, Sampling, generate
+from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.native import NativeEngine
-from maxqwen.engine.runner import Capacity
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import map_weights
 from maxqwen.rl.sync import WeightSync, staging_mesh

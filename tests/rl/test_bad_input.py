@@ -5,9 +5,9 @@ import pytest
 
 from maxqwen.config.reader import read_config, recipes_dir
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import keep_pins
 from maxqwen.errors import UserError
 from maxqwen.rl.job import Job
-from maxqwen.run_folder import keep_pins
 from tests.models import GOLDENS
 from tests.runs import QUICKSTART, run
 

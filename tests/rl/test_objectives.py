@@ -4,9 +4,10 @@ import pytest
 
 from maxqwen.batch import Batch
 from maxqwen.config.schema import RLConfig
-from maxqwen.rl.objectives import group_advantages, grpo_loss
+from maxqwen.rl.objectives import OBJECTIVES, policy_loss
 
 CONFIG = RLConfig(clip=0.2, kl_beta=0.3, importance_cap=1.5)
+group_advantages = OBJECTIVES["grpo"].advantages
 
 
 def test_advantages_use_the_sample_standard_deviation():
@@ -31,7 +32,7 @@ def case():
 
 
 def loss_and_gradient(logprobs, old, reference, batch):
-    return jax.value_and_grad(lambda logprobs: grpo_loss(logprobs, old, reference, batch, CONFIG)[0])(logprobs)
+    return jax.value_and_grad(lambda logprobs: policy_loss(logprobs, old, reference, batch, CONFIG)[0])(logprobs)
 
 
 def test_loss_and_gradient_equal_a_calculation_token_by_token():

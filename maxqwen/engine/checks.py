@@ -1,0 +1,29 @@
+"""What every engine refuses."""
+
+from maxqwen.engine import Capacity, Request
+from maxqwen.errors import RunError
+from maxqwen.layers.weight import named_weights
+from maxqwen.model import Model
+
+
+def check_weights(weights: Model, shapes: Model) -> None:
+    given, expected = named_weights(weights), named_weights(shapes)
+    for name in sorted(given.keys() ^ expected.keys()):
+        raise RunError(f"weight sync: {name} is {'not a weight of the sampler' if name in given else 'missing'}")
+    for name, wanted in expected.items():
+        value = given[name]
+        if (value.shape, value.dtype) != (wanted.shape, wanted.dtype):
+            raise RunError(f"weight sync: {name} is {value.dtype}{value.shape}, not {wanted.dtype}{wanted.shape}")
+        if not value.sharding.is_equivalent_to(wanted.sharding, value.ndim):
+            raise RunError(f"weight sync: {name} is laid out as {value.sharding}, not {wanted.sharding}")
+
+
+def check_request(request: Request, capacity: Capacity, vocab_size: int) -> None:
+    for what, count, limit in (
+        ("prompt tokens", len(request.prompt), capacity.max_prompt_tokens),
+        ("new tokens", request.sampling.max_new_tokens, capacity.max_new_tokens),
+    ):
+        if not 1 <= count <= limit:
+            raise ValueError(f"request {request.id} has {count} {what}; the engine takes 1 to {limit}")
+    if not 0 <= min(request.prompt) <= max(request.prompt) < vocab_size:
+        raise ValueError(f"request {request.id} has a token outside the model's vocabulary")
