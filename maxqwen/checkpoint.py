@@ -6,22 +6,38 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
+from maxqwen import files
 from maxqwen.errors import RunError, UserError
+from maxqwen.files import bucket, lease
 
 FORMAT = 1
+# How tensorstore, which Orbax quotes, says that a bucket refused a request or did not answer.
+_STORE_FAULTS = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED")
 
 
 class Checkpoints:
     def __init__(self, run_folder: Path, keep: int | None = None) -> None:
         """Without `keep`, read-only, which is safe beside a run in progress."""
-        self.folder = run_folder.resolve() / "checkpoints"
-        # Orbax would remove what a killed save left in a thread, which outlives a command that stops early.
-        for unfinished in self.folder.glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*") if keep else ():
-            shutil.rmtree(unfinished)
+        self.folder = (run_folder if files.is_remote(run_folder) else run_folder.resolve()) / "checkpoints"
         # Saves are synchronous: a failed write then fails its own step, and the next update may donate the state.
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, enable_async_checkpointing=False, read_only=not keep)
-        self._manager = ocp.CheckpointManager(self.folder, options=options, item_names=("state", "run"))
+        with files.reading(self.folder):
+            if keep:
+                self._remove_unfinished()
+            self._manager = ocp.CheckpointManager(self.folder, options=options, item_names=("state", "run"))
+
+    def _remove_unfinished(self) -> None:
+        """Orbax would remove what a killed save left in a thread, which outlives a command that stops early."""
+        if not files.is_remote(self.folder):
+            for unfinished in self.folder.glob(f"*{ocp.path.step.TMP_DIR_SUFFIX}*"):
+                shutil.rmtree(unfinished)
+        elif self.folder.exists():
+            # A bucket cannot rename a folder, so Orbax writes in place and adds a marker last.
+            for step in epath.Path(self.folder).iterdir():
+                if step.name.isdigit() and not ocp.path.step.is_path_finalized(step):
+                    step.rmtree()
 
     @property
     def steps(self) -> list[int]:
@@ -31,7 +47,9 @@ class Checkpoints:
         """`origin` and `progress` are JSON: what the run was made from, and where it stands in its data."""
         run = ocp.args.JsonSave({"format": FORMAT, "origin": origin, "progress": progress})
         try:
-            self._manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state), run=run), force=True)
+            lease.confirm(self.folder)
+            with bucket.errors():
+                self._manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state), run=run), force=True)
         except (OSError, ValueError) as error:
             raise RunError(
                 f"the checkpoint of step {step} could not be written to {self.folder}; earlier ones are whole. "
@@ -57,10 +75,13 @@ class Checkpoints:
 
     def _read(self, step: int, item: str, args: Any) -> Any:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: args}))[item]
+            with bucket.errors():
+                return self._manager.restore(step, args=ocp.args.Composite(**{item: args}))[item]
         except Exception as error:  # Orbax reports a damaged file as a bare Exception.
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
+            if isinstance(error, bucket.BucketError) or any(fault in str(error) for fault in _STORE_FAULTS):
+                raise RunError(f"{self.folder / str(step)} cannot be read: {_first_line(error)}") from None
             raise UserError(
                 f"{self.folder / str(step)} is damaged ({_first_line(error)}). "
                 "Move it out of that folder to continue from the checkpoint before it"

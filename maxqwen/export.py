@@ -6,21 +6,23 @@ from pathlib import Path
 import jax
 from absl import logging
 
+from maxqwen import files
 from maxqwen.checkpoint import Checkpoints
 from maxqwen.config.schema import MeshConfig
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import map_weights, named_weights, place
 from maxqwen.mesh import TRAINER_RULES, build_mesh
 from maxqwen.model import Execution, Model
-from maxqwen.run_folder import read_run_config, run_path
+from maxqwen.run_folder import has_checkpoints, read_run_config, run_path
+from maxqwen.weights.export import is_vacant
 from maxqwen.weights.origin import WEIGHTS_KEY, Origin
 
 
 def export_run(run: Path, destination: Path, step: int | None = None) -> None:
     config = read_run_config(run)
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+    if not is_vacant(destination):
         raise UserError(f"{destination} already exists; name a new or empty folder")
-    if not any(run.glob("checkpoints/*")) or not (checkpoints := Checkpoints(run)).steps:
+    if not has_checkpoints(run) or not (checkpoints := Checkpoints(run)).steps:
         raise UserError(f"{run} has no checkpoint yet")
     step = checkpoints.steps[-1] if step is None else step
     if step not in checkpoints.steps:
@@ -31,7 +33,8 @@ def export_run(run: Path, destination: Path, step: int | None = None) -> None:
     if checkpoints.origin(step)[WEIGHTS_KEY] != origin.check(shapes):
         raise UserError(f"{config.model.path} is not the model that {run} began from, so it cannot shape the export")
     weights = checkpoints.restore(step, {"weights": named_weights(shapes)})["weights"]
-    origin.export(map_weights(lambda name, _: weights[name], shapes), destination.resolve())
+    model = map_weights(lambda name, _: weights[name], shapes)
+    origin.export(model, destination if files.is_remote(destination) else destination.resolve())
     logging.info("Step %d is in %s", step, destination)
 
 

@@ -14,6 +14,7 @@ from etils import epath
 
 from maxqwen import files as user_files
 from maxqwen.errors import UserError
+from maxqwen.files import bucket
 
 _HUB_PREFIX = "hf://"
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -38,8 +39,9 @@ class _Source:
         if self.commit is not None:
             return self._download(filename)
         path = epath.Path(self.name) / filename
-        if not path.exists():
-            raise UserError(f"{self.name} has no {filename}")
+        with user_files.reading(path):
+            if not path.exists():
+                raise UserError(f"{self.name} has no {filename}")
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
@@ -98,7 +100,10 @@ def resolve_model(path_or_id: str | os.PathLike[str], revision: str | None = Non
             raise UserError(f"{name or repr(name)}: no such folder. {hub_hint(name)}")
         if not folder.is_dir():
             raise UserError(f"{name} is a file; name the folder that holds config.json")
-        names = sorted(entry.name for entry in folder.iterdir() if not entry.is_dir())
+        if user_files.is_remote(folder):
+            names = sorted(bucket.file_names(folder))
+        else:
+            names = sorted(entry.name for entry in folder.iterdir() if not entry.is_dir())
     if revision is not None:
         logging.warning("%s is a folder, so the revision %s does not apply to it.", name, revision)
     return ModelSource(str(folder), None, tuple(names))

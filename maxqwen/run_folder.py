@@ -2,29 +2,35 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from maxqwen import files
 from maxqwen.config.reader import dump_config, read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
+from maxqwen.files import bucket, lease
 
 _HEADER = "# The resolved settings of this run.\n"
 
 
 def run_path(output_dir: str) -> Path:
-    if "://" in output_dir:
-        raise UserError(f"{output_dir}: a run's folder must be on a mounted file system")
-    return Path(output_dir).expanduser()
+    """For a bucket, etils' path of the same interface. Its `resolve` and `absolute` would make it a local one."""
+    return files.user_path(output_dir) if files.is_remote(output_dir) else Path(output_dir).expanduser()
 
 
+@bucket.errors()
 def has_checkpoints(folder: Path) -> bool:
     return any(folder.glob("checkpoints/*"))
 
 
+def exclusive(folder: Path) -> AbstractContextManager[None]:
+    return lease.hold(folder) if files.is_remote(folder) else _file_lock(folder)
+
+
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def _file_lock(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -38,25 +44,27 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
+@bucket.errors()
 def check_unused(folder: Path) -> None:
     """A run with no checkpoint starts from nothing, which must not replace what someone may want."""
     if (folder / "export").exists():
         raise UserError(f"{folder} holds an export but no checkpoint to continue from; set another output_dir")
-    if (folder / "config.yml").is_file() and (folder / "config.yml").read_bytes().startswith(_HEADER.encode()):
+    if _is_file(folder / "config.yml") and (folder / "config.yml").read_bytes().startswith(_HEADER.encode()):
         return
     for name in ("config.yml", "metrics.jsonl", "samples.jsonl", "tensorboard"):
         if (folder / name).exists():
             raise UserError(f"{folder / name} was not written by a run, and would be replaced; set another output_dir")
 
 
+@bucket.errors()
 def write_config(folder: Path, config: Config) -> None:
-    partial = folder / ".config.yml.partial"
-    partial.write_text(_HEADER + dump_config(config))
-    partial.replace(folder / "config.yml")
+    lease.confirm(folder)
+    files.replace(folder / "config.yml", [(_HEADER + dump_config(config)).encode()])
 
 
+@bucket.errors()
 def read_run_config(folder: Path) -> Config:
-    if not (folder / "config.yml").is_file():
+    if not _is_file(folder / "config.yml"):
         raise UserError(f"{folder} is not a run's folder: it has no config.yml")
     return read_config(Config, str(folder / "config.yml"))
 
@@ -66,3 +74,7 @@ def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
         raise UserError(
             f"{folder} holds a different run: {'; '.join(changes)}. Undo that to resume, or set another output_dir"
         )
+
+
+def _is_file(path: Path) -> bool:
+    return path.exists() and not path.is_dir()

@@ -15,14 +15,13 @@ from absl import logging
 from maxqwen.command import config_parser, parse_config
 from maxqwen.config.reader import dump_config
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import with_settings
 from maxqwen.errors import RunError, UserError
+from maxqwen.files import bucket
 from maxqwen.integrations import xpk_checks
 from maxqwen.integrations.xpk_job import job_command
-from maxqwen.run_folder import with_settings
 
 _XPK_PREFIXES = {"v5e": "v5litepod", "v5p": "v5p", "v6e": "v6e"}
-# xpk builds every slice from four-chip machines, v6e-8 too.
-_CHIPS_PER_HOST = 4
 _NO_XPK = "xpk is not on the PATH; install it in an environment of its own: uv tool install xpk==1.16.0"
 # Set before the plan imports jax, which must neither take this machine's accelerators nor ask the network about them.
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
@@ -38,13 +37,9 @@ def main(argv: list[str] | None = None) -> None:
     config, options = parse_config(_parser(), argv)
     os.environ.update(_NO_ACCELERATOR)
     xpk_checks.check_no_token(dump_config(config), options.config)
-    tpu_type, hosts = _slice(options.target)
+    tpu_type = _tpu_type(options.target)
     xpk_checks.check_output_dir(config.output_dir, options.storage, pathways=options.pathways)
     xpk_checks.check_sources(config)
-    for reason in xpk_checks.unsupported(config, options.target, hosts, pathways=options.pathways):
-        if not options.dry_run:
-            raise UserError(reason)
-        logging.warning("this job is refused without --dry-run: %s", reason)
     arguments = _xpk_arguments(config, options, tpu_type)
     _check_plan(config, options)
     _run_xpk(arguments, dry_run=options.dry_run)
@@ -85,15 +80,15 @@ def _matching(pattern: str, description: str) -> Callable[[str], str]:
     return check
 
 
-def _slice(target_name: str) -> tuple[str, int]:
-    """xpk's name for the target, and its number of hosts."""
+def _tpu_type(target_name: str) -> str:
+    """xpk's name for the target."""
     from maxqwen.plan.targets import parse_target
 
     target = parse_target(target_name)
     family, size = target.chip.name, target.name.partition("-")[2]
     if family not in _XPK_PREFIXES:
         raise UserError(f"--target {target_name}: submit starts jobs on these TPUs only: {', '.join(_XPK_PREFIXES)}")
-    return f"{_XPK_PREFIXES[family]}-{size}", -(-target.chips // _CHIPS_PER_HOST)
+    return f"{_XPK_PREFIXES[family]}-{size}"
 
 
 def _check_plan(config: Config, options: argparse.Namespace) -> None:
@@ -138,18 +133,11 @@ def _xpk_arguments(config: Config, options: argparse.Namespace, tpu_type: str) -
         ("termination-grace-period-seconds", options.grace_seconds),
         ("env", options.token_file and f"HF_TOKEN_PATH={options.token_file}"),
         # xpk's default is a bucket that is not the user's.
-        ("pathways-gcs-location", options.pathways and f"gs://{_bucket(config.output_dir)}/pathways-scratch"),
+        ("pathways-gcs-location", options.pathways and f"gs://{bucket.split(config.output_dir)[0]}/pathways-scratch"),
         ("command", job_command(config, pathways=options.pathways)),
     ]
     verb = "create-pathways" if options.pathways else "create"
     return ["workload", verb, *(f"--{flag}={value}" for flag, value in flags if value)]
-
-
-def _bucket(output_dir: str) -> str:
-    bucket = output_dir.removeprefix("gs://").partition("/")[0]
-    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", bucket):
-        raise UserError(f"output_dir={output_dir}: {bucket!r} is not a bucket's name")
-    return bucket
 
 
 def _run_xpk(arguments: list[str], *, dry_run: bool) -> None:

@@ -2,29 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from maxqwen import files
 from maxqwen.config.schema import Config
 from maxqwen.data.tables import split_format
 from maxqwen.errors import UserError
 from maxqwen.hub import hub_id
 from maxqwen.integrations.xpk_job import sources
-from maxqwen.run_folder import run_path
 
 _CONTAINER_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/run")
 # Hugging Face and Google access tokens, and a password in a URL.
 _TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|ya29\.[\w-]{20,}|://[^/\s:@]+:[^/\s@]+@")
-
-
-def unsupported(config: Config, target: str, hosts: int, *, pathways: bool) -> Iterator[str]:
-    """Jobs that xpk accepts and training cannot run. A dry run warns of them and goes on."""
-    if hosts > 1 and not pathways:
-        yield f"xpk spreads {target} over {hosts} hosts, and training runs on one. Use v5p-8, v6e-4 or v6e-1"
-    try:
-        run_path(config.output_dir)
-    except UserError as error:
-        yield str(error)
 
 
 def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool) -> None:
@@ -33,25 +23,28 @@ def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool
             "xpk mounts no storage in a Pathways job, so checkpoints on a path would be lost: "
             "--pathways needs output_dir=gs://BUCKET/FOLDER, and no --storage"
         )
-    if "://" in output_dir:
+    if files.is_remote(output_dir):
+        files.bucket_path(output_dir)  # Only the spelling: the job's account may reach a bucket that this one cannot.
         return
     folder = PurePosixPath(os.path.normpath(output_dir))
     if not storages or not folder.is_absolute() or any(map(folder.is_relative_to, _CONTAINER_FOLDERS)):
         raise UserError(
             f"output_dir={output_dir} would be on the container's own disk, and its checkpoints lost with the job. "
-            "Give --storage NAME and an output_dir under that storage's mount point, as in output_dir=/data/runs/first"
+            "Give output_dir=gs://BUCKET/FOLDER, or --storage NAME and an output_dir under that storage's mount point"
         )
 
 
 def check_sources(config: Config) -> None:
     for key, name in sources(config).items():
-        if name.startswith(("/", "${recipes}/")) or "://" in name:
+        if files.is_remote(name) and not name.startswith("hf://"):
+            files.bucket_path(name)
+        if name.startswith(("/", "${recipes}/")) or files.is_remote(name):
             continue
         is_data = key.startswith("data.")
         if (is_data and split_format(name)[1]) or not hub_id(name.partition(":")[0] if is_data else name):
             raise UserError(
                 f"{key}={name} is a path on this machine, and only the config travels with the job. "
-                "Give a hub id, or an absolute path on a --storage or in the image"
+                "Give a hub id, a gs:// path, or an absolute path on a --storage or in the image"
             )
 
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from etils import epath
 
-from maxqwen.metrics.journal import Journal, replace_records
+from maxqwen import files
+from maxqwen.metrics.journal import Journal, open_records
 
 SAMPLES_SHOWN = 8
 _LINE_WIDTH = 120
@@ -35,7 +36,7 @@ class EventLog:
             if last_step < 0:
                 path.unlink()
             else:
-                replace_records(path, _records_up_to(path, last_step))
+                files.replace(path, _records_up_to(path, last_step))
         self._journal = Journal(folder / f"events.out.tfevents.{stamp}.maxqwen")
         self._write(Event(file_version="brain.Event:2"))
         # Tells a TensorBoard that is already running to forget the steps that were just removed.
@@ -56,6 +57,9 @@ class EventLog:
         blocks = (f"**Sample {n} of {len(samples)}**\n\n{_code_block(s)}" for n, s in enumerate(shown, start=1))
         self._write(Event(step=step, summary=summary.text(tag, "\n\n".join(blocks))))
 
+    def flush(self) -> None:
+        self._journal.flush()
+
     def close(self) -> None:
         self._journal.close()
 
@@ -73,7 +77,7 @@ def _records_up_to(path: epath.Path, last_step: int) -> Iterator[bytes]:
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
-    with path.open("rb") as file:
+    with open_records(path) as file:
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)
             if checksum != masked_crc32c(header[:8]):

@@ -4,20 +4,25 @@ import contextlib
 import json
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from maxqwen import files
 from maxqwen.errors import RunError
+from maxqwen.files import bucket, lease
 from maxqwen.metrics.events import EventLog
-from maxqwen.metrics.journal import Journal, lines_up_to, replace_records
+from maxqwen.metrics.journal import Journal, lines_up_to
 from maxqwen.metrics.progress import show_progress
+
+# A bucket takes about one write a second to an object, and a step waits for each.
+FLUSH_SECONDS = 30.0
 
 
 class RunLog:
     """A run's logs. Entering it drops whatever was logged after `resume_step`, or everything when that is None.
 
-    Log a step before saving its checkpoint: a resumed run does not log that step again.
+    Log a step and `flush` before saving its checkpoint: a resumed run does not log that step again.
     """
 
     def __init__(self, output_dir: str | os.PathLike[str], *, total_steps: int, resume_step: int | None) -> None:
@@ -34,10 +39,21 @@ class RunLog:
             self._events = stack.enter_context(contextlib.closing(events))
             self._show = stack.enter_context(show_progress(max(self._last_step, 0), self._total_steps))
             self._open = stack.pop_all()
+        self._flushed = time.monotonic()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._open.close()
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        # What stopped the run matters more than the last lines of its log.
+        with self._open, contextlib.suppress(RunError) if failure else contextlib.nullcontext():
+            self.flush()
+
+    def flush(self) -> None:
+        """Sends a bucket what has been logged. Local files already have it."""
+        with self._writing():
+            lease.confirm(self._folder)
+            for log in (self._metrics, self._samples, self._events):
+                log.flush()
+        self._flushed = time.monotonic()
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         """Logs one step. JSON has no NaN or infinity, so metrics.jsonl gets null for them."""
@@ -46,6 +62,8 @@ class RunLog:
             self._metrics.append(_json_line(step, numbers))
             self._events.scalars(step, numbers)
         self._show(step, numbers)
+        if time.monotonic() - self._flushed >= FLUSH_SECONDS:
+            self.flush()
 
     def samples(self, step: int, samples: Sequence[Mapping[str, Any]], *, tag: str = "samples") -> None:
         """Logs one line a sample. TensorBoard shows the first few under `tag`, which is used once a step."""
@@ -56,13 +74,14 @@ class RunLog:
 
     def _journal(self, filename: str) -> Journal:
         path = self._folder / filename
-        replace_records(path, lines_up_to(path, self._last_step) if self._last_step >= 0 else ())
+        files.replace(path, lines_up_to(path, self._last_step) if self._last_step >= 0 else ())
         return Journal(path)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            yield
+            with bucket.errors():
+                yield
         except OSError as error:
             raise RunError(
                 f"the logs in {self._folder} cannot be written: {error.strerror or error}. "

@@ -90,6 +90,7 @@ def _run_steps(job: Job, done: int, log: RunLog, checkpoints: Checkpoints) -> No
                 metrics |= evaluate(step)
             log.scalars(step, metrics | timer.pop() | {"compilations": compilations.pop()})
             if due(step, config.checkpoint.every) or stop:
+                log.flush()
                 checkpoints.save(step, learner.state(), job.identity)
                 if stop and step < config.steps:
                     raise RunError(f"stopped by a signal; step {step} is saved, and the same command continues")

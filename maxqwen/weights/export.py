@@ -4,7 +4,9 @@ import json
 import math
 import os
 import shutil
+import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -13,6 +15,8 @@ import safetensors
 import safetensors.numpy
 
 from maxqwen.chat import TOKENIZER_FILES
+from maxqwen.errors import RunError
+from maxqwen.files import bucket, is_remote, lease, reading
 from maxqwen.hub import ModelSource
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import Model
@@ -29,30 +33,77 @@ _MODEL_FILES = (
     "LICENSE",
 )
 _FILE_BYTES = 4 * 2**30
+_UNFINISHED = ".unfinished"
+
+# Writes into the local folder that it is given, and yields each file's name once that file is whole.
+_Writer = Callable[[Path], Iterator[str]]
 
 
 def export_model(
     model: Model, folder: Path, source: ModelSource, tokenizer: ModelSource, shards: Shards | None
 ) -> None:
     """`shards` is None for a model that began at random, which is written in bf16. The folder appears whole."""
+
+    copied = {}
+    for origin, names in ((source, _MODEL_FILES), (tokenizer, TOKENIZER_FILES)):
+        for name in set(names) & set(origin.files):
+            with reading(path := origin.fetch(name)):
+                copied[name] = path.read_bytes()
+
+    def write(draft: Path) -> Iterator[str]:
+        for name, content in copied.items():
+            (draft / name).write_bytes(content)
+            yield name
+        yield from _write_weights(model, draft, shards)
+
+    if not is_remote(folder):
+        return _publish_on_disk(write, folder)
+    try:
+        with bucket.errors():
+            _publish_in_bucket(write, folder)
+    except OSError as error:
+        raise RunError(f"the export to {folder} is unfinished: {error.strerror or error}") from None
+
+
+@bucket.errors()
+def is_vacant(folder: Path) -> bool:
+    """Whether an export there would replace nothing but an unfinished one."""
+    if not folder.exists():
+        return True
+    return folder.is_dir() and (not any(folder.iterdir()) or (folder / _UNFINISHED).exists())
+
+
+def _publish_in_bucket(write: _Writer, folder: Path) -> None:
+    """A bucket cannot rename a folder, but nothing loads one without config.json: that goes first and returns last."""
+    lease.confirm(folder)
+    (folder / _UNFINISHED).write_bytes(b"")
+    (folder / "config.json").unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as name:
+        draft = Path(name)
+        for file in write(draft):
+            lease.confirm(folder)
+            if file != "config.json":
+                bucket.upload(draft / file, folder / file)
+                (draft / file).unlink()
+        bucket.upload(draft / "config.json", folder / "config.json")
+    (folder / _UNFINISHED).unlink(missing_ok=True)
+
+
+def _publish_on_disk(write: _Writer, folder: Path) -> None:
     partial, replaced = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "replaced"))
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
-    for origin, names in ((source, _MODEL_FILES), (tokenizer, TOKENIZER_FILES)):
-        for name in set(names) & set(origin.files):
-            (partial / name).write_bytes(origin.fetch(name).read_bytes())
-    _write_weights(model, partial, shards)
+    ours = {name.partition("/")[0] for name in write(partial)}
     if folder.exists():
         # What the user put beside an earlier export stays.
-        ours = {path.name for path in partial.iterdir()}
         shutil.copytree(folder, partial, True, lambda at, _: ours if at == str(folder) else (), dirs_exist_ok=True)
         folder.rename(replaced)
     partial.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _write_weights(model: Model, folder: Path, shards: Shards | None) -> None:
+def _write_weights(model: Model, folder: Path, shards: Shards | None) -> Iterator[str]:
     table = match_tensors(model, shards.tensors, shards.name) if shards else name_table(model)
     tensors = shards.tensors if shards else _new_tensors(table)
     entries = {name: entry for entry in table for name in entry.tensors}
@@ -80,9 +131,11 @@ def _write_weights(model: Model, folder: Path, shards: Shards | None) -> None:
                     values[part] = np.ascontiguousarray(value, FLOAT_DTYPES[tensors[part].dtype])
         total_bytes += sum(value.nbytes for value in values.values())
         _save(values, folder / file)
+        yield file
     if list(files) != [SINGLE_FILE]:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": {n: t.file for n, t in tensors.items()}}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+        yield INDEX_FILE
 
 
 def _save(values: dict[str, np.ndarray], path: Path) -> None:

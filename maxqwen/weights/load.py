@@ -1,15 +1,17 @@
 """Reads a checkpoint into a model's shapes, one device's shard at a time."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from maxqwen.config.architecture import read_architecture
@@ -19,6 +21,8 @@ from maxqwen.layers.weight import map_weights, storage_dtype
 from maxqwen.model import Execution, Model
 from maxqwen.weights.names import CARRIED, TIED_HEAD, Entry, Region, name_table
 from maxqwen.weights.shards import FLOAT_DTYPES, Shards, Tensor
+
+_BUCKET_READERS = 16
 
 
 def load_model(path_or_hub_id: str | os.PathLike[str], dtype: DTypeLike = "float32") -> Model:
@@ -42,21 +46,56 @@ def read_weights(shapes: Model, shards: Shards) -> Model:
         _check_tied(shards, entries["embed_tokens.weight"][0].name)
 
     def read(name: str, weight: nnx.Param) -> jax.Array:
-        shape, dtype, sharding = (getattr(weight.get_value(), key) for key in ("shape", "dtype", "sharding"))
+        shape, dtype, wanted = (getattr(weight.get_value(), key) for key in ("shape", "dtype", "sharding"))
         stacked = entries[name][0].period is not None
+        # A convolution's taps are stored along the other axis.
+        by_rows = shards.in_bucket and weight.kind != "taps"
+        sharding = _by_rows(wanted, shape, int(stacked)) if by_rows else wanted
+
+        def read_shard(region: Region) -> np.ndarray:
+            shard = np.empty(sharding.shard_shape(shape), dtype)
+
+            def fill(entry: Entry) -> None:
+                shard[entry.period if stacked else ...] = _read_region(shards, entry, region[stacked:])
+
+            list(pool.map(fill, entries[name]))
+            return shard
+
         on_devices: dict[str, jax.Array] = {}
         arrays = []
         for device, region in sharding.addressable_devices_indices_map(shape).items():
-            shard: Any = on_devices.get(str(region))
-            if shard is None:
-                shard = np.empty(sharding.shard_shape(shape), dtype)
-                for entry in entries[name]:
-                    shard[entry.period if stacked else ...] = _read_region(shards, entry, region[stacked:])
+            assert region is not None
+            shard = on_devices[str(region)] if str(region) in on_devices else read_shard(region)
             arrays.append(jax.device_put(shard, device).block_until_ready())
+            del shard
             on_devices[str(region)] = arrays[-1]
-        return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+        array = jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+        return array if sharding is wanted else jax.jit(_same, out_shardings=wanted)(array).block_until_ready()
 
-    return map_weights(read, shapes)
+    with ThreadPoolExecutor(_BUCKET_READERS if shards.in_bucket else 1) as pool:
+        return map_weights(read, shapes)
+
+
+def _by_rows(sharding: Sharding, shape: tuple[int, ...], rows: int) -> Sharding:
+    """The same share for each device, but in whole rows of axis `rows` as far as they divide.
+
+    Rows are one range of a file, and columns a range for each row. So devices fetch rows, then trade among themselves.
+    """
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    sizes = sharding.mesh.shape
+    axes = [[part] if isinstance(part, str) else list(part or ()) for part in sharding.spec]
+    for later in axes[rows + 1 :]:
+        for axis in tuple(later):
+            if shape[rows] % math.prod(sizes[name] for name in (*axes[rows], axis)) == 0:
+                later.remove(axis)
+                axes[rows].append(axis)
+    moved = NamedSharding(sharding.mesh, P(*(tuple(names) or None for names in axes)))
+    return sharding if moved.shard_shape(shape) == sharding.shard_shape(shape) else moved
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
 
 
 def match_tensors(model: Model, tensors: Mapping[str, Tensor], where: str) -> list[Entry]:
@@ -90,7 +129,11 @@ def _read_region(shards: Shards, entry: Entry, region: Region) -> np.ndarray:
         experts = (np.concatenate([shards.read(name) for name in names]) for names in entry.experts[region[0]])
         stored = np.stack([expert[region[1:]] for expert in experts])
     elif entry.rows is not None:
-        stored = shards.read(entry.name).reshape(len(entry.rows), -1)[entry.rows[region[0]], region[1]]
+        rows = entry.rows[region[0]]
+        ascending = np.sort(rows)
+        runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1)
+        stored = np.concatenate([shards.read(entry.name, (slice(int(run[0]), int(run[-1]) + 1),)) for run in runs])
+        stored = stored.reshape(len(rows), -1)[np.searchsorted(ascending, rows), region[1]]
     else:
         stored = shards.read(entry.name, region)
     return stored.swapaxes(-1, -2) if entry.transposed else stored

@@ -91,10 +91,10 @@ def test_a_preempted_job_saves_restarts_and_resumes_with_its_config_intact(manif
         assert TOKEN not in log + second_log
 
 
-def test_hosts_are_counted_as_xpk_counts_them(manifest, caplog):
-    job, pod, _ = first_job(manifest("--target=v5e-8", "--storage=bucket", "output_dir=/data/run"))
+def test_a_job_on_a_bucket_spreads_over_the_hosts(manifest):
+    job, pod, _ = first_job(manifest("--target=v5e-8", "output_dir=gs://mine/run"))
     assert pod["nodeSelector"]["cloud.google.com/gke-tpu-accelerator"] == "tpu-v5-lite-podslice"
-    assert f"over {job['parallelism']} hosts" in caplog.text
+    assert job["parallelism"] == 2
 
 
 def test_a_pathways_job_connects_to_its_proxy(manifest):

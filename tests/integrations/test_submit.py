@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from maxqwen.config.reader import read_config, recipes_dir
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import with_settings
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations import xpk
 from maxqwen.integrations.xpk_job import decode_config, job_command
-from maxqwen.run_folder import with_settings
 from tests.runs import QUICKSTART, run
 
 WHERE = ["--target=v6e-1", "--cluster=lab", "--image=images/maxqwen:1"]
@@ -84,6 +84,9 @@ def test_any_text_arrives_intact_in_a_command_that_needs_no_quotes(text):
         (["--storage=bucket", "output_dir=~/run"], "container's own disk"),
         (["--storage=bucket", "output_dir=/data/../tmp/run"], "container's own disk"),
         (["--storage=bucket", "output_dir=/dev/shm/run"], "container's own disk"),
+        (["output_dir=s3://bucket/run"], "neither a local path nor gs://"),
+        (["output_dir=gs://a;b/run", "--pathways"], "neither a local path nor gs://"),
+        ([*STORED, "data.train=gs://bucket/*.jsonl"], "wildcards"),
         ([*STORED, "--pathways"], "mounts no storage"),
         ([*STORED, "data.train=mine/train.jsonl"], "data.train=mine/train.jsonl is a path on this machine"),
         ([*STORED, "model.path=./model"], "model.path=./model is a path on this machine"),
@@ -100,21 +103,12 @@ def test_a_job_that_cannot_work_never_reaches_xpk(submit, arguments, message, dr
     assert not submit.record.exists()
 
 
-@pytest.mark.parametrize(
-    ("arguments", "reason"),
-    [([*STORED, "--target=v6e-8"], "over 2 hosts"), (["output_dir=gs://bucket/run"], "mounted file system")],
-)
-def test_what_training_cannot_run_is_refused_and_a_dry_run_warns(submit, caplog, arguments, reason):
-    with pytest.raises(UserError, match=reason):
-        submit(*arguments)
-    assert not submit.record.exists()
-    assert "--dry-run" in submit(*arguments, "--dry-run")[0]
-    assert reason in caplog.text
-
-
-def test_pathways_may_have_many_hosts(submit, caplog):
-    submit("output_dir=gs://bucket/run", "--target=v6e-8", "--pathways", "--dry-run")
-    assert "hosts" not in caplog.text
+@pytest.mark.parametrize(("options", "verb"), [([], "create"), (["--pathways"], "create-pathways")])
+def test_a_bucket_needs_no_storage_and_a_slice_may_have_many_hosts(submit, options, verb):
+    arguments, _ = submit("output_dir=gs://bucket/run", "data.train=gs://bucket/a.csv", "--target=v6e-8", *options)
+    assert arguments[1] == verb and flag(arguments, "tpu-type") == "v6e-8"
+    assert not [argument for argument in arguments if argument.startswith(("--dry-run", "--storage"))]
+    assert "output_dir: gs://bucket/run" in carried_text(arguments)
 
 
 def test_a_run_that_does_not_fit_is_not_submitted(submit):

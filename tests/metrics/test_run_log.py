@@ -16,7 +16,6 @@ import pytest
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maxqwen import files
 from maxqwen.errors import RunError
 from maxqwen.metrics import PhaseTimer, RunLog, journal, timer
 
@@ -56,9 +55,7 @@ def test_a_step_is_on_disk_when_the_call_returns(tmp_path, capsys):
     assert capsys.readouterr().out == "step 0/9  reward/mean nan  loss 0.5  eval/a b/accuracy 0.250\n"
 
 
-@pytest.mark.parametrize("bucket", [False, True])
-def test_resume_never_doubles_a_step(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr(files, "is_remote", lambda _: bucket)
+def test_resume_never_doubles_a_step(tmp_path):
     run(tmp_path, range(5), None, 1)
     run(tmp_path, range(3, 6), 2, 2)
     assert_logged(tmp_path, [1, 1, 1, 2, 2, 2])

@@ -3,11 +3,15 @@
 import codecs
 import contextlib
 import os
-from collections.abc import Iterator
+import posixpath
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
 
 from etils import epath
 
 from maxqwen.errors import UserError
+from maxqwen.files import bucket
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -20,28 +24,40 @@ _MARKS = (
 
 def user_path(name: str | os.PathLike[str]) -> epath.Path:
     """Expands `~`, which a shell leaves alone in `key=~/file`, and checks that a bucket can be reached at all."""
-    path = epath.Path(os.path.expanduser(name))
-    if is_remote(path):
-        with reading(path):
-            path.exists()
+    if not is_remote(name):
+        return epath.Path(os.path.expanduser(name))
+    path = bucket_path(name)
+    with reading(path):
+        bucket.client()  # Sets up the client that the path is about to use.
+        if not path.exists():
+            bucket.check_exists(path)
     return path
 
 
-def is_remote(path: epath.Path) -> bool:
+def is_remote(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
+
+
+def bucket_path(name: str | os.PathLike[str]) -> epath.Path:
+    """Checks the spelling alone, and resolves `..`, which to a bucket is only a name."""
+    match = re.fullmatch(r"gs://([a-z0-9][a-z0-9._-]*)(/.*)?", os.fspath(name))
+    if not match:
+        raise UserError(f"{name} is neither a local path nor gs://BUCKET/PATH, with the bucket's name in lower case")
+    if re.search(r"[*?\[]", match[0]):
+        raise UserError(f"{name}: a path in a bucket cannot hold *, ? or [, which its clients take for wildcards")
+    return epath.Path(f"gs://{match[1]}{posixpath.normpath(match[2] or '/')}")
 
 
 @contextlib.contextmanager
 def reading(path: epath.Path) -> Iterator[None]:
     """Turns a failure to read `path` into a message that names it."""
     try:
-        yield
+        with bucket.errors():
+            yield
     except FileNotFoundError:
         raise UserError(f"{path}: no such file") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}") from None
-    except ImportError as error:
-        raise UserError(f"{path} needs a package that is not installed (gs:// needs gcsfs): {error}") from None
 
 
 def read_text(path: epath.Path, *, max_bytes: int = -1) -> str:
@@ -50,6 +66,22 @@ def read_text(path: epath.Path, *, max_bytes: int = -1) -> str:
     if 0 <= max_bytes < len(data):
         raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
     return decode_text(data, str(path))
+
+
+def replace(path: epath.Path, parts: Iterable[bytes]) -> None:
+    """Replaces the file in one move, so that a kill leaves either the old or the new one."""
+    if is_remote(path):
+        with tempfile.NamedTemporaryFile() as copy:
+            copy.writelines(parts)
+            copy.flush()
+            bucket.upload(copy.name, path)
+        return
+    draft = path.parent / ".draft"  # TensorBoard would read any name with "tfevents" in it.
+    with draft.open("wb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def decode_text(data: bytes, name: str) -> str:
