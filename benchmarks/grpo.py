@@ -4,23 +4,20 @@ import json
 import tempfile
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B
+from maxqwen import StepResult
 
 
-class _Checksum:
+class Checksum:
     """Random weights earn no real reward. This one varies within a group, so that the gradient is not zero."""
 
-    def messages(self, problem: Any) -> list[dict[str, str]]:
-        return [{"role": "user", "content": " ".join([problem.question] * 6)}]  # about 120 tokens
+    def reset(self, task: dict[str, str]) -> list[dict[str, str]]:
+        return [{"role": "user", "content": " ".join([task["question"]] * 6)}]  # about 120 tokens
 
-    def score(self, problem: Any, reply: Any) -> Any:
-        from maxqwen.grading import Grade
-        from maxqwen.rl.environment import Score
-
-        return Score({"checksum": sum(reply.text.encode()) % 7}, Grade(False, False, None))
+    def step(self, reply: str) -> StepResult:
+        return StepResult(rewards={"checksum": sum(reply.encode()) % 7})
 
 
 def _step() -> Case:
@@ -37,15 +34,16 @@ def _step() -> Case:
         settings = [f"model.path={folder}", "model.init=random", "model.tokenizer=${recipes}/quickstart/model"]
         settings += ["data.train=${recipes}/quickstart/train.jsonl", "data.eval=null", "data.max_prompt_tokens=128"]
         settings += ["rollout.max_new_tokens=256", "trainer.share_prompts=true", "trainer.rows_per_device=5"]
-        job = Job(read_config(Config, "qwen35_0.8b_gsm8k", settings), _Checksum())
+        settings += ["environment.name=benchmarks.grpo:Checksum", "environment.max_turns=1"]
+        job = Job(read_config(Config, "qwen35_0.8b_gsm8k", settings))
     job.start()
-    job.sync(job.policy.learner.model, 0)
+    job.publish(0)
     steps, timer = count(1), PhaseTimer()
     phases: dict[str, float] = {}
 
     def run() -> dict[str, float]:
         metrics, _ = take_step(job, next(steps), timer)
-        phases.update(timer.pop())
+        phases.update(timer.pop() | {"time/rollout": metrics["time/rollout"]})
         return metrics
 
     return Case(run, lambda metrics: metrics["policy/logprob_gap"] if metrics["grad_norm"] > 0 else 1.0, phases)

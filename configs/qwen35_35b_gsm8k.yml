@@ -19,10 +19,9 @@ reward:
   format: 0.1
 
 rl:
-  objective: grpo
+  objective: grpo  # clips the ratio to 1 ± 0.2
   prompts_per_step: 8
   group_size: 4
-  clip: 0.2
   # Departure: 0.08 there weighs log π - log π_ref, whose gradient ignores the reference, so it was never tuned as
   # a pull towards the first model. The k3 estimator does pull; 0.04 is the GRPO paper's weight for it.
   kl_beta: 0.04

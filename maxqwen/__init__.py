@@ -1,14 +1,16 @@
-"""Post-training for Qwen3.5 in JAX. `load_model` and `grade` are public; the modules behind them are not."""
+"""Post-training for Qwen3.5 in JAX. What `__all__` names is public; the modules behind them are not."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from maxqwen.environment import Environment, Reply, StepResult
     from maxqwen.grading import grade
     from maxqwen.weights.load import load_model
 
-__all__ = ["grade", "load_model"]
+__all__ = ["Environment", "Reply", "StepResult", "grade", "load_model"]
 _HOMES = {"grade": "maxqwen.grading", "load_model": "maxqwen.weights.load"}
+_HOMES |= dict.fromkeys(["Environment", "Reply", "StepResult"], "maxqwen.environment")
 
 
 def __getattr__(name: str) -> Any:

@@ -92,18 +92,18 @@ def pack(samples: Sequence[Sample], rows: int, row_length: int, most_per_row: in
 
 
 def pack_groups(
-    groups: Sequence[Sequence[Sample]], groups_per_batch: int, prefix_length: int, row_length: int
+    groups: Sequence[Sequence[Sample]], groups_per_batch: int, prefix_length: int, row_length: int, group_size: int = 0
 ) -> list[Batch]:
     """Batches that hold each group's prompt once, but for its last token, which predicts a sampled one."""
-    batches = []
+    batches, group_size = [], group_size or max(map(len, groups))
     for at in range(0, len(groups), groups_per_batch):
-        prompts, rows, starts = [], [], np.zeros((groups_per_batch, len(groups[0])), np.int32)
+        prompts, rows, starts = [], [], np.zeros((groups_per_batch, group_size), np.int32)
         for number, group in enumerate(groups[at : at + groups_per_batch]):
             shared = starts[number] = int(np.argmax(group[0].versions >= 0)) - 1
             if any(not np.array_equal(sample.tokens[:shared], group[0].tokens[:shared]) for sample in group):
                 raise ValueError("the samples of a group do not start with the same prompt")
             prompts.append([group[0][: shared + 1]])
-            rows += [[sample[shared:]] for sample in group]
+            rows += [[sample[shared:]] for sample in group] + [[]] * (group_size - len(group))
         prefixes = _fill(prompts, (groups_per_batch, prefix_length), max_segments=2)
         batch = _fill(rows, (starts.size, row_length), max_segments=2)
         batch.layout.positions[:] += starts.reshape(-1, 1)

@@ -18,7 +18,7 @@ _STORE_FAULTS = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "ABORTED
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path, keep: int | None = None) -> None:
+    def __init__(self, run_folder: Path, keep: int | None = None, mesh: Any = None) -> None:
         """Without `keep`, read-only, which is safe beside a run in progress."""
         self.folder = (run_folder if files.is_remote(run_folder) else run_folder.resolve()) / "checkpoints"
         # Saves are synchronous: a failed write then fails its own step, and the next update may donate the state.

@@ -12,12 +12,7 @@ from absl import logging
 
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.errors import RunError, UserError
-
-_OUT_OF_MEMORY = (
-    "the device ran out of memory. Lower trainer.rows_per_device or rollout.slots, or use more devices; "
-    "the same command then continues from the last checkpoint"
-)
+from maxqwen.errors import exit_status
 
 
 def config_parser(program: str, description: str) -> argparse.ArgumentParser:
@@ -38,16 +33,11 @@ def run_command(command: Callable[[], object]) -> NoReturn:
     _log_to_terminal()
     try:
         command()
-    except UserError as error:
-        _fail(2, error)
-    except (RunError, OSError) as error:
-        _fail(1, error)
-    except KeyboardInterrupt:
-        _fail(130, "interrupted")
-    except (RuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except BaseException as error:
+        if not (status := exit_status(error)):
             raise
-        _fail(1, f"{_OUT_OF_MEMORY}\n{str(error).splitlines()[0]}")
+        print(f"error: {status[1]}", file=sys.stderr)
+        sys.exit(status[0])
     sys.exit(0)
 
 
@@ -72,11 +62,6 @@ def stop_requests() -> Iterator[list[int]]:
         yield received
     finally:
         restore()
-
-
-def _fail(code: int, message: object) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    sys.exit(code)
 
 
 class _Formatter(stdlib_logging.Formatter):

@@ -16,7 +16,7 @@ from jax.stages import Lowered
 from maxqwen.config.schema import OptimizerConfig
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import map_weights, named_weights, shardings_of
-from maxqwen.mesh import lower
+from maxqwen.mesh import lower, put
 from maxqwen.model import Model
 
 # (model, batch) -> (the batch's summed loss, (more sums by name, anything that the caller wants back))
@@ -54,7 +54,7 @@ class Learner:
     def start(self, model: Model) -> None:
         """Takes the model over: its buffers are donated to the first update."""
         with jax.set_mesh(self.mesh):
-            count = jax.device_put(np.int32(0), self._count_shape.sharding)
+            count = put(np.zeros((), np.int32), NamedSharding(self.mesh, P()))
             self.moments = optax.ScaleByAdamState(count, named_weights(self._zeros()), named_weights(self._zeros()))
         self.model = model
 

@@ -31,9 +31,12 @@ def resident_bytes(model: Model, config: Config, trainer: AbstractMesh, sampler:
     """On one device of the trainer, and on one of the sampler."""
     dtype = model.execution.dtype
     master = _weight_bytes(model, trainer, "float32")
-    reference = _weight_bytes(model, trainer, dtype) if config.rl.kl_beta else 0
-    engine = _weight_bytes(model, sampler, dtype, sampling=True)
-    caches = cache_bytes(model, sampler, config.slots, slot_length(config.longest_sample))
+    overlaps, remote = config.rl.max_staleness > 0, config.rollout.engine == "remote"
+    # Stale samples are checked against copies of the weights: those in use, the newest, and the last to be checked.
+    copies = (config.rl.kl_beta > 0) + 3 * overlaps + config.masks_second_moment
+    reference = copies * _weight_bytes(model, trainer, dtype)
+    engine = (1 + overlaps) * _weight_bytes(model, sampler, dtype, sampling=True)
+    caches = 0 if remote else cache_bytes(model, sampler, config.slots, slot_length(config.longest_sample))
     training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference)
     return training, Counter(engine=engine, caches=caches)
 
@@ -67,7 +70,7 @@ def total_bytes(model: Model, config: Config) -> Bytes:
 
 def check_fits_machine(model: Model, config: Config, devices: Sequence[Any]) -> None:
     """It needs no mesh, so it comes before any complaint about one."""
-    available = sum(map(device_bytes, devices)) if devices[0].platform != "cpu" else host_bytes()
+    available = sum(map(device_bytes, devices)) if devices[0].platform != "cpu" else host_bytes() * jax.process_count()
     where = "this machine's memory is" if devices[0].platform == "cpu" else f"its {len(devices)} device(s) have"
     _refuse_above(available, total_bytes(model, config), model, config, f"in all, and {where}")
 
@@ -87,7 +90,7 @@ def _refuse_above(available: float, needs: Bytes, model: Model, config: Config, 
     parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in needs.items())
     remedies = ["more devices or another mesh", "a smaller model (the recipes qwen35_0.8b_gsm8k and quickstart)"]
     if needs.total() - needs["caches"] - needs["reference"] < available:
-        remedies.insert(0, "fewer rollout.slots" + (", rl.kl_beta=0" if needs["reference"] else ""))
+        remedies.insert(0, "fewer rollout.slots" + (", rl.kl_beta=0" if config.rl.kl_beta else ""))
     raise UserError(
         f"{config.model.path} ({parameter_count(model) / 1e9:.2f}B parameters) needs at least "
         f"{needs.total() / GIB:,.1f} GiB ({parts}) {where} {available / GIB:,.1f} GiB. Try {', or '.join(remedies)}. "

@@ -1,5 +1,6 @@
 """The device mesh, and how weights and activations lie on it. Model code reads the ambient mesh (`jax.set_mesh`)."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -127,6 +128,26 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
 def shaped_rows(tree: Any, mesh: Mesh) -> Any:
     """The shapes that these arrays would have on the mesh, split by rows."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=row_sharding(mesh)), tree)
+
+
+def put(tree: Any, sharding: NamedSharding) -> Any:
+    """Arrays that every host has whole, onto the devices."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # `device_put` would first compare the hosts' copies, with a collective over all devices.
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
+
+
+def fetch(tree: Any) -> Any:
+    """Whole arrays on the host. All hosts that hold a part must call it together."""
+    return jax.device_get(
+        jax.tree.map(lambda x: x if x.is_fully_addressable else _replicator(x.sharding.mesh)(x), tree)
+    )
+
+
+@functools.cache
+def _replicator(mesh: Mesh) -> Any:
+    return jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
 
 
 def lower(program: Any, mesh: Mesh, *arguments: Any) -> jax.stages.Lowered:

@@ -6,10 +6,9 @@ import subprocess
 import sys
 
 from maxqwen.config.reader import recipes_dir
-from maxqwen.grading import Grade
-from maxqwen.rl.environment import Score
 
 QUICKSTART = recipes_dir() / "quickstart"
+CHECKSUM = ["environment.name=tests.runs:checksum", "environment.max_turns=1"]
 
 
 def command(*arguments, module="maxqwen.rl.train", devices=1):
@@ -27,11 +26,6 @@ def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-class ChecksumEnvironment:
+def checksum(reply, task):
     """A reward that varies within a group whatever the model writes, for weights that could earn no other."""
-
-    def messages(self, problem):
-        return [{"role": "user", "content": problem.question}]
-
-    def score(self, problem, reply):
-        return Score({"checksum": sum(reply.text.encode()) % 7}, Grade(False, False, None))
+    return sum(reply.encode()) % 7

@@ -13,7 +13,8 @@ _INTRODUCTION = """\
 
 A config is a YAML file or the name of a recipe in `configs/`. `key=value` on the command line replaces the file's
 value, and `base_config` names a file or recipe whose values lie beneath the file's own. In any text value,
-`${recipes}` stands for the recipes' folder. An unknown or repeated key is an error.
+`${recipes}` stands for the recipes' folder and `${here}` for the config file's own. Other relative paths start at the
+working directory. An unknown or repeated key is an error.
 
 ```yaml
 base_config: qwen35_0.8b_gsm8k

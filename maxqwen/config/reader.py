@@ -29,8 +29,9 @@ def read_config[T: pydantic.BaseModel](schema: type[T], source: str, overrides: 
     path = _locate(source, named_by=None)
     settings: dict[str, Any] = {}
     origins: dict[values.Key, str] = {}
-    for layer in (*_file_layers(path, ()), *map(_override_layer, overrides)):
-        converter = values.Converter(schema, str(recipes_dir()))
+    for file, layer in (*_file_layers(path, ()), *((path, _override_layer(override)) for override in overrides)):
+        here = str(file.parent) if files.is_remote(file) else os.path.abspath(file.parent)
+        converter = values.Converter(schema, {"recipes": str(recipes_dir()), "here": here})
         settings = values.merge(settings, converter.settings(layer))
         origins |= converter.origins
     try:
@@ -76,7 +77,7 @@ def _locate(name: str, named_by: epath.Path | None) -> epath.Path:
     raise UserError(f"{path} is neither a file nor a bundled recipe. {hint}")
 
 
-def _file_layers(path: epath.Path, children: tuple[str, ...]) -> Iterator[document.Mapping]:
+def _file_layers(path: epath.Path, children: tuple[str, ...]) -> Iterator[tuple[epath.Path, document.Mapping]]:
     """Yields the file's bases, deepest first, and then the file."""
     identity = str(path) if files.is_remote(path) else os.path.realpath(path)
     if identity in children:
@@ -98,7 +99,7 @@ def _file_layers(path: epath.Path, children: tuple[str, ...]) -> Iterator[docume
             except UserError as error:
                 raise UserError(f"{base.origin}: base_config: {error}") from None
             yield from _file_layers(base_path, (*children, identity))
-    yield root
+    yield path, root
 
 
 def _override_layer(override: str) -> document.Mapping:

@@ -34,12 +34,14 @@ class DataConfig(Section):
     train: str = Field(
         default="openai/gsm8k", min_length=1, description="A file or hub data set of questions and answers."
     )
-    eval: str | None = Field(
-        default="openai/gsm8k", description="Likewise (the hub's `test` split); null for no evaluation."
+    eval: str | tuple[str, ...] | dict[str, str] | None = Field(
+        default="openai/gsm8k",
+        description="Likewise (the hub's `test` split). Several are a list, or `name: source` lines; null for none.",
     )
     revision: str | None = Field(default=None, description="Hub revision of `train`. The run records the commit.")
-    eval_revision: str | None = Field(
-        default=None, description="Hub revision of `eval`; `revision` if both are one set."
+    eval_revision: str | dict[str, str] | None = Field(
+        default=None,
+        description="Hub revision of `eval`, or one for each source; `revision` for the training set.",
     )
     question_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
     answer_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
@@ -51,6 +53,29 @@ class DataConfig(Section):
     long_prompts: Literal["error", "skip"] = Field(
         default="error", description="Stop at a longer prompt, or count and skip it."
     )
+
+    @property
+    def eval_sources(self) -> list[tuple[str | None, str]]:
+        """Each evaluation set's given name, if it has one, and its source."""
+        if isinstance(self.eval, dict):
+            return list(self.eval.items())
+        return [(None, source) for source in ((self.eval,) if isinstance(self.eval, str) else self.eval or ())]
+
+
+class EnvironmentConfig(Section):
+    name: str | None = Field(
+        default=None, description="A class or reward function, as `file.py:name` or `module:name`; null grades maths."
+    )
+    max_turns: int = Field(default=8, ge=1, description="Replies in an episode, at most.")
+    timeout: float = Field(default=60.0, gt=0, description="Seconds for one call of your code; then its episode fails.")
+    workers: int = Field(default=64, ge=1, description="Calls of your code that run at once, on each host.")
+
+    @field_validator("name")
+    @classmethod
+    def _names_an_object(cls, name: str | None) -> str | None:
+        if name is not None and not (name.rpartition(":")[0] and name.rpartition(":")[2].isidentifier()):
+            raise ValueError("write it as file.py:name or module:name")
+        return name
 
 
 class RewardConfig(Section):
@@ -110,7 +135,7 @@ class OptimizerConfig(Section):
 
 class RLConfig(Section):
     objective: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"] = Field(
-        default="grpo", description="The loss."
+        default="grpo", description="The loss; see [objectives.md](objectives.md)."
     )
     prompts_per_step: int = Field(default=8, ge=1, description="Questions in a step.")
     group_size: int = Field(default=8, ge=2, description="Completions for each question.")
@@ -121,6 +146,14 @@ class RLConfig(Section):
         default=None, gt=0, description="The probability ratio is clipped to 1 ± this; null is the objective's range."
     )
     clip_high: float | None = Field(default=None, gt=0, description="Replaces `clip` above 1.")
+    max_resamples: int = Field(default=4, ge=0, description="For `dapo`: rounds that replace groups of equal reward.")
+    overlong_tokens: int | None = Field(
+        default=None, ge=0, description="For `dapo`: the last tokens before the limit are penalised; null is a fifth."
+    )
+    second_moment: float = Field(default=0.04, gt=0, description="For `m2po`: the limit on the mean squared log-ratio.")
+    max_staleness: int = Field(
+        default=0, ge=0, description="Steps by which samples may lag the weights. Above 0, sampling overlaps training."
+    )
     kl_beta: float = Field(
         default=0.0, ge=0, description="Weight of the k3 KL to the first model; 0 keeps no such copy."
     )
@@ -200,6 +233,7 @@ class Config(Section):
     seed: int = Field(default=0, ge=0, lt=2**31, description="Decides data order, sampling and random weights.")
     model: ModelConfig
     data: DataConfig = DataConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     reward: RewardConfig = RewardConfig()
     mesh: MeshConfig = MeshConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -221,6 +255,30 @@ class Config(Section):
     @property
     def slots(self) -> int:
         return self.rollout.slots or min(self.rl.prompts_per_step * self.rl.group_size, 256)
+
+    @property
+    def sampler_mesh(self) -> MeshConfig:
+        # Weights bound for a server are only passing through, so they stay spread as the trainer's are.
+        return self.mesh if self.rollout.engine == "remote" else self.rollout.mesh
+
+    @property
+    def is_single_turn(self) -> bool:
+        return self.environment.name is None or self.environment.max_turns == 1
+
+    @property
+    def masks_second_moment(self) -> bool:
+        """M2PO has nothing to mask while every ratio is 1."""
+        return self.rl.objective == "m2po" and (self.rl.max_staleness > 0 or self.rl.updates_per_step > 1)
+
+    @model_validator(mode="after")
+    def _settings_have_a_use(self) -> Self:
+        if self.trainer.share_prompts and not self.is_single_turn:
+            raise ValueError("trainer.share_prompts=true is for episodes of one turn; set environment.max_turns=1")
+        if self.rl.objective == "m2po" and (self.rl.clip or self.rl.clip_high):
+            raise ValueError("m2po masks by rl.second_moment and does not clip; set rl.clip and rl.clip_high to null")
+        if (self.rl.overlong_tokens or 0) > self.rollout.max_new_tokens:
+            raise ValueError("rl.overlong_tokens is more than rollout.max_new_tokens")
+        return self
 
     @model_validator(mode="after")
     def _remote_settings_agree(self) -> Self:

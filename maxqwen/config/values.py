@@ -27,9 +27,9 @@ type Key = tuple[str, ...]
 class Converter:
     """Converts one file or one override, and records where each of its keys was set."""
 
-    def __init__(self, schema: type[pydantic.BaseModel], recipes: str) -> None:
+    def __init__(self, schema: type[pydantic.BaseModel], places: dict[str, str]) -> None:
         self._schema = schema
-        self._recipes = recipes
+        self._places = places
         self.origins: dict[Key, str] = {}
 
     def settings(self, root: Mapping) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Converter:
             return {name: self._value(child, value_type, (*key, name)) for name, child in node.entries.items()}
         if not isinstance(node, Scalar):
             return _NO_MATCH
-        return _scalar(node.text.replace("${recipes}", self._recipes), option)
+        return _scalar(re.sub(r"\$\{(\w+)\}", lambda found: self._places.get(found[1], found[0]), node.text), option)
 
     def _list(self, items: list[Node], option: Any, key: Key) -> Any:
         item_types = typing.get_args(option)

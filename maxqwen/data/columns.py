@@ -44,19 +44,23 @@ class Columns:
 
     question: str | None
     answer: str | None
+    needs: tuple[str, ...]
 
     def are_in(self, header: Sequence[str]) -> bool:
         names = set(map(_fold, header))
-        return all(
-            names.intersection(_wanted(*role)) for role in ((self.question, _QUESTIONS), (self.answer, _ANSWERS))
-        )
+        wanted = {"question": _wanted(self.question, _QUESTIONS), "answer": _wanted(self.answer, _ANSWERS)}
+        return bool(self.needs) and all(names.intersection(wanted[role]) for role in self.needs)
 
     def read(self, row: Row) -> tuple[str, str]:
-        """The row's question and its gold answer."""
+        """The row's question and its gold answer, each empty if it is not needed."""
+        if not self.needs:
+            return "", ""
         column, cell = _find(row, "question", self.question, _QUESTIONS)
         question = _text(_user_message(cell), row, column)
         if not question:
             raise UserError(f"{row.origin}: the row has no question: {column!r} is empty")
+        if "answer" not in self.needs:
+            return question, ""
         column, cell = _find(row, "answer", self.answer, _ANSWERS)
         written = _text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, row, column)
         if not written or _MISSING.fullmatch(written):

@@ -1,10 +1,12 @@
 """Loads a set of problems, whole and checked, before a run starts."""
 
 import dataclasses
+import decimal
 import functools
 import hashlib
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from absl import logging
 from etils import epath
@@ -21,6 +23,7 @@ class Problem:
     question: str
     answer: str  # The gold answer alone, without the solution around it.
     origin: str  # "train.jsonl:17"
+    row: dict[str, Any] | None = None  # Every column, for a user's own code.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,8 @@ class ProblemSet:
         """A hash of the questions and answers in order. Moving the file, or saving it in another format, keeps it."""
         digest = hashlib.sha256()
         for problem in self.problems:
-            digest.update(json.dumps([problem.question, problem.answer]).encode())
+            content = [problem.question, problem.answer] if problem.row is None else problem.row
+            digest.update(json.dumps(content, sort_keys=True, default=str).encode())
         return digest.hexdigest()
 
     def __len__(self) -> int:
@@ -54,18 +58,31 @@ def load_problems(
     revision: str | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    needs: tuple[str, ...] = ("question", "answer"),
 ) -> ProblemSet:
-    """Reads a file, or the hub set `owner/name[:config][:split]`. `split` applies when a hub id names none."""
+    """Reads a file, or the hub set `owner/name[:config][:split]`. `split` applies when a hub id names none.
+
+    Unless it `needs` an answer, which only the built-in grader does, each problem keeps its whole row.
+    """
     name, commit, sources = _locate(spec, split, revision)
-    columns = Columns(question_column, answer_column)
+    columns = Columns(question_column, answer_column, needs)
     problems = tuple(
-        Problem(*columns.read(row), row.origin)
+        Problem(*columns.read(row), row.origin, None if "answer" in needs else _plain(row.cells))
         for filename, path in sources.items()
         for row in tables.read_rows(path, filename, columns.are_in)
     )
     if not problems:
         raise UserError(f"{spec} holds no problems")
     return ProblemSet(name, commit, problems)
+
+
+def _plain(cell: Any) -> Any:
+    """As `json.loads` would give it."""
+    if isinstance(cell, dict):
+        return {name: _plain(value) for name, value in cell.items()}
+    if isinstance(cell, list):
+        return list(map(_plain, cell))
+    return float(cell) if isinstance(cell, decimal.Decimal) else cell
 
 
 def _locate(spec: str, split: str, revision: str | None) -> tuple[str, str | None, dict[str, epath.Path]]:

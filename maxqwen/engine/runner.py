@@ -18,7 +18,7 @@ from maxqwen.engine import Capacity
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
 from maxqwen.layers.moe import Routing
-from maxqwen.mesh import batch_shards, lower, row_sharding, shaped_rows
+from maxqwen.mesh import batch_shards, lower, put, row_sharding, shaped_rows
 from maxqwen.model import Model
 
 # Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.
@@ -101,7 +101,7 @@ class Runner:
         return jax.device_get(burst)
 
     def _put(self, rows: Any) -> Any:
-        return jax.device_put(rows, row_sharding(self.mesh))
+        return put(rows, row_sharding(self.mesh))
 
 
 def _prefill(

@@ -5,12 +5,10 @@ import jax
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.reader import dump_config
 from maxqwen.config.schema import Config
-from maxqwen.data import load_problems
 from maxqwen.errors import RunError
 from maxqwen.plan import make_plan
 from maxqwen.plan.targets import local_target, parse_target
-from maxqwen.rl.environment import MathEnvironment
-from maxqwen.rl.prompts import render_prompts
+from maxqwen.rl.tasks import Tasks
 from maxqwen.weights.origin import Origin
 
 
@@ -28,13 +26,13 @@ def dry_run(config: Config, target_name: str | None) -> None:
 
 
 def _show_prompt(config: Config) -> float:
-    """Checks every training prompt as a run does, prints the first, and returns their mean length."""
-    data, origin = config.data, Origin(config.model, config.seed)
-    tokenizer, environment = load_tokenizer(origin.tokenizer), MathEnvironment(data.instruction, config.reward)
-    columns = {"question_column": data.question_column, "answer_column": data.answer_column}
-    problems = load_problems(data.train, split="train", revision=data.revision, **columns)
-    prompts = render_prompts(problems, environment, tokenizer, data, origin.architecture.vocab_size)
-    first = prompts[0]
-    text = tokenizer.render(environment.messages(first.problem), thinking=data.thinking)
-    print(f"# Prompt 1 of {len(prompts):,} ({first.problem.origin}, {len(first.tokens)} tokens)\n{text}\n", flush=True)
-    return sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
+    """Checks the training prompts as a run does, prints the first, and returns their mean length."""
+    origin = Origin(config.model, config.seed)
+    tasks = Tasks(config, load_tokenizer(origin.tokenizer), origin.architecture.vocab_size)
+    problems, mean_length = tasks.training_set()
+    first = tasks.first_prompt(problems[0])
+    print(
+        f"# Prompt 1 of {len(problems):,} ({problems[0].origin}, {len(first.tokens)} tokens)\n{first.text}\n",
+        flush=True,
+    )
+    return mean_length

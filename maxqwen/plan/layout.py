@@ -15,6 +15,7 @@ from maxqwen.config.schema import Config
 from maxqwen.engine.runner import prefill_rows
 from maxqwen.model import Model
 from maxqwen.rl.packing import choose_packer
+from maxqwen.rl.placement import check_overlap
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ class RunLayout:
 def lay_out(config: Config, model: Model, chips: int, prompt_tokens: float) -> RunLayout:
     """Refuses the meshes that a run would refuse."""
     training, sampling = mesh.split_devices(range(chips), config.rollout.device_fraction)
+    check_overlap(config, chips)
     trainer = mesh.abstract_mesh(config.mesh, len(training))
-    sampler = mesh.abstract_mesh(config.rollout.mesh, len(sampling), "rollout.mesh")
+    sampler = mesh.abstract_mesh(config.sampler_mesh, len(sampling), "rollout.mesh")
     mesh.check_divides(model.architecture, trainer, mesh.TRAINER_RULES)
     mesh.check_divides(model.architecture, sampler, mesh.SAMPLER_RULES, "rollout.mesh")
     mesh.check_replica_divides(trainer, sampler)

@@ -1,106 +1,158 @@
-"""Samples and scores groups of episodes, and turns them into training samples."""
+"""Plays groups of episodes: the engine samples some while environments answer others."""
 
+import itertools
+import threading
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
 from absl import logging
 
-from maxqwen.batch import Sample
-from maxqwen.chat import Tokenizer
-from maxqwen.engine import Completion, Engine, Request, Sampling, generate
-from maxqwen.rl.environment import Environment, Reply, Score
-from maxqwen.rl.objectives import OBJECTIVES
-from maxqwen.rl.prompts import Prompt
+from maxqwen import hosts
+from maxqwen.config.schema import EnvironmentConfig
+from maxqwen.data import Problem
+from maxqwen.engine import Completion, Engine, Request, Sampling
+from maxqwen.grading import opens_reasoning
+from maxqwen.rl import environments
+from maxqwen.rl.calls import Calls, Outcome
+from maxqwen.rl.conversation import Conversation
+from maxqwen.rl.episodes import Episode, Group
+from maxqwen.rl.tasks import Tasks
+
+_POLL_SECONDS = 0.02
 
 
-@dataclass(frozen=True)
-class Episode:
-    prompt: Prompt
-    completion: Completion
-    text: str
-    score: Score
-
-    @property
-    def reward(self) -> float:
-        return sum(self.score.rewards.values())
-
-
-Group = list[Episode]
+class Cancelled(Exception):
+    """The run is ending, and no longer wants these episodes."""
 
 
 @dataclass(frozen=True)
 class Collector:
     engine: Engine
-    tokenizer: Tokenizer
-    environment: Environment
+    tasks: Tasks
+    config: EnvironmentConfig
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def collect(self, prompts: Sequence[Prompt], size: int, sampling: Sampling, seed: tuple[int, ...]) -> list[Group]:
-        requests = [
-            Request(n, prompt.tokens.tolist(), size, sampling, (*seed, n), prompt.reasoning_prefilled)
-            for n, prompt in enumerate(prompts)
+    def collect(
+        self, problems: Sequence[Problem], size: int, sampling: Sampling, seed: tuple[int, ...], *, train: bool = True
+    ) -> list[Group]:
+        """Each host plays its share of the groups, and all get all. Only groups for training keep their tokens."""
+        share = list(enumerate(problems))[hosts.index() :: hosts.count()]
+        game = _Game(self, sampling, train)
+        groups = [
+            [_Player(Episode(problem.origin), problem, (*seed, n), i) for i in range(size)] for n, problem in share
         ]
-        groups = zip(prompts, generate(self.engine, requests), strict=True)
-        return [[self._episode(prompt, completion) for completion in group] for prompt, group in groups]
-
-    def _episode(self, prompt: Prompt, completion: Completion) -> Episode:
-        ends_turn = completion.tokens[-1] in self.tokenizer.stop_ids
-        text = self.tokenizer.decode(completion.tokens[:-1] if ends_turn else completion.tokens)
-        reply = Reply(text, completion.truncated, prompt.reasoning_prefilled)
-        return Episode(prompt, completion, text, self.environment.score(prompt.problem, reply))
-
-    def examples(self, group: Group) -> list[dict[str, Any]]:
-        return [
-            {
-                "origin": episode.prompt.problem.origin,
-                "prompt": self.tokenizer.decode(episode.prompt.tokens),
-                "completion": episode.text,
-                "answer": episode.score.grade.answer,
-                "gold": episode.prompt.problem.answer,
-                "reward": episode.reward,
-                "truncated": episode.completion.truncated,
-            }
-            for episode in group
-        ]
+        game.play(groups)
+        return hosts.interleave([[player.episode for player in group] for group in groups], "rollout")
 
 
-def training_samples(groups: Sequence[Group], mask_truncated: bool) -> list[list[Sample]]:
-    """Each sequence's weights sum to 1, which makes the loss a mean over tokens and then over sequences."""
-    advantages = OBJECTIVES["grpo"].advantages(np.array([[episode.reward for episode in group] for group in groups]))
-    return [
-        [_sample(episode, advantage, mask_truncated) for episode, advantage in zip(group, row, strict=True)]
-        for group, row in zip(groups, advantages, strict=True)
-    ]
+@dataclass
+class _Player:
+    episode: Episode
+    problem: Problem
+    seed: tuple[int, ...]  # its group's
+    index: int
+    environment: Any = None
+    conversation: Conversation = field(init=False)
 
 
-def _sample(episode: Episode, advantage: float, mask_truncated: bool) -> Sample:
-    completion = episode.completion
-    tokens = np.concatenate([episode.prompt.tokens, completion.tokens])
-    sampled = np.arange(len(tokens)) >= len(episode.prompt.tokens)
-    weight = 0 if mask_truncated and completion.truncated else 1 / len(completion.tokens)
-    logprobs = np.concatenate([np.zeros(len(episode.prompt.tokens)), completion.logprobs])
-    versions = np.where(sampled, completion.version, -1)
-    # The last token was never an input, so any experts can stand in for its own.
-    experts = np.concatenate([*completion.experts, completion.experts[-1][-1:]]) if completion.experts else None
-    return Sample(tokens, sampled * weight, logprobs, sampled * advantage, versions, experts)
+class _Game:
+    def __init__(self, collector: Collector, sampling: Sampling, train: bool) -> None:
+        self._engine, self._tasks, self._config = collector.engine, collector.tasks, collector.config
+        self._cancelled, self._sampling, self._train = collector.cancelled, sampling, train
+        self._calls = Calls(0 if self._tasks.environments.is_builtin else self._config.workers, self._config.timeout)
+        self._ids = itertools.count(hosts.index(), hosts.count())
+        self._sampling_for: dict[tuple[int, int], _Player] = {}
+
+    def play(self, groups: list[list[_Player]]) -> None:
+        for player in itertools.chain(*groups):
+            self._calls.add(partial(self._tasks.start, player.problem), partial(self._started, player))
+        self._until_idle()
+        for group in groups:
+            # Episodes that open alike share one request, and so one reading of their prompt.
+            alike = defaultdict(list)
+            for player in group:
+                if not player.episode.failure:
+                    alike[player.conversation.prompt].append(player)
+            for players in alike.values():
+                self._ask(players)
+        self._until_idle()
+
+    def _until_idle(self) -> None:
+        while True:
+            states = hosts.gather([self._cancelled.is_set(), len(self._sampling_for), self._calls.pending], "rollout")
+            cancelled, sampling, calling = map(any, zip(*states, strict=True))
+            if cancelled:
+                self._calls.cancel()
+                raise Cancelled
+            if not sampling and not calling:
+                return
+            for completion in self._engine.step() if sampling else ():
+                self._replied(self._sampling_for.pop((completion.request_id, completion.index)), completion)
+            self._calls.poll(0 if sampling else _POLL_SECONDS)
+
+    def _started(self, player: _Player, outcome: Outcome) -> None:
+        if outcome.failure:
+            return self._end(player, outcome.failure)
+        player.environment, player.conversation = outcome.value
+        player.episode.prompt = player.conversation.prompt.text
+        if fault := self._tasks.fault(player.conversation.prompt):
+            self._end(player, fault)
+
+    def _ask(self, players: list[_Player]) -> None:
+        first = players[0]
+        prompt, turn = first.conversation.prompt, len(first.episode.lengths)
+        seed = (*first.seed, first.index, turn) if first.index or turn else first.seed
+        request = Request(
+            next(self._ids), list(prompt.tokens), len(players), self._sampling, seed, opens_reasoning(prompt.text)
+        )
+        self._sampling_for |= {(request.id, index): player for index, player in enumerate(players)}
+        self._engine.submit([request])
+
+    def _replied(self, player: _Player, completion: Completion) -> None:
+        episode, reply = player.episode, player.conversation.record(completion)
+        episode.transcript.append(str(reply))
+        episode.lengths.append(len(completion.tokens))
+        episode.truncated |= completion.truncated
+
+        def step() -> Any:
+            result = environments.checked_step(player.environment, reply)
+            if not result.done:  # Here, since messages that the template refuses are the environment's failure.
+                player.conversation.observe(result.messages)
+            return result
+
+        self._calls.add(step, partial(self._stepped, player))
+
+    def _stepped(self, player: _Player, outcome: Outcome) -> None:
+        if outcome.failure:
+            return self._end(player, outcome.failure)
+        episode, result = player.episode, outcome.value
+        for name, reward in result.rewards.items():
+            episode.rewards[name] = episode.rewards.get(name, 0) + reward
+        episode.info |= result.info
+        episode.transcript += [f"[{message['role']}] {message['content']}" for message in result.messages]
+        if result.done:
+            return self._end(player)
+        prompt = player.conversation.prompt
+        episode.unfinished = len(episode.lengths) >= self._config.max_turns or self._tasks.is_too_long(prompt)
+        if episode.unfinished:
+            self._end(player)
+        elif fault := self._tasks.fault(prompt):
+            self._end(player, fault)
+        else:
+            self._ask([player])
+
+    def _end(self, player: _Player, failure: str | None = None) -> None:
+        player.episode.failure = failure
+        if not failure:
+            player.episode.samples = player.conversation.samples if self._train else []
+            del player.conversation
+        if hasattr(player.environment, "close"):
+            self._calls.add(partial(environments.close, player.environment), _warn_if_failed)
 
 
-def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    episodes = [episode for group in groups for episode in group]
-    rewards = np.array([[episode.reward for episode in group] for group in groups])
-    metrics = {
-        "reward/mean": rewards.mean(),
-        "reward/std": rewards.std(),
-        "reward/uniform_groups": (np.ptp(rewards, axis=1) == 0).mean(),
-        "rollout/length": np.mean([len(episode.completion.tokens) for episode in episodes]),
-        "rollout/truncated": np.mean([episode.completion.truncated for episode in episodes]),
-        "rollout/grader_failures": sum(episode.score.grade.grader_failed for episode in episodes),
-    }
-    for name in episodes[0].score.rewards:
-        metrics[f"reward/{name}"] = np.mean([episode.score.rewards[name] for episode in episodes])
-    if metrics["rollout/truncated"] == 1:
-        logging.warning("Every completion of this step was cut off by rollout.max_new_tokens.")
-    elif metrics["reward/uniform_groups"] == 1:
-        logging.warning("No group of this step has two different rewards, so there is nothing to learn from.")
-    return {name: float(value) for name, value in metrics.items()}
+def _warn_if_failed(outcome: Outcome) -> None:
+    if outcome.failure:
+        logging.warning("An environment did not close: %s.", outcome.failure)

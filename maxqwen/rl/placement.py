@@ -6,10 +6,12 @@ from typing import Any
 
 from jax.stages import Lowered
 
+from maxqwen import hosts
 from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import Config
 from maxqwen.engine import Capacity, Engine
 from maxqwen.engine.native import NativeEngine, sampler_shapes
+from maxqwen.errors import UserError
 from maxqwen.layers.weight import place
 from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, split_devices
 from maxqwen.model import Execution, Model
@@ -28,15 +30,34 @@ def unplaced_model(config: Config, architecture: Architecture, platform: str) ->
 class Placement:
     def __init__(self, config: Config, model: Model, devices: Sequence[Any]) -> None:
         trainer_devices, sampler_devices = split_devices(devices, config.rollout.device_fraction)
+        _check_hosts(config, trainer_devices, sampler_devices)
+        check_overlap(config, len(devices))
         self.trainer_mesh = build_mesh(config.mesh, trainer_devices)
-        # Weights bound for a server are only passing through, so they stay spread as the trainer's are.
-        remote = config.rollout.engine == "remote"
-        self.sampler_mesh = build_mesh(config.mesh if remote else config.rollout.mesh, sampler_devices, "rollout.mesh")
+        self.sampler_mesh = build_mesh(config.sampler_mesh, sampler_devices, "rollout.mesh")
         check_divides(model.architecture, self.trainer_mesh, TRAINER_RULES)
         check_divides(model.architecture, self.sampler_mesh, SAMPLER_RULES, "rollout.mesh")
         self.staging_mesh = staging_mesh(self.trainer_mesh, self.sampler_mesh)
         self.trainer = place(model, self.trainer_mesh, TRAINER_RULES)
         self.sampler = sampler_shapes(model.architecture, model.execution, self.sampler_mesh)
+
+
+def check_overlap(config: Config, devices: int) -> None:
+    shared = not config.rollout.device_fraction and config.rollout.engine != "remote"
+    if config.rl.max_staleness and shared and devices > 1:
+        raise UserError(
+            "rl.max_staleness needs a sampler with devices of its own, since two programs' collectives on one mesh can "
+            "deadlock. Set rollout.device_fraction, or rollout.engine=remote"
+        )
+
+
+def _check_hosts(config: Config, trainer: Sequence[Any], sampler: Sequence[Any]) -> None:
+    if hosts.count() == 1:
+        return
+    if config.rollout.engine != "native":
+        raise UserError(f"rollout.engine={config.rollout.engine} needs a trainer in one process; this run has several")
+    fraction = config.rollout.device_fraction
+    if fraction and {device.process_index for device in trainer} & {device.process_index for device in sampler}:
+        raise UserError(f"rollout.device_fraction={fraction} must give the sampler whole hosts, of the {hosts.count()}")
 
 
 class Programs:
@@ -61,9 +82,12 @@ class Programs:
         self.sync = WeightSync(placement.staging_mesh, self.engine)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
-        yield from self.policy.lower()
-        yield from self.engine.lower()
-        yield "sync", self.sync.program.lower(self._shapes)
+        """Those that this host runs."""
+        if hosts.holds(self.policy.learner.mesh):
+            yield from self.policy.lower()
+            yield "sync", self.sync.program.lower(self._shapes)
+        if hosts.holds(self.engine.mesh):
+            yield from self.engine.lower()
 
 
 def _build_engine(config: Config, *arguments: Any) -> Engine:

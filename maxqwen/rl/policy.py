@@ -15,13 +15,14 @@ from maxqwen.batch import Batch, Sample
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
 from maxqwen.layers.moe import Routing
-from maxqwen.layers.weight import place
+from maxqwen.layers.weight import place, shardings_of
 from maxqwen.learner import Learner
-from maxqwen.mesh import TRAINER_RULES, lower, row_sharding, shaped_rows
+from maxqwen.mesh import TRAINER_RULES, fetch, lower, put, row_sharding, shaped_rows
 from maxqwen.model import Model
 from maxqwen.ops.logprobs import token_logprobs
-from maxqwen.rl.objectives import policy_loss
+from maxqwen.rl.objectives import policy_loss, second_moment_mask
 from maxqwen.rl.packing import Packer
+from maxqwen.rl.sync import to_compute_dtype
 
 # Rounding alone gives about 0.01 in bf16 and 1e-6 in FP32.
 _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
@@ -30,7 +31,7 @@ _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
 class PolicyBatch(NamedTuple):
     batch: Batch
     reference_logprobs: Float[Array, "B T"] | None
-    # NaN in a step's first update, which computes them itself and so needs no pass of its own.
+    # The sampler's if samples may be stale. Otherwise NaN in a step's first update, which computes them itself.
     old_logprobs: Float[Array, "B T"]
 
 
@@ -41,6 +42,8 @@ class Policy:
         updates = config.steps * config.rl.updates_per_step
         self.learner = Learner(shapes, mesh, partial(_loss, config), config.optimizer, updates)
         self.reference: Model | None = None
+        # A copy of the weights that is only scored with.
+        self.rounded = jax.jit(to_compute_dtype, out_shardings=shardings_of(shapes))
         self.reference_program = jax.jit(
             lambda model, batch: score(model, batch, config.rollout.temperature, config.rl.routing_replay)[0],
             out_shardings=row_sharding(mesh),
@@ -48,55 +51,78 @@ class Policy:
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""
-        two, architecture = np.array([-1, 0]), self._shapes.architecture
+        two, architecture, rl = np.array([-1, 0]), self._shapes.architecture, self._config.rl
         moe, depth = architecture.moe, len(architecture.layer_types)
         sample = Sample(two, two, two, two, two, np.zeros((2, depth, moe.top_k), np.int16) if moe else None)
-        packed = self._packer([[sample] * self._config.rl.group_size])[0]
+        packed = self._packer([[sample] * rl.group_size])[0]
         batch, logprobs = shaped_rows((packed, packed.sampler_logprobs), self._mesh)
-        yield from self.learner.lower(PolicyBatch(batch, logprobs if self._config.rl.kl_beta else None, logprobs))
-        if self._config.rl.kl_beta:
+        yield from self.learner.lower(PolicyBatch(batch, logprobs if rl.kl_beta else None, logprobs))
+        if rl.kl_beta or rl.max_staleness or self._config.masks_second_moment:
             reference = place(self._shapes, self._mesh, TRAINER_RULES, self._shapes.execution.dtype)
             yield "reference", lower(self.reference_program, self._mesh, reference, batch)
 
-    def update(self, groups: Sequence[Sequence[Sample]], version: int) -> dict[str, float]:
-        """`version` is the number of steps that the weights have had; the samples must come from those weights."""
-        samples = [sample for group in groups for sample in group]
-        if stale := {int(sample.versions[-1]) for sample in samples} - {version}:
-            raise RunError(f"the sampler used the weights of step {min(stale)}, not {version}: a sync was skipped")
-        batches = self._prepare(groups)
-        sequences = max(1, sum(bool(sample.loss_weights.any()) for sample in samples))
-        updates = []
-        for number in range(self._config.rl.updates_per_step):
-            gradient = self.learner.accumulate(batches)
+    def update(self, groups: Sequence[Sequence[Sample]], count: int, version: int) -> dict[str, float]:
+        """The summed loss is divided by `count`. `version` is the number of steps that the weights have had."""
+        rl, batches, updates = self._config.rl, self._prepare(groups), []
+        for number in range(rl.updates_per_step):
+            masked, logged = batches, {}
+            if self._config.masks_second_moment and (number or rl.max_staleness):
+                masked, logged = self._mask_second_moment(batches)
+            gradient = self.learner.accumulate(masked)
             sums = gradient.sums
             if number == 0:
                 metrics = _sampled_token_metrics(sums, sum(item.batch.tokens.size for item in batches))
-                self._check_gap(metrics["policy/logprob_gap"], version)
+                if not rl.max_staleness:
+                    metrics |= self._check_gap(sums["gap"] / sums["sampled"], version)
                 olds = jax.device_put(gradient.outputs, row_sharding(self._mesh))
                 batches = [item._replace(old_logprobs=old) for item, old in zip(batches, olds, strict=True)]
             means = {name: total / max(sums["trained"], 1) for name, total in sums.items() if "/" in name}
-            updates.append(means | self.learner.update(gradient, sequences))
+            updates.append(means | logged | self.learner.update(gradient, count))
             del gradient  # as large as the model
-        return metrics | {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
+        return metrics | {name: float(np.mean([each.get(name, 0) for each in updates])) for name in updates[-1]}
+
+    def compare(self, witness: Model, groups: Sequence[Sequence[Sample]], version: int) -> dict[str, float]:
+        """Checks samples of earlier weights against `witness`, a `rounded` copy of those. One pass of them will do."""
+        packed = self._packer(groups)[0]
+        logprobs = fetch(self._score(witness, put(packed, row_sharding(self._mesh))))
+        return self._check_gap(np.abs(logprobs - packed.sampler_logprobs)[_sampled(packed)].mean(), version)
 
     def _prepare(self, groups: Sequence[Sequence[Sample]]) -> list[PolicyBatch]:
         prepared = []
         for packed in self._packer(groups):
             unknown = np.full(packed.tokens.shape, np.nan, np.float32)
-            batch, old = jax.device_put((packed, unknown), row_sharding(self._mesh))
-            with jax.set_mesh(self._mesh):
-                reference = None if self.reference is None else self.reference_program(self.reference, batch)
-            prepared.append(PolicyBatch(batch, reference, old))
+            old = packed.sampler_logprobs if self._config.rl.max_staleness else unknown
+            batch, old = put((packed, old), row_sharding(self._mesh))
+            prepared.append(
+                PolicyBatch(batch, None if self.reference is None else self._score(self.reference, batch), old)
+            )
         return prepared
 
-    def _check_gap(self, gap: float, version: int) -> None:
+    def _score(self, model: Model, batch: Batch) -> Float[Array, "B T"]:
+        with jax.set_mesh(self._mesh):
+            return self.reference_program(model, batch)
+
+    def _mask_second_moment(self, batches: list[PolicyBatch]) -> tuple[list[PolicyBatch], dict[str, float]]:
+        """A pass of its own, since which tokens go depends on all of the step's."""
+        model = self.rounded(self.learner.model)
+        parts = [
+            (self._score(model, b.batch), b.old_logprobs, b.batch.advantages, b.batch.loss_weights) for b in batches
+        ]
+        now, old, advantages, weights = map(np.stack, zip(*fetch(parts), strict=True))
+        dropped = second_moment_mask(now - old, np.where(weights > 0, advantages, 0), self._config.rl.second_moment)
+        kept = put(list(np.where(dropped, 0, advantages)), row_sharding(self._mesh))
+        masked = [b._replace(batch=b.batch._replace(advantages=a)) for b, a in zip(batches, kept, strict=True)]
+        return masked, {"policy/masked_fraction": dropped.sum() / max(1, (weights > 0).sum())}
+
+    def _check_gap(self, gap: float, version: int) -> dict[str, float]:
         if not gap <= self._gap_limit:
             raise RunError(
-                f"step {version + 1}: sampler and trainer disagree, so the run stops before the update. "
+                f"sampler and trainer disagree on the weights of step {version}, so the run stops before the update. "
                 f"policy/logprob_gap is {gap:.3g}, above rl.max_logprob_gap={self._gap_limit:g}. "
                 "Check that the sampler got the latest weights. To find a kernel or layout at fault, run one step "
                 "with model.kernels=xla, then with model.compute_dtype=float32, then on a simpler rollout.mesh"
             )
+        return {"policy/logprob_gap": float(gap)}
 
 
 def score(model: Model, batch: Batch, temperature: float, replay: bool = False) -> tuple[Array, Array, Routing | None]:
@@ -132,7 +158,6 @@ def _loss(config: Config, model: Model, item: PolicyBatch) -> tuple[Array, tuple
 
 def _sampled_token_metrics(sums: dict[str, np.ndarray], room: int) -> dict[str, float]:
     metrics = {
-        "policy/logprob_gap": sums["gap"] / sums["sampled"],
         "policy/entropy": sums["entropy"] / sums["sampled"],
         "trainer/tokens": sums["live"],
         "trainer/row_fill": sums["live"] / room,

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from maxqwen.layers.weight import map_weights
+from maxqwen.mesh import put
 from maxqwen.model import Model
 
 _WRITES_TO_RESIDUAL = ("o_proj", "out_proj", "down_proj")
@@ -24,13 +25,13 @@ def random_weights(shapes: Model, seed: int) -> Model:
     def draw(name: str, weight: nnx.Param) -> jax.Array:
         value = weight.get_value()
         if weight.kind in ("zeros", "ones"):
-            return jax.device_put(np.full(value.shape, weight.kind == "ones", value.dtype), value.sharding)
+            return put(np.full(value.shape, weight.kind == "ones", value.dtype), value.sharding)
         key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
         if weight.kind == "decay":
             # A per-token decay of 0.9 to 0.9999 where softplus gives log 2: heads that forget at once hide faults.
             low, high = np.log(-np.log([0.9999, 0.9]) / np.log(2))
             a_log = np.random.default_rng(key).uniform(low, high, tuple(value.shape))
-            return jax.device_put(a_log.astype(value.dtype), value.sharding)
+            return put(a_log.astype(value.dtype), value.sharding)
         residual = any(part in _WRITES_TO_RESIDUAL for part in name.split("."))
         return _normal(key, 0.02 / depth if residual else 0.02, value.shape, value.dtype, value.sharding)
 

@@ -17,7 +17,7 @@ from maxqwen.rl.train import train
 from maxqwen.run_folder import read_run_config
 from tests.against_transformers import check_gradients, check_logits
 from tests.models import MODELS, error
-from tests.runs import QUICKSTART, ChecksumEnvironment, read_metrics
+from tests.runs import CHECKSUM, QUICKSTART, read_metrics
 
 pytestmark = pytest.mark.peers
 HERE = Path(__file__).parent
@@ -75,7 +75,7 @@ def test_smollm2_matches_transformers_and_trains_on_gsm8k(test_data, tmp_path, o
     overrides += ["steps=2", "data.eval=null", "data.max_prompt_tokens=320", "rollout.max_new_tokens=64"]
     overrides += ["rl.prompts_per_step=2", "rl.group_size=2", "trainer.row_length=384", "trainer.rows_per_device=1"]
     # In so few tokens this model earns no real reward.
-    job = train(read_config(Config, "qwen35_0.8b_gsm8k", overrides), ChecksumEnvironment())
+    job = train(read_config(Config, "qwen35_0.8b_gsm8k", [*overrides, *CHECKSUM]))
     rows = read_metrics(tmp_path / "run")[1:]
     assert len(rows) == 2 and all(row["grad_norm"] > 0 and row["policy/logprob_gap"] < 1e-3 for row in rows)
     assert len(read_run_config(tmp_path / "run").model.revision) == 40
@@ -86,6 +86,6 @@ def test_smollm2_matches_transformers_and_trains_on_gsm8k(test_data, tmp_path, o
     prompt = job.tokenizer.encode(job.tokenizer.render([question]))
     expected = transformers_run(SMOLLM, tmp_path, tokens=[prompt], new_tokens=48)
     assert error(model.logits([prompt]), expected["logits"]) < 1e-4
-    job.sync(job.origin.weights(job.shapes), 0)
+    job.programs.sync(job.origin.weights(job.shapes), 0)
     [[completion]] = generate(job.engine, [Request(0, prompt, 1, Sampling(48, temperature=0), (0,))])
     assert completion.tokens == expected["greedy"].tolist() and len(completion.tokens) > 10

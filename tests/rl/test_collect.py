@@ -1,52 +1,30 @@
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 
 from maxqwen.batch import pack
-from maxqwen.chat import load_tokenizer
-from maxqwen.config.reader import recipes_dir
-from maxqwen.config.schema import DataConfig, RewardConfig
-from maxqwen.data import Problem
-from maxqwen.engine import Completion, Sampling
-from maxqwen.hub import resolve_model
-from maxqwen.rl.collect import Collector, rollout_metrics, training_samples
-from maxqwen.rl.environment import MathEnvironment
-from maxqwen.rl.evaluate import evaluation_metrics
-from maxqwen.rl.prompts import render_prompts
+from maxqwen.data import load_problems
+from maxqwen.errors import UserError
+from maxqwen.rl.episodes import rollout_metrics, training_samples
+from maxqwen.rl.evaluate import evaluation_metrics, pass_at
+from maxqwen.rl.feed import Feed
+from maxqwen.rl.tasks import Tasks
+from tests.rl.scripted import ScriptedEngine, collector_for, config_with, play, tokenizer_of
+from tests.runs import QUICKSTART
 
-MODEL = recipes_dir() / "quickstart/model"
-
-
-class ScriptedEngine:
-    """Answers each request with the same replies; one that does not end its turn counts as cut off."""
-
-    def __init__(self, replies, stop_ids):
-        self.replies, self.stop_ids = replies, stop_ids
-
-    def submit(self, requests):
-        self.requests = requests
-
-    def step(self):
-        return [
-            Completion(request.id, index, 3, tokens, [-1.0] * len(tokens), tokens[-1] not in self.stop_ids)
-            for request in self.requests
-            for index, tokens in enumerate(self.replies)
-        ]
+MODEL = QUICKSTART / "model"
+STOP = tokenizer_of().stop_ids[0]
 
 
-def collect(tokenizer, replies, golds=("18",), thinking=None, **reward):
-    environment = MathEnvironment("Answer in <answer> tags.", RewardConfig(**reward))
-    problems = [Problem("How many?", gold, "test:1") for gold in golds]
-    prompts = render_prompts(problems, environment, tokenizer, DataConfig(thinking=thinking), 10**6)
-    replies = [tokenizer.encode(reply) if isinstance(reply, str) else reply for reply in replies]
-    collector = Collector(ScriptedEngine(replies, tokenizer.stop_ids), tokenizer, environment)
-    return collector.collect(prompts, len(replies), Sampling(99), (0,))
+def collect(tokenizer, replies, *overrides, golds=("18",)):
+    return play(lambda _, index: replies[index], *overrides, size=len(replies), golds=golds, tokenizer=tokenizer)[0]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def tokenizer():
-    return load_tokenizer(resolve_model(MODEL))
+    return tokenizer_of()
 
 
 @pytest.mark.parametrize("thinking", [True, False, None])
@@ -58,8 +36,8 @@ def test_an_ideal_answer_earns_full_reward_under_each_template(test_data, tmp_pa
     reasoning = ("<think>\n" if template == "qwen3" else "") + "It may be <answer>7</answer>."
     ideal = (f"{reasoning}\n</think>\n\n" if thinks else "") + "<answer>18</answer><|im_end|>"
     unclosed = f"{reasoning} <answer>18</answer><|im_end|>"
-    [group] = collect(load_tokenizer(resolve_model(tmp_path)), [ideal, unclosed], thinking=thinking)
-    assert group[0].score.rewards == {"correct": 1.0, "format": 0.1}
+    [group] = collect(tokenizer_of(tmp_path), [ideal, unclosed], f"data.thinking={thinking}")
+    assert group[0].rewards == {"correct": 1.0, "format": 0.1}
     if thinks:
         assert group[1].reward == 0
 
@@ -74,14 +52,19 @@ REPLIES = [
 
 def test_correctness_and_format_are_separate_and_a_cut_off_reply_earns_nothing(tokenizer):
     assert [episode.reward for episode in collect(tokenizer, REPLIES)[0]] == [1.1, 1.0, 0.1, 0]
-    assert [episode.reward for episode in collect(tokenizer, REPLIES, require_tags=True)[0]] == [1.1, 0, 0.1, 0]
+    assert [episode.reward for episode in collect(tokenizer, REPLIES, "reward.require_tags=true")[0]] == [
+        1.1,
+        0,
+        0.1,
+        0,
+    ]
 
 
 def test_sampled_tokens_reach_the_trainer_unchanged(tokenizer):
     split_word = [token for letter in " apples" for token in tokenizer.encode(letter)]
     sampled = [*split_word, tokenizer.encode("€")[0], tokenizer.stop_ids[1]]
     assert tokenizer.encode(tokenizer.decode(sampled)) != sampled
-    [group] = training_samples(collect(tokenizer, [sampled, REPLIES[0]]), mask_truncated=False)
+    [group], _ = training_samples(collect(tokenizer, [sampled, REPLIES[0]]), config_with())
     [batch] = pack(group[:1], 1, 128)
     trained = batch.loss_weights > 0
     assert batch.targets[trained].tolist() == sampled
@@ -90,8 +73,8 @@ def test_sampled_tokens_reach_the_trainer_unchanged(tokenizer):
 
 
 def test_truncated_samples_can_be_masked_and_a_step_of_them_warns(tokenizer, caplog):
-    [samples] = training_samples(collect(tokenizer, REPLIES), mask_truncated=True)
-    assert [sample.loss_weights.any() for sample in samples] == [True, True, True, False]
+    [samples], count = training_samples(collect(tokenizer, REPLIES), config_with("rl.mask_truncated=true"))
+    assert [sample.loss_weights.any() for sample in samples] == [True, True, True, False] and count == 3
     assert rollout_metrics(collect(tokenizer, REPLIES))["rollout/truncated"] == 0.25 and not caplog.text
     assert rollout_metrics(collect(tokenizer, REPLIES[3:] * 2))["rollout/truncated"] == 1
     assert "rollout.max_new_tokens" in caplog.text
@@ -102,3 +85,52 @@ def test_evaluation_reports_the_standard_error_over_problems(tokenizer):
     assert metrics["eval/set/accuracy"] == 0.25
     assert metrics["eval/set/accuracy_stderr"] == pytest.approx(np.std([0.5, 0.25, 0], ddof=1) / np.sqrt(3))
     assert (metrics["eval/set/format"], metrics["eval/set/truncated"]) == (0.5, 0.25)
+    assert [metrics[f"eval/set/pass@{k}"] for k in (1, 2, 4)] == pytest.approx([1 / 4, (5 / 6 + 1 / 2) / 3, 2 / 3])
+
+
+@pytest.mark.parametrize("right", range(7))
+@pytest.mark.parametrize("k", [1, 2, 4, 6])
+def test_pass_at_k_is_the_mean_over_every_subset(k, right):
+    assert pass_at(k, 6, right) == pytest.approx(np.mean([min(s) < right for s in itertools.combinations(range(6), k)]))
+
+
+def test_sets_are_named_by_their_files_or_by_the_config(test_data, tokenizer):
+    def names(setting):
+        sets = Tasks(config_with(setting, "eval.limit=2"), tokenizer, 10**6).evaluation_sets(None)
+        return [each.name for each in sets.values()]
+
+    files = sorted((test_data / "math").glob("*.jsonl"))
+    assert names(f"data.eval=[{', '.join(map(str, files))}]") == [file.stem for file in files] and len(files) == 5
+    same_stem = f"{QUICKSTART}/test.jsonl", f"{test_data}/gsm8k/test.jsonl"
+    assert names("data.eval={{toy: {}, real: {}}}".format(*same_stem)) == ["toy", "real"]
+    with pytest.raises(UserError, match=r"repeats a source or the name 'test'\. Name the sets"):
+        names("data.eval=[{}, {}]".format(*same_stem))
+
+
+def feed_with(reply, *overrides):
+    config, engine = config_with("rl.prompts_per_step=4", "rl.group_size=2", *overrides), ScriptedEngine(reply)
+    return Feed(load_problems(config.data.train, split="train"), collector_for(engine, config), config), engine
+
+
+def test_each_step_and_group_draws_its_own_problems_and_samples():
+    feed, engine = feed_with(lambda _, index: REPLIES[index])
+    origins = [group[0].origin for step in (1, 2) for group in feed.sample(step).groups]
+    assert len(set(origins)) == len({request.seed for request in engine.requests}) == len(engine.requests) == 8
+
+
+def test_dapo_replaces_uniform_groups_and_penalises_length():
+    def reply(request, index):  # The first group of each draw is uniform in its rewards, though not in its lengths.
+        tagged = request.seed[-1] > 0 and index == 0
+        return tokenizer_of().encode("</think>" + "<answer>0</answer>" * tagged) + [7] * 5 * index + [STOP]
+
+    feed, engine = feed_with(reply, "rl.objective=dapo", "rollout.max_new_tokens=8", "rl.overlong_tokens=4")
+    rollout = feed.sample(1)
+    assert len({request.seed for request in engine.requests}) == rollout.next_prompt == 4 + 4
+    assert len(rollout.groups) == 3 and rollout.metrics["reward/uniform_groups"] == 0.25
+    assert (rollout.metrics["rollout/resampled"], rollout.metrics["rollout/missing_groups"]) == (4, 1)
+    assert [episode.rewards["overlong"] for episode in rollout.groups[0][1:]] == [-0.75]
+    feed, _ = feed_with(
+        lambda request, index: REPLIES[2 if request.seed[3:] == (0,) else index * 3], "rl.objective=dapo"
+    )
+    rollout = feed.sample(1)
+    assert (len(rollout.groups), rollout.next_prompt) == (4, 5)

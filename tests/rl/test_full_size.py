@@ -15,7 +15,7 @@ from maxqwen.ops.backends import chosen_backends
 from maxqwen.rl.job import Job
 from maxqwen.rl.train import take_step
 from maxqwen.runtime import CompilationCounter, configure_jax
-from tests.runs import ChecksumEnvironment
+from tests.runs import CHECKSUM
 
 ONE_CARD = ["mesh.expert=1", "rollout.device_fraction=0", "rollout.mesh.tensor=1"]
 CASES = {
@@ -37,11 +37,11 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
     (tmp_path / "config.json").write_text(json.dumps(config))
     overrides = [*overrides, f"model.path={tmp_path}", "model.init=random", f"model.tokenizer={test_data}/tokenizer"]
     overrides += [f"data.train={test_data}/gsm8k/train.jsonl", "data.eval=null", "optimizer.warmup_fraction=0"]
-    job = Job(read_config(Config, recipe, overrides), ChecksumEnvironment())
+    job = Job(read_config(Config, recipe, [*overrides, *CHECKSUM]))
     backends = chosen_backends(job.shapes.architecture, job.shapes.execution.dtype, job.config.model.kernels)
     assert {name for name, backend in backends.items() if backend != "gpu"} == {"log-probs"}
     job.start()
-    job.sync(job.policy.learner.model, 0)
+    job.publish(0)
 
     @jax.jit
     def corners(model):

@@ -14,6 +14,17 @@ def test_quickstart_learns(tmp_path, seed):
     assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["dr_grpo", "dapo", "gspo", "cispo", "m2po"])
+def test_every_objective_learns(tmp_path, objective):
+    # Two updates a step, or no ratio would differ from 1.
+    settings = [f"rl.objective={objective}", "rl.updates_per_step=2", "rl.kl_beta=0", "steps=15", "eval.every=0"]
+    run("quickstart", *settings, f"output_dir={tmp_path}")
+    rows = read_metrics(tmp_path)
+    print(objective, rows[0]["eval/test/accuracy"], rows[-1]["eval/test/accuracy"])
+    assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
+
+
 @pytest.mark.gpu
 def test_quickstart_learns_on_the_hopper_kernels(tmp_path):
     assert "xla" not in re.search("Backends: (.*), log-probs", run("quickstart", f"output_dir={tmp_path}").stderr)[1]

@@ -9,6 +9,7 @@ from maxqwen.batch import pack, pack_groups
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
 from maxqwen.mesh import batch_shards
+from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.rl.packing import choose_packer
 from maxqwen.rl.policy import Policy
 from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
@@ -92,7 +93,7 @@ def masked(groups):
 
 def test_masked_rows_change_nothing_and_a_wholly_masked_step_is_finite():
     def step(groups):
-        return policy_for("llama", mesh_of(), packed(8)).update(groups, version=0)
+        return policy_for("llama", mesh_of(), packed(8)).update(groups, 15, version=0)
 
     alone, diluted, nothing = step(GROUPS), step(GROUPS + masked(GROUPS)), step(masked(GROUPS))
     for name in ("loss", "grad_norm", "policy/kl"):
@@ -105,18 +106,50 @@ def test_masked_rows_change_nothing_and_a_wholly_masked_step_is_finite():
 def test_clipping_acts_from_the_second_update():
     def clip_fraction(updates):
         config = config_with(rl={"updates_per_step": updates}, optimizer={"learning_rate": 0.02})
-        return policy_for("llama", mesh_of(), packed(8), config).update(GROUPS, version=0)["policy/clip_fraction"]
+        return policy_for("llama", mesh_of(), packed(8), config).update(GROUPS, 15, version=0)["policy/clip_fraction"]
 
     assert clip_fraction(1) == 0 < clip_fraction(2)
 
 
-def test_a_gap_or_a_stale_version_stops_the_step_before_its_update():
+def test_a_gap_stops_the_step_before_its_update():
     policy = policy_for("llama", mesh_of(), packed(8), config_with(rl={"max_logprob_gap": None}))
     with pytest.raises(RunError, match=r"policy/logprob_gap is .* above rl.max_logprob_gap=0.001"):
-        policy.update(GROUPS, version=0)
-    with pytest.raises(RunError, match="weights of step 0, not 1"):
-        policy.update(GROUPS, version=1)
+        policy.update(GROUPS, 15, version=0)
     np.testing.assert_array_equal(policy.learner.model.head, load("llama").head)
+
+
+def test_stale_samples_are_checked_against_their_own_weights_and_set_the_ratio():
+    config = config_with(rl={"max_staleness": 2, "max_logprob_gap": None, "objective": "m2po", "kl_beta": 0})
+    policy = policy_for("llama", mesh_of(), packed(8), config)
+    older, policy.reference = policy.reference, None
+
+    def as_sampled_by(model, sample):
+        logits = model.logits(np.pad(sample.tokens, (0, 128 - len(sample.tokens)))[None])[0] / 0.8
+        logprobs = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(sample.tokens) - 1), sample.tokens[1:]]
+        return dataclasses.replace(sample, sampler_logprobs=np.append(0, logprobs))
+
+    groups = [[as_sampled_by(older, sample) for sample in group] for group in GROUPS]
+    assert policy.compare(older, groups, 0)["policy/logprob_gap"] < 1e-5
+    with pytest.raises(RunError, match="disagree on the weights of step 1"):
+        policy.compare(policy.rounded(policy.learner.model), groups, 1)
+
+    samples = [(sample, as_sampled_by(policy.learner.model, sample)) for group in groups for sample in group]
+    moved, weights, advantages = np.concatenate(
+        [[now.sampler_logprobs - s.sampler_logprobs, s.loss_weights, s.advantages] for s, now in samples], axis=1
+    )
+    kept = ~second_moment_mask(moved, advantages, 0.04)
+    metrics = policy.update(groups, 15, version=1)
+    assert metrics["policy/masked_fraction"] == pytest.approx((~kept).sum() / (weights > 0).sum()) != 0
+    assert metrics["loss"] == pytest.approx(-(kept * weights * advantages * np.exp(moved)).sum() / 15, rel=1e-4)
+
+
+def test_a_shared_prompt_takes_groups_that_lost_episodes_or_opened_differently():
+    config = config_with(trainer={"share_prompts": True}, rl={"group_size": 3}, data={"max_prompt_tokens": 128})
+    uneven = [GROUPS[2][:1] + GROUPS[3][1:], GROUPS[4]]
+    batches = choose_packer(config, 1, 64)(uneven)
+    lengths = [n for batch in batches for n in batch.prefixes.layout.live.sum(1) if n]
+    rows = [n for batch in batches for n in batch.layout.live.sum(1)]
+    assert lengths == [63, 64, 29] and rows[:9] == [1, 0, 0, 2, 40, 0, 1, 2, 40]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,14 @@
+import dataclasses
 import functools
 
 import numpy as np
 import pytest
 
 from maxqwen.batch import pack_groups
-from maxqwen.data import Problem
 from maxqwen.engine import generate
 from maxqwen.layers.weight import map_weights
-from maxqwen.rl.collect import Episode, training_samples
-from maxqwen.rl.environment import Score
+from maxqwen.rl.conversation import _sample
 from maxqwen.rl.policy import Policy
-from maxqwen.rl.prompts import Prompt
 from tests.engine.test_native import build, requests
 from tests.models import load, mesh_of, shapes_of
 from tests.rl.test_policy import config_with, packed
@@ -31,21 +29,20 @@ def sampled_groups():
     engine, sync = build(model, mesh_of(), mesh_of())
     sync(model, 0)
     asked = requests(samples=4, stop=("abbab",))
-    episodes = [
-        [
-            Episode(Prompt(Problem("", "", ""), np.array(request.prompt), False), c, "", Score({"r": c.index}, None))
-            for c in group
-        ]
-        for request, group in zip(asked, generate(engine, asked), strict=True)
-    ]
-    return training_samples(episodes, mask_truncated=False)
+
+    def sample(request, completion):
+        plain = _sample(request.prompt, completion, None)
+        return dataclasses.replace(plain, advantages=plain.loss_weights * (completion.index - 1.5))
+
+    groups = zip(asked, generate(engine, asked), strict=True)
+    return [[sample(request, completion) for completion in group] for request, group in groups]
 
 
 def step(router_seed, replay, packer):
     config = config_with(rl={"kl_beta": 0, "routing_replay": replay}, rollout={"temperature": 1})
     policy = Policy(shapes_of("moe_vision"), mesh_of(), config, packer)
     policy.learner.start(with_near_tied_routers(router_seed))
-    return policy.update(sampled_groups(), version=0), policy.learner.moments.mu["layers.0.mlp.gate.weight"]
+    return policy.update(sampled_groups(), 100, version=0), policy.learner.moments.mu["layers.0.mlp.gate.weight"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
-from maxqwen.rl.job import Job
 from maxqwen.rl.sync import WeightSync
 from maxqwen.rl.train import train
 from tests.models import load, shapes_of
@@ -119,13 +118,6 @@ def test_resuming_as_another_run_is_refused_and_loses_nothing(six_steps, tmp_pat
         assert (tmp_path / "run" / file).read_bytes() == (six_steps[0] / file).read_bytes()
 
 
-def test_each_step_draws_its_own_samples(tmp_path, monkeypatch):
-    job, seeds = Job(configure(SMALL, tmp_path)), []
-    monkeypatch.setattr("maxqwen.rl.collect.generate", lambda _, asked: [seeds.append(r.seed) or [] for r in asked])
-    job.rollout(1), job.rollout(2), job.evaluate()
-    assert len(set(seeds)) == len(seeds) == 3 + 3 + 20
-
-
 def test_a_folder_in_use_is_refused(tmp_path):
     with run_folder.exclusive(tmp_path), pytest.raises(UserError, match="another run is writing"):
         train(configure(SMALL, tmp_path))
@@ -146,22 +138,35 @@ def test_the_35b_recipe_runs_with_a_tiny_model_on_its_own_mesh(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("claimed_version", "overrides", "message"),
-    [
-        (0, [], "a sync was skipped"),
-        # One update at the recipe's own rate moves this model's log-probs by less than the limit.
-        (1, ["optimizer.learning_rate=3e-4"], "step 2: sampler and trainer disagree"),
-    ],
-    ids=["skipped", "skipped but reported done"],
-)
-def test_a_skipped_sync_stops_the_run(tmp_path, monkeypatch, claimed_version, overrides, message):
-    sync = WeightSync.__call__
-
-    def skip_the_first_update(self, model, version):
-        return self._engine.load(self._engine._weights, claimed_version) if version == 1 else sync(self, model, version)
-
-    monkeypatch.setattr(WeightSync, "__call__", skip_the_first_update)
-    with pytest.raises(RunError, match=message):
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_a_skipped_sync_stops_the_run_even_if_it_is_reported_done(tmp_path, monkeypatch, staleness):
+    prepare, first = WeightSync.prepare, []
+    monkeypatch.setattr(WeightSync, "prepare", lambda *given: first.append(prepare(*given)) or first[0])
+    # One update at the recipe's own rate moves this model's log-probs by less than the limit.
+    overrides = ["optimizer.learning_rate=3e-4", f"rl.max_staleness={staleness}", "steps=5"]
+    with pytest.raises(RunError, match="sampler and trainer disagree"):
         train(configure(RECIPE_35B, tmp_path, *overrides))
-    assert read_metrics(tmp_path)[-1]["step"] == 1
+    assert 1 <= read_metrics(tmp_path)[-1]["step"] <= 1 + staleness
+
+
+@pytest.mark.slow
+def test_an_overlapping_run_that_is_stopped_neither_loses_nor_repeats_a_prompt(six_steps, tmp_path):
+    arguments = (*SMALL, f"output_dir={tmp_path}", "rl.max_staleness=2", "steps=6")
+    with subprocess.Popen(**command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        next(line for line in process.stdout if line.startswith("step 1/"))
+        process.send_signal(signal.SIGTERM)
+        assert "is saved" in process.communicate()[1]
+    step = Checkpoints(tmp_path).steps[-1]
+    progress = Checkpoints(tmp_path).progress(step)
+    assert progress["next_prompt"] == 3 * step and progress["in_flight"]
+    assert "prompts were in flight" in run(*arguments).stderr
+
+    def first_problems(folder):
+        samples = map(json.loads, (folder / "samples.jsonl").read_text().splitlines())
+        return {sample["step"]: sample["origin"] for sample in samples if sample["origin"].startswith("train")}
+
+    assert first_problems(tmp_path) == first_problems(six_steps[0])
+    assert first_problems(tmp_path)[step + 1] == progress["in_flight"][0]
+    rows = read_metrics(tmp_path)[1:]
+    assert 0 < max(row["rollout/staleness"] for row in rows) <= 2
+    assert all(0 < row["policy/logprob_gap"] < 1e-4 for row in rows)

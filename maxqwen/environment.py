@@ -1,0 +1,42 @@
+"""What a user's task is written against. docs/environments.md is the guide."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+Message = Mapping[str, Any]
+
+
+class Reply(str):
+    """What the model wrote in one turn, reasoning included, without the token that ended it."""
+
+    truncated: bool  # by rollout.max_new_tokens
+    reasoning_prefilled: bool  # the prompt left <think> open
+
+    def __new__(cls, text: str, truncated: bool = False, reasoning_prefilled: bool = False) -> Self:
+        reply = super().__new__(cls, text)
+        reply.truncated, reply.reasoning_prefilled = truncated, reasoning_prefilled
+        return reply
+
+    @property
+    def content(self) -> str:
+        """What follows the reasoning. It is empty if the reasoning was never closed."""
+        _, closed, after = self.rpartition("</think>")
+        unclosed = "<think>" in after or (self.reasoning_prefilled and not closed)
+        return "" if unclosed else after.strip()
+
+
+@dataclass(frozen=True)
+class StepResult:
+    messages: Sequence[Message] = ()  # what the model sees next: user or tool messages
+    rewards: Mapping[str, float] = field(default_factory=dict)  # added up over turns, and logged by name
+    done: bool = True
+    info: Mapping[str, Any] = field(default_factory=dict)  # shown with the samples, and no part of the reward
+
+
+class Environment(Protocol):
+    """Each episode gets an instance of its own. Either method may be `async`."""
+
+    def reset(self, task: Any) -> Sequence[Message]: ...
+
+    def step(self, reply: Reply) -> StepResult: ...

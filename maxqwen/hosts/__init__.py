@@ -1,0 +1,67 @@
+"""The processes of a run. Each runs the same program; on one host, all of this does nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import jax
+from jax.sharding import Mesh
+
+from maxqwen.errors import Stopped
+from maxqwen.hosts.links import Lifeline, Star, connect
+from maxqwen.hosts.startup import start_distributed
+
+# Every host must use a channel in the same order, so each thread has its own.
+Channel = Literal["main", "rollout"]
+_stars: dict[str, Star] = {}
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Joins the other hosts, if there are any. When one of them fails or dies, all exit and say so."""
+    if not start_distributed():
+        yield
+        return
+    _stars.update({name: connect(name) for name in ("main", "rollout", "lifeline")})
+    lifeline = Lifeline(_stars["lifeline"])
+    try:
+        yield
+    except Stopped:
+        lifeline.part(_stars["main"])
+        raise
+    except BaseException as error:
+        lifeline.fail(error)
+    lifeline.part(_stars["main"])
+
+
+def count() -> int:
+    return _stars["main"].size if _stars else 1
+
+
+def index() -> int:
+    return _stars["main"].index if _stars else 0
+
+
+def leads(mesh: Mesh | None = None) -> bool:
+    """Whether this host has the first device. The leader of all is a trainer's host, and writes the run's files."""
+    first = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+    return not _stars or first.process_index == jax.process_index()
+
+
+def holds(mesh: Mesh) -> bool:
+    return not _stars or bool(mesh.local_devices)
+
+
+def gather[T](value: T, channel: Channel = "main") -> list[T]:
+    """Every host's value: plain data, NumPy arrays and our own dataclasses. Tuples arrive as lists."""
+    return _stars[channel].gather(value) if _stars else [value]
+
+
+def from_leader(value: Any, channel: Channel = "main", mesh: Mesh | None = None) -> Any:
+    return next(offer for offer in gather([value] if leads(mesh) else [], channel) if offer)[0]
+
+
+def interleave[T](share: list[T], channel: Channel = "main") -> list[T]:
+    """The whole list of which each host has `whole[index() :: count()]`."""
+    shares = gather(share, channel)
+    return [shares[at % len(shares)][at // len(shares)] for at in range(sum(map(len, shares)))]

@@ -1,0 +1,119 @@
+"""Finished episodes: what is trained on, and what is logged."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from maxqwen.batch import Sample
+from maxqwen.config.schema import Config
+from maxqwen.errors import RunError
+from maxqwen.rl.objectives import OBJECTIVES
+
+
+@dataclass
+class Episode:
+    origin: str
+    prompt: str = ""
+    transcript: list[str] = field(default_factory=list)  # the replies, and between them what the environment said
+    samples: list[Sample] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)  # of each reply, in tokens
+    rewards: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    truncated: bool = False  # a reply reached rollout.max_new_tokens
+    unfinished: bool = False  # it reached environment.max_turns or data.max_prompt_tokens
+    failure: str | None = None
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards.values())
+
+    def record(self) -> dict[str, Any]:
+        """For samples.jsonl and TensorBoard."""
+        texts = {"origin": self.origin, "prompt": self.prompt, "completion": "\n".join(self.transcript)}
+        results = {"reward": self.reward, "truncated": self.truncated}
+        info = {name: value for name, value in self.info.items() if name not in texts}
+        return texts | info | results | ({"failure": self.failure} if self.failure else {})
+
+
+Group = list[Episode]
+
+
+def survivors(groups: Sequence[Group]) -> list[Group]:
+    kept = ([episode for episode in group if not episode.failure] for group in groups)
+    return [group for group in kept if group]
+
+
+def is_uniform(group: Group) -> bool:
+    return len({episode.reward for episode in group if not episode.failure}) < 2
+
+
+def count_failures(groups: Sequence[Group]) -> int:
+    """Warns of failed episodes, and stops the run if they are the majority."""
+    episodes = [episode for group in groups for episode in group]
+    causes = Counter(episode.failure for episode in episodes if episode.failure)
+    if causes:
+        cause = causes.most_common(1)[0][0]
+        origin = next(episode.origin for episode in episodes if episode.failure == cause)
+        summary = f"{causes.total()} of {len(episodes)} episodes failed, most often with {cause}, as on {origin}"
+        if 2 * causes.total() > len(episodes):
+            raise RunError(f"{summary}. Mend the environment; the same command continues from the last checkpoint")
+        logging.warning("%s.", summary)
+    return causes.total()
+
+
+def training_samples(groups: Sequence[Group], config: Config) -> tuple[list[list[Sample]], int]:
+    """Each group's samples, with their advantages and loss weights, and what the summed loss is divided by."""
+    objective, groups = OBJECTIVES[config.rl.objective], survivors(groups)
+    episodes = [episode for group in groups for episode in group]
+    lengths = np.array([0 if config.rl.mask_truncated and e.truncated else sum(e.lengths) for e in episodes])
+    weights, count = objective.weights(lengths, config.rollout.max_new_tokens)
+    next_weight, trained = iter(weights), []
+    for group in groups:
+        advantages = objective.advantages(np.array([e.reward for e in group])) if len(group) > 1 else [0.0]
+        trained.append(
+            [
+                replace(sample, loss_weights=sample.loss_weights * weight, advantages=sample.loss_weights * advantage)
+                for episode, advantage, weight in zip(group, advantages, next_weight, strict=False)
+                for sample in episode.samples
+            ]
+        )
+    return trained, count
+
+
+def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """What training and evaluation both log. Failed episodes are in no mean."""
+    episodes = [episode for group in survivors(groups) for episode in group]
+    metrics = {
+        "failed": count_failures(groups),
+        "length": np.mean([sum(episode.lengths) for episode in episodes]) if episodes else 0,
+        "turns": np.mean([len(episode.lengths) for episode in episodes]) if episodes else 0,
+        "truncated": np.mean([episode.truncated for episode in episodes]) if episodes else 0,
+        "unfinished": np.mean([episode.unfinished for episode in episodes]) if episodes else 0,
+        "grader_failures": sum(episode.info.get("grader_failed") is True for episode in episodes),
+    }
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = [episode for group in survivors(groups) for episode in group]
+    rewards = [episode.reward for episode in episodes]
+    names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
+    parts = {name: np.mean([episode.rewards.get(name, 0) for episode in episodes]) for name in names}
+    metrics = {"mean": np.mean(rewards), "std": np.std(rewards)} | parts
+    return {f"reward/{name}": float(value) for name, value in metrics.items()}
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    metrics = {f"rollout/{name}": value for name, value in episode_metrics(groups).items()}
+    metrics |= reward_metrics(groups) | {"reward/uniform_groups": float(np.mean(list(map(is_uniform, groups))))}
+    if metrics["rollout/truncated"] == 1:
+        logging.warning("Every completion of this step was cut off by rollout.max_new_tokens.")
+    elif metrics["rollout/unfinished"] == 1:
+        logging.warning("Every episode of this step was ended by environment.max_turns or data.max_prompt_tokens.")
+    elif metrics["reward/uniform_groups"] == 1:
+        logging.warning("No group of this step has two different rewards, so there is nothing to learn from.")
+    return metrics

@@ -1,0 +1,150 @@
+"""A run's problem sets and how each problem becomes a prompt. Prompts are checked before the run starts."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from maxqwen import hosts
+from maxqwen.chat import Tokenizer
+from maxqwen.config.schema import Config
+from maxqwen.data import Problem, ProblemSet, load_problems
+from maxqwen.environment import Message
+from maxqwen.errors import UserError
+from maxqwen.rl.calls import Calls, Outcome
+from maxqwen.rl.conversation import Conversation, Prompt
+from maxqwen.rl.environments import Environments, close
+
+# A class's reset may start a sandbox, so only a few of its problems are tried ahead.
+_TRIED_AHEAD = 4
+
+
+class Tasks:
+    def __init__(self, config: Config, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._config, self._data = config, config.data
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.environments = Environments(config)
+        # A group's episodes mostly open alike.
+        self._opening = functools.lru_cache(maxsize=256)(self._render_opening)
+
+    def start(self, problem: Problem) -> tuple[Any, Conversation]:
+        environment, messages = self.environments.start(problem)
+        tools = getattr(environment, "tools", None)
+        render = functools.partial(self._tokenizer.render, thinking=self._data.thinking, tools=tools)
+        return environment, Conversation(
+            messages, self._opening(json.dumps([messages, tools])), render, self._tokenizer
+        )
+
+    def _render_opening(self, opening: str) -> Prompt:
+        messages: list[Message]
+        messages, tools = json.loads(opening)
+        text = self._tokenizer.render(messages, thinking=self._data.thinking, tools=tools)
+        return Prompt(text, tuple(self._tokenizer.encode(text)))
+
+    def is_too_long(self, prompt: Prompt) -> bool:
+        return len(prompt.tokens) > self._data.max_prompt_tokens
+
+    def fault(self, prompt: Prompt, *, any_length: bool = False) -> str | None:
+        """Why the engine could not take this prompt."""
+        name = self._tokenizer.name
+        if not prompt.tokens:
+            return f"the chat template of {name} renders an empty prompt"
+        if max(prompt.tokens) >= self._vocab_size:
+            return (
+                f"the tokenizer of {name} gives id {max(prompt.tokens)}, but the model's vocabulary has "
+                f"{self._vocab_size}. Check model.tokenizer"
+            )
+        if self.is_too_long(prompt) and not any_length:
+            return f"a prompt over data.max_prompt_tokens={self._data.max_prompt_tokens}"
+        return None
+
+    def first_prompt(self, problem: Problem) -> Prompt:
+        """Starts an episode just to see its prompt."""
+
+        def look() -> Prompt:
+            environment, conversation = self.start(problem)
+            if hasattr(environment, "close"):
+                close(environment)
+            return conversation.prompt
+
+        outcomes: list[Outcome] = []
+        calls = Calls(0 if self.environments.asks_questions else 1, self._config.environment.timeout)
+        calls.add(look, outcomes.append)
+        while not outcomes:
+            calls.poll(0.02)
+        if fault := outcomes[0].failure or self.fault(outcomes[0].value, any_length=True):
+            raise UserError(f"{problem.origin}: {fault}")
+        return outcomes[0].value
+
+    def training_set(self) -> tuple[ProblemSet, float]:
+        """The problems, and the mean length of their prompts."""
+        return self._load(self._data.train, "train", self._data.revision, None)
+
+    def evaluation_sets(self, train_commit: str | None) -> dict[str, ProblemSet]:
+        """By their sources."""
+        data, sets = self._data, {}
+        for name, spec in data.eval_sources:
+            one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, spec)}) == 1
+            pinned = data.eval_revision.get(spec) if isinstance(data.eval_revision, dict) else data.eval_revision
+            problems, _ = self._load(
+                spec, "test", pinned or (train_commit if one_set else None), self._config.eval.limit
+            )
+            problems = replace(problems, name=name or problems.name)
+            if spec in sets or any(problems.name == other.name for other in sets.values()):
+                raise UserError(
+                    f"data.eval: {spec} repeats a source or the name {problems.name!r}. "
+                    "Name the sets, as in data.eval={first: a/test.jsonl, second: b/test.jsonl}"
+                )
+            sets[spec] = problems
+        return sets
+
+    def _load(self, spec: str, split: str, revision: str | None, limit: int | None) -> tuple[ProblemSet, float]:
+        data, kind = self._data, self.environments
+        columns = {"question_column": data.question_column, "answer_column": data.answer_column}
+        needs = ("question",) * kind.asks_questions + ("answer",) * kind.is_builtin
+        whole = load_problems(spec, split=split, revision=revision, needs=needs, **columns)
+        problems = whole.problems[:limit]
+        if kind.asks_questions:
+            share = problems[hosts.index() :: hosts.count()]
+            lengths = hosts.interleave([len(self.first_prompt(problem).tokens) for problem in share])
+            problems = self._within_limit(problems, lengths)
+        else:
+            lengths = hosts.from_leader(self._try_a_few(problems) if hosts.leads() else None)
+        purpose = "Training" if split == "train" else "Evaluating"
+        logging.info("%s on %d of the %d problems in %s", purpose, len(problems), len(whole), spec)
+        return replace(whole, problems=problems), float(np.mean([n for n in lengths if n <= data.max_prompt_tokens]))
+
+    def _try_a_few(self, problems: Sequence[Problem]) -> list[int]:
+        """One that works is enough: the others would cost only their episodes."""
+        faults = []
+        for problem in problems[:_TRIED_AHEAD]:
+            try:
+                prompt = self.first_prompt(problem)
+            except UserError as error:
+                faults.append(str(error))
+                continue
+            if not self.is_too_long(prompt):
+                return [len(prompt.tokens)]
+            faults.append(f"{problem.origin}: {self.fault(prompt)}; it has {len(prompt.tokens)}")
+        raise UserError(f"the environment could start none of the first {len(faults)} problems. {faults[0]}")
+
+    def _within_limit(self, problems: tuple[Problem, ...], lengths: list[int]) -> tuple[Problem, ...]:
+        limit = self._data.max_prompt_tokens
+        long = [index for index, length in enumerate(lengths) if length > limit]
+        if not long:
+            return problems
+        summary = (
+            f"{problems[long[0]].origin}: the prompt has {lengths[long[0]]} tokens, over "
+            f"data.max_prompt_tokens={limit}. {len(long)} of {len(problems)} prompts are too long; "
+            f"the longest has {max(lengths)}"
+        )
+        if len(long) == len(problems):
+            raise UserError(f"{summary}. Raise the limit")
+        if self._data.long_prompts == "error":
+            raise UserError(f"{summary}. Raise the limit, or set data.long_prompts=skip")
+        logging.warning("%s. They are skipped.", summary)
+        return tuple(problem for problem, length in zip(problems, lengths, strict=True) if length <= limit)

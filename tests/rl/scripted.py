@@ -1,0 +1,71 @@
+"""Episodes with an engine that says what a test tells it to."""
+
+import functools
+
+import numpy as np
+
+from maxqwen.chat import load_tokenizer
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.data import Problem
+from maxqwen.engine import Completion, Sampling
+from maxqwen.hub import resolve_model
+from maxqwen.rl.collect import Collector
+from maxqwen.rl.tasks import Tasks
+from tests.runs import QUICKSTART
+
+
+@functools.cache
+def tokenizer_of(folder=QUICKSTART / "model"):
+    return load_tokenizer(resolve_model(folder))
+
+
+class ScriptedEngine:
+    """`reply(request, index)` is text or tokens; one that does not end its turn counts as cut off."""
+
+    def __init__(self, reply, tokenizer=None):
+        self.reply, self.tokenizer = reply, tokenizer or tokenizer_of()
+        self.waiting, self.requests, self.version = [], [], 3
+
+    def unload(self):
+        self.version = None
+
+    def load(self, weights, version):
+        assert not self.waiting
+        self.version = version
+
+    def submit(self, requests):
+        self.waiting += requests
+        self.requests += requests
+
+    def step(self):
+        requests, self.waiting = self.waiting, []
+        return [self.complete(request, index) for request in requests for index in range(request.samples)]
+
+    def complete(self, request, index):
+        reply = self.reply(request, index)
+        tokens = self.tokenizer.encode(reply) if isinstance(reply, str) else reply
+        cut_off, inputs = tokens[-1] not in self.tokenizer.stop_ids, len(request.prompt) + len(tokens) - 1
+        # Log-probs and experts that tell which request they came from.
+        experts = [np.full((inputs, 1, 1), len(request.prompt), np.int16)]
+        return Completion(
+            request.id, index, self.version, tokens, [-len(request.prompt)] * len(tokens), cut_off, experts
+        )
+
+    def metrics(self):
+        return {}
+
+
+def config_with(*overrides):
+    return read_config(Config, "quickstart", ["data.max_prompt_tokens=3000", "trainer.row_length=null", *overrides])
+
+
+def collector_for(engine, config):
+    return Collector(engine, Tasks(config, engine.tokenizer, 10**6), config.environment)
+
+
+def play(reply, *overrides, size=1, golds=("18",), tokenizer=None):
+    """The groups, and the engine."""
+    engine = ScriptedEngine(reply, tokenizer)
+    problems = [Problem("How many?", gold, f"test:{n}", {"gold": gold}) for n, gold in enumerate(golds, 1)]
+    return collector_for(engine, config_with(*overrides)).collect(problems, size, Sampling(99), (0,)), engine

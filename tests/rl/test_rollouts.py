@@ -1,0 +1,96 @@
+"""The sampler's side of the loop, with a scripted engine and no trainer."""
+
+import threading
+import time
+
+import pytest
+
+from maxqwen.data import load_problems
+from maxqwen.errors import RunError, UserError
+from maxqwen.rl.feed import Feed
+from maxqwen.rl.placement import check_overlap
+from maxqwen.rl.rollouts import Published, Rollouts
+from tests.rl.scripted import ScriptedEngine, collector_for, config_with
+
+STEPS = 12
+
+
+def build(staleness, reply=lambda *_: "<|im_end|>"):
+    config, engine = config_with("rl.prompts_per_step=2", "rl.group_size=2"), ScriptedEngine(reply)
+    collector = collector_for(engine, config)
+    feed = Feed(load_problems(config.data.train, split="train"), collector, config)
+    return Rollouts(collector, feed, staleness, STEPS), feed, engine
+
+
+def publish(rollouts, version):
+    rollouts.publish(lambda: Published(version, None, f"weights {version}"))
+
+
+def until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 4])
+def test_a_fast_sampler_runs_ahead_to_the_limit_and_no_further(staleness):
+    rollouts, feed, _ = build(staleness)
+    origins = []
+    with rollouts.running(first_step=1):
+        for step in range(1, STEPS + 1):
+            publish(rollouts, step - 1)
+            rollout, ahead = rollouts.next(), min(staleness, STEPS - step)
+            until(lambda ahead=ahead: len(rollouts.ready()) == ahead)
+            time.sleep(0.02)
+            assert len(rollouts.ready()) == ahead and len(feed.in_flight(rollout)) == 2 * ahead
+            assert rollout.version == max(0, step - 1 - staleness) and rollout.witness == f"weights {rollout.version}"
+            assert set(rollout.groups[0][0].samples[0].versions) == {-1, rollout.version}
+            origins += [group[0].origin for group in rollout.groups]
+    alone = build(0)[1]
+    assert origins == [group[0].origin for step in range(STEPS) for group in alone.sample(step).groups]
+
+
+def test_a_slow_sampler_works_while_the_trainer_does_and_takes_the_newest_weights():
+    permits = threading.Semaphore(0)
+    rollouts, _, engine = build(8, lambda *_: permits.acquire(timeout=20) and "<|im_end|>")
+    with rollouts.running(first_step=1):
+        publish(rollouts, 0)
+        permits.release(4)
+        assert rollouts.next().version == 0
+        until(lambda: len(engine.requests) == 4)
+        publish(rollouts, 1)
+        publish(rollouts, 2)
+        permits.release(99)
+        assert [rollouts.next().version for _ in range(2)] == [0, 2]
+        publish(rollouts, 3)
+        assert rollouts.with_newest(lambda: engine.version) == 3
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_an_engine_that_keeps_old_weights_stops_the_run(staleness):
+    rollouts, _, engine = build(staleness)
+    engine.unload = engine.load = lambda *_: None
+    with pytest.raises(RunError, match="weights of step 3, not 0: a sync was skipped"), rollouts.running(first_step=1):
+        publish(rollouts, 0)
+        rollouts.next()
+    assert "rollouts" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_leaving_does_not_wait_for_the_step_in_flight():
+    rollouts, _, engine = build(1)
+    engine.step = lambda: time.sleep(0.01) or []
+    with rollouts.running(first_step=1):
+        publish(rollouts, 0)
+        until(lambda: engine.requests)
+        rollouts.idle_share()
+        time.sleep(0.02)
+        assert rollouts.idle_share() == 0
+    assert "rollouts" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_overlap_on_a_shared_mesh_is_refused():
+    check_overlap(config_with("rl.max_staleness=1"), devices=1)
+    check_overlap(config_with("rl.max_staleness=1", "rollout.device_fraction=0.5"), devices=8)
+    with pytest.raises(UserError, match=r"Set rollout\.device_fraction"):
+        check_overlap(config_with("rl.max_staleness=1"), devices=8)
