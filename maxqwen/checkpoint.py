@@ -1,5 +1,6 @@
 """A run's Orbax checkpoints. Each holds the learner's state, a format version and what the run was made from."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from jax.sharding import Mesh
 
-from maxqwen import files
+from maxqwen import files, hosts
 from maxqwen.errors import RunError, UserError
 from maxqwen.files import bucket, lease
 
@@ -18,13 +20,19 @@ _STORE_FAULTS = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "ABORTED
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path, keep: int | None = None, mesh: Any = None) -> None:
-        """Without `keep`, read-only, which is safe beside a run in progress."""
+    def __init__(self, run_folder: Path, keep: int | None = None, mesh: Mesh | None = None) -> None:
+        """Without `keep`, read-only, which is safe beside a run in progress.
+
+        On many hosts, those that hold a part of `mesh` do everything here together.
+        """
         self.folder = (run_folder if files.is_remote(run_folder) else run_folder.resolve()) / "checkpoints"
         # Saves are synchronous: a failed write then fails its own step, and the next update may donate the state.
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, enable_async_checkpointing=False, read_only=not keep)
+        if mesh is not None and hosts.count() > 1:
+            options = dataclasses.replace(options, create=False, multiprocessing_options=_among(mesh))
         with files.reading(self.folder):
-            if keep:
+            if keep and hosts.leads():
+                self.folder.mkdir(parents=True, exist_ok=True)
                 self._remove_unfinished()
             self._manager = ocp.CheckpointManager(self.folder, options=options, item_names=("state", "run"))
 
@@ -86,6 +94,12 @@ class Checkpoints:
                 f"{self.folder / str(step)} is damaged ({_first_line(error)}). "
                 "Move it out of that folder to continue from the checkpoint before it"
             ) from None
+
+
+def _among(mesh: Mesh) -> ocp.options.MultiprocessingOptions:
+    members = {device.process_index for device in mesh.devices.flat}
+    active = None if len(members) == jax.process_count() else members
+    return ocp.options.MultiprocessingOptions(primary_host=jax.devices()[0].process_index, active_processes=active)
 
 
 def _first_line(error: Exception) -> str:

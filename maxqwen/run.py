@@ -77,4 +77,6 @@ class Run:
 
     def save(self, step: int, state: dict[str, Any], progress: Any) -> None:
         """For the trainer's hosts, together."""
+        if self._log:
+            self._log.flush()
         self._checkpoints.save(step, state, self._identity, progress)

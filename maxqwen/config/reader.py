@@ -61,7 +61,7 @@ def _locate(name: str, named_by: epath.Path | None) -> epath.Path:
     name = name.replace("${recipes}", str(recipes_dir()))
     path = files.user_path(name)
     if named_by is not None and not files.is_remote(path):
-        path = named_by.parent / path
+        path = files.user_path(named_by.parent / path)
     recipes = {file.stem: epath.Path(file) for file in sorted(recipes_dir().glob("*")) if file.suffix in _SUFFIXES}
     recipe = recipes.get(name.removesuffix(".yml").removesuffix(".yaml"))
     with files.reading(path):

@@ -7,10 +7,11 @@ from pathlib import PurePosixPath
 
 from maxqwen import files
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import map_sources
 from maxqwen.data.tables import split_format
 from maxqwen.errors import UserError
 from maxqwen.hub import hub_id
-from maxqwen.integrations.xpk_job import sources
+from maxqwen.integrations.xpk_job import portable
 
 _CONTAINER_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/run")
 # Hugging Face and Google access tokens, and a password in a URL.
@@ -35,17 +36,22 @@ def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool
 
 
 def check_sources(config: Config) -> None:
-    for key, name in sources(config).items():
-        if files.is_remote(name) and not name.startswith("hf://"):
-            files.bucket_path(name)
-        if name.startswith(("/", "${recipes}/")) or files.is_remote(name):
-            continue
-        is_data = key.startswith("data.")
-        if (is_data and split_format(name)[1]) or not hub_id(name.partition(":")[0] if is_data else name):
-            raise UserError(
-                f"{key}={name} is a path on this machine, and only the config travels with the job. "
-                "Give a hub id, a gs:// path, or an absolute path on a --storage or in the image"
-            )
+    map_sources(config, _reachable)
+
+
+def _reachable(key: str, name: str) -> str:
+    if files.is_remote(name) and not name.startswith("hf://"):
+        files.bucket_path(name)
+    if portable(name).startswith(("/", "${recipes}/")) or files.is_remote(name):
+        return name
+    is_data = key.startswith("data.")
+    is_file = key == "environment.name" or (is_data and split_format(name)[1])
+    if is_file or not hub_id(name.partition(":")[0] if is_data else name):
+        raise UserError(
+            f"{key}={name} is a path on this machine, and only the config travels with the job. "
+            "Give a hub id, a gs:// path, or an absolute path on a --storage or in the image"
+        )
+    return name
 
 
 def check_no_token(text: str, where: str) -> None:

@@ -13,30 +13,18 @@ from pathlib import Path
 from maxqwen.command import run_command
 from maxqwen.config.reader import dump_config, read_config, recipes_dir
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import with_settings
-from maxqwen.errors import RunError, UserError
+from maxqwen.config.sources import map_sources
+from maxqwen.errors import RESTART_CODE, RunError, Stopped, UserError
 from maxqwen.run_folder import run_path
 
-# xpk restarts a job only on exit codes 42 and 127-255. This is the one that an unhandled SIGTERM gives.
-RESTART_CODE = 128 + signal.SIGTERM
 # Linux takes at most 128 KiB in one argument, and xpk wraps ours in a script.
 _MAX_CONFIG_BYTES = 90 * 1024
 
 
-def sources(config: Config) -> dict[str, str]:
-    """The settings that name something to read, by key. Bundled files are named as every installation finds them."""
-    named = {
-        "model.path": config.model.path,
-        "model.tokenizer": config.model.tokenizer,
-        "data.train": config.data.train,
-        "data.eval": config.data.eval,
-    }
+def portable(source: str) -> str:
+    """A bundled file is named as every installation finds it."""
     bundled = f"{recipes_dir()}/"
-    return {
-        key: "${recipes}/" + name.removeprefix(bundled) if name.startswith(bundled) else name
-        for key, name in named.items()
-        if name is not None
-    }
+    return "${recipes}/" + source.removeprefix(bundled) if source.startswith(bundled) else source
 
 
 def job_command(config: Config, *, pathways: bool) -> str:
@@ -44,10 +32,7 @@ def job_command(config: Config, *, pathways: bool) -> str:
 
     Base64 means nothing to any of the three. `exec` makes Python the process that the script sends SIGTERM to.
     """
-    for key, name in sources(config).items():
-        section, setting = key.split(".")
-        config = with_settings(config, section, **{setting: name})
-    text = dump_config(config).encode()
+    text = dump_config(map_sources(config, lambda _, source: portable(source))).encode()
     if len(text) > _MAX_CONFIG_BYTES:
         raise UserError(f"the resolved config is {len(text):,} bytes; a job can carry {_MAX_CONFIG_BYTES:,}")
     return f"exec python -m maxqwen.integrations.xpk_job {'--pathways ' * pathways}{base64.b64encode(text).decode()}"
@@ -108,15 +93,18 @@ def main() -> None:
     if arguments.pathways:
         _connect_pathways()
 
+    from maxqwen import hosts
     from maxqwen.rl.train import train
     from maxqwen.runtime import configure_jax
 
     configure_jax()
     with _watch_sigterm() as terminated:
         try:
-            train(config)
+            with hosts.joined():
+                train(config)
         except (RunError, OSError) as error:
-            if not terminated():
+            # Another host may be the one that got the signal.
+            if not (terminated() or isinstance(error, Stopped)):
                 raise
             print(error, file=sys.stderr)
             sys.exit(RESTART_CODE)

@@ -8,17 +8,19 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from maxqwen import hosts
 from maxqwen.chat import TOKENIZER_FILES
 from maxqwen.errors import RunError
 from maxqwen.files import bucket, is_remote, lease, reading
 from maxqwen.hub import ModelSource
 from maxqwen.layers.weight import named_weights
+from maxqwen.mesh import fetch
 from maxqwen.model import Model
 from maxqwen.weights.load import match_tensors
 from maxqwen.weights.names import TIED_HEAD, Entry, name_table
@@ -43,7 +45,10 @@ def export_model(
     model: Model, folder: Path, source: ModelSource, tokenizer: ModelSource, shards: Shards | None
 ) -> None:
     """`shards` is None for a model that began at random, which is written in bf16. The folder appears whole."""
-
+    if not hosts.leads():
+        for _, values in _gather_files(model, shards):  # The leader cannot gather them alone.
+            values.clear()
+        return
     copied = {}
     for origin, names in ((source, _MODEL_FILES), (tokenizer, TOKENIZER_FILES)):
         for name in set(names) & set(origin.files):
@@ -104,6 +109,24 @@ def _publish_on_disk(write: _Writer, folder: Path) -> None:
 
 
 def _write_weights(model: Model, folder: Path, shards: Shards | None) -> Iterator[str]:
+    weight_map, total_bytes = {}, 0
+    for file, values in _gather_files(model, shards):
+        for name in [name for name, value in values.items() if value is None]:
+            assert shards
+            values[name] = shards.read(name)
+        weight_map |= dict.fromkeys(values, file)
+        total_bytes += sum(value.nbytes for value in values.values())
+        _save(values, folder / file)
+        values.clear()
+        yield file
+    if set(weight_map.values()) != {SINGLE_FILE}:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+        yield INDEX_FILE
+
+
+def _gather_files(model: Model, shards: Shards | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each file's tensors, fetched from the devices. Those that are only carried over are None."""
     table = match_tensors(model, shards.tensors, shards.name) if shards else name_table(model)
     tensors = shards.tensors if shards else _new_tensors(table)
     entries = {name: entry for entry in table for name in entry.tensors}
@@ -111,31 +134,18 @@ def _write_weights(model: Model, folder: Path, shards: Shards | None) -> Iterato
     files = defaultdict(list)
     for name, tensor in tensors.items():
         files[tensor.file].append(name)
-    total_bytes = 0
     for file, names in files.items():
-        values: dict[str, np.ndarray] = {}
+        values: dict[str, Any] = dict.fromkeys(names)
         for name in names:
-            if name in values:
-                continue
-            if entry := entries.get(name):
+            trained = {}
+            if values[name] is None and (entry := entries.get(name)):
                 weight = weights[entry.weight]
-                trained = entry.split(jax.device_get(weight if entry.period is None else weight[entry.period]))
-            elif name == TIED_HEAD:
-                trained = {name: jax.device_get(model.head)}
-            else:
-                assert shards
-                values[name] = shards.read(name)
-                continue
-            for part, value in trained.items():
-                if tensors[part].file == file:
-                    values[part] = np.ascontiguousarray(value, FLOAT_DTYPES[tensors[part].dtype])
-        total_bytes += sum(value.nbytes for value in values.values())
-        _save(values, folder / file)
-        yield file
-    if list(files) != [SINGLE_FILE]:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": {n: t.file for n, t in tensors.items()}}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
-        yield INDEX_FILE
+                trained = entry.split(fetch(weight if entry.period is None else weight[entry.period]))
+            elif name == TIED_HEAD and name not in entries:
+                trained = {name: fetch(model.head)}
+            for part in trained.keys() & values.keys():
+                values[part] = np.ascontiguousarray(trained[part], FLOAT_DTYPES[tensors[part].dtype])
+        yield file, values
 
 
 def _save(values: dict[str, np.ndarray], path: Path) -> None:

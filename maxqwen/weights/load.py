@@ -49,7 +49,7 @@ def read_weights(shapes: Model, shards: Shards) -> Model:
         shape, dtype, wanted = (getattr(weight.get_value(), key) for key in ("shape", "dtype", "sharding"))
         stacked = entries[name][0].period is not None
         # A convolution's taps are stored along the other axis.
-        by_rows = shards.in_bucket and weight.kind != "taps"
+        by_rows = (shards.in_bucket or not wanted.is_fully_addressable) and weight.kind != "taps"
         sharding = _by_rows(wanted, shape, int(stacked)) if by_rows else wanted
 
         def read_shard(region: Region) -> np.ndarray:

@@ -1,0 +1,140 @@
+"""The main job as several real processes on 127.0.0.1, against the same job in one."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from maxqwen.batch import Sample
+from maxqwen.errors import RESTART_CODE
+from maxqwen.hosts.codec import decode, encode
+from tests.runs import QUICKSTART, command, read_metrics, run
+
+JOB = ["quickstart", "rl.prompts_per_step=3", "eval.limit=5", "eval.every=2", "checkpoint.every=2", "rl.kl_beta=0"]
+JOB += ["trainer.rows_per_device=2"]
+SHARED = ["mesh.expert=2"]
+APART = ["rollout.device_fraction=0.5", "rollout.mesh.tensor=2"]
+
+
+@contextlib.contextmanager
+def started(folder, *overrides, processes=2, devices=2):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = []
+    try:
+        for number in range(processes):
+            options = command(*JOB, f"output_dir={folder}", *overrides, devices=devices, optimised=False)
+            options["env"] |= {"JAX_COORDINATOR_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
+            options["env"] |= {"JAX_NUM_PROCESSES": str(processes), "JAX_PROCESS_ID": str(number)}
+            hosts.append(subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+        yield hosts
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+def finish(hosts, code=0):
+    outputs = [host.communicate(timeout=900) for host in hosts]
+    assert [host.returncode for host in hosts] == [code] * len(hosts), "\n".join(errors for _, errors in outputs)
+    return outputs
+
+
+def wait_for_step(hosts, step):
+    assert any(line.startswith(f"step {step}/") for line in hosts[0].stdout), hosts[0].stderr.read()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    run(*JOB, f"output_dir={folder}", "steps=4", optimised=False)
+    return folder
+
+
+def assert_same_metrics(folder, alone, steps):
+    rows, expected = read_metrics(folder), read_metrics(alone)[: steps + 1]
+    assert [row["step"] for row in rows] == list(range(steps + 1))
+    for row, want in zip(rows, expected, strict=True):
+        exact = [name for name in want if name.startswith(("reward/", "rollout/", "eval/", "trainer/tokens"))]
+        assert {name: row[name] for name in exact} == {name: want[name] for name in exact}
+        if row["step"]:
+            assert row["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-3) and row["policy/logprob_gap"] < 1e-5
+
+
+def assert_same_export(folder, alone):
+    got, want, first = (
+        load_file(at / "model.safetensors") for at in (folder / "export", alone / "export", QUICKSTART / "model")
+    )
+
+    def share_changed(one, other):
+        return np.mean(np.concatenate([(one[name] != other[name]).ravel() for name in first]))
+
+    # The order of sums differs, which now and then tips a weight's rounding to bf16.
+    assert got.keys() == want.keys() and share_changed(got, want) < 0.01 * share_changed(want, first)
+
+
+@pytest.mark.slow
+def test_two_hosts_equal_one_and_resume_with_the_sampler_on_a_host_of_its_own(alone, tmp_path):
+    with started(tmp_path, *SHARED, "steps=2") as hosts:
+        (leader, said), (follower, _) = finish(hosts)
+    assert "Trainer on 4 × cpu (fsdp 2, expert 2)" in said and "step 2/2" in leader and "step" not in follower
+    assert_same_metrics(tmp_path, alone, 2)
+    with started(tmp_path, *APART, "steps=4") as hosts:
+        (_, said), _ = finish(hosts)
+    assert "Resuming" in said and "sampler on its own 2 × cpu (tensor 2)" in said
+    assert_same_metrics(tmp_path, alone, 4)
+    assert_same_export(tmp_path, alone)
+    assert (tmp_path / "samples.jsonl").read_text() == (alone / "samples.jsonl").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_survivor_exits_with_a_message(tmp_path, victim):
+    with started(tmp_path, *SHARED, "steps=99") as hosts:
+        wait_for_step(hosts, 1)
+        hosts[victim].kill()
+        [(_, errors)] = finish([hosts[1 - victim]], RESTART_CODE)
+    assert f"error: host {victim} was lost" in errors and "Traceback" not in errors
+
+
+@pytest.mark.slow
+def test_sampling_overlaps_across_hosts_and_a_signal_to_one_saves_all(tmp_path):
+    with started(tmp_path, *APART, "steps=99", "rl.max_staleness=2") as hosts:
+        wait_for_step(hosts, 4)
+        hosts[1].send_signal(signal.SIGTERM)
+        assert all("is saved" in errors for _, errors in finish(hosts, 1))
+    rows = read_metrics(tmp_path)[1:]
+    assert (tmp_path / f"checkpoints/{rows[-1]['step']}").is_dir()
+    assert 0 < max(row["rollout/staleness"] for row in rows) <= 2 and all(r["policy/logprob_gap"] < 1e-5 for r in rows)
+
+
+@pytest.mark.slow
+def test_a_sampler_with_more_hosts_than_the_trainer(alone, tmp_path):
+    with started(tmp_path, "rollout.device_fraction=0.667", "steps=2", processes=3, devices=1) as hosts:
+        finish(hosts)
+    assert_same_metrics(tmp_path, alone, 2)
+
+
+@pytest.mark.slow
+def test_a_mistake_that_only_one_host_sees_stops_all_with_its_code(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("someone else's")
+    with started(tmp_path, *APART) as hosts:
+        _, (_, errors) = finish(hosts, 2)
+    assert "error: host 0 stopped: " in errors and "was not written by a run" in errors
+
+
+@dataclass
+class Foreign:
+    value: int
+
+
+def test_hosts_exchange_arrays_and_our_dataclasses_and_nothing_else():
+    sample = Sample(*np.arange(10.0).reshape(5, 2), experts=np.ones((2, 0, 3), np.int16))
+    [copy, text] = decode(encode([sample, {1: "half \ud83d"}]))
+    assert repr(copy) == repr(sample) and text == {1: "half \ud83d"}
+    with pytest.raises(ValueError, match="hosts do not exchange"):
+        decode(encode(Foreign(1)))
