@@ -10,7 +10,7 @@ from jax.stages import Lowered
 from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Capacity, Completion, Request
 from maxqwen.engine.checks import check_request, check_weights
-from maxqwen.engine.runner import Runner
+from maxqwen.engine.runner import BURST, Runner
 from maxqwen.engine.scheduler import Scheduler
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import place
@@ -40,6 +40,13 @@ class NativeEngine:
         self._weights: Model | None = None
         self._version = -1
 
+    @property
+    def loaded(self) -> tuple[Model, int]:
+        """The weights and their version."""
+        if self._weights is None:
+            raise RunError("the sampler has no weights: a sync was skipped or failed")
+        return self._weights, self._version
+
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         return self.runner.lower(self._scheduler.table())
 
@@ -59,21 +66,31 @@ class NativeEngine:
         for request in requests:
             self._scheduler.submit(request)
 
-    def step(self) -> list[Completion]:
-        if self._weights is None:
-            raise RunError("the sampler has no weights: a sync was skipped or failed")
-        while admitted := self._scheduler.admit(self.runner.prefill_rows, self._version):
+    def cancel(self, request_id: int) -> None:
+        """Frees the request's slots. What had not finished is never returned."""
+        self._scheduler.cancel(request_id)
+
+    def running(self) -> list[Completion]:
+        """The unfinished completions, which the next step extends in place."""
+        return [completion for _, completion in self._scheduler.running.values()]
+
+    def step(self, most_tokens: int = BURST) -> list[Completion]:
+        """A lower `most_tokens` shows the same tokens sooner, at the cost of more visits to the host."""
+        weights, version = self.loaded
+        while admitted := self._scheduler.admit(self.runner.prefill_rows, version):
             # A prompt's last token is the first input of decoding, so that prefill needs no logits.
             prompts = [np.asarray(request.prompt[:-1]) for request, _ in admitted]
             slots = [slots for _, slots in admitted]
-            if (experts := self.runner.prefill(self._weights, prompts, slots)) is not None:
+            if (experts := self.runner.prefill(weights, prompts, slots)) is not None:
                 for row, prompt in enumerate(prompts):
                     self._scheduler.record_prompt(slots[row], experts[row, : len(prompt)])
         if not self._scheduler.running:
             return []
-        finished = self._scheduler.record(*self.runner.decode(self._weights, self._scheduler.table()))
+        table = self._scheduler.table()
+        table = table._replace(budgets=np.minimum(table.budgets, most_tokens))
+        finished = self._scheduler.record(*self.runner.decode(weights, table))
         if not all(np.isfinite(completion.logprobs).all() for completion in finished):
-            raise RunError(f"the sampler's logits are not finite with the weights of step {self._version}")
+            raise RunError(f"the sampler's logits are not finite with the weights of step {version}")
         return finished
 
     def metrics(self) -> dict[str, float]:

@@ -33,6 +33,10 @@ class Scheduler:
         for start in range(0, request.samples, self._slots):
             self._waiting.append((request, range(request.samples)[start : start + self._slots]))
 
+    def cancel(self, request_id: int) -> None:
+        self._waiting = deque(group for group in self._waiting if group[0].id != request_id)
+        self.running = {slot: held for slot, held in self.running.items() if held[0].id != request_id}
+
     def admit(self, most: int, version: int) -> list[tuple[Request, list[int]]]:
         """Up to `most` waiting groups with the slots that they now hold. A group waits until it fits whole."""
         free = [slot for slot in range(self._slots) if slot not in self.running]

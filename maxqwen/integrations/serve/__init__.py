@@ -1,0 +1,1 @@
+"""`maxqwen serve`: the native engine behind HTTP, for trainers and OpenAI clients."""
