@@ -3,6 +3,7 @@ EXTRAS ?=
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 BIN := .venv/bin
 INSTALLED := .venv/.installed$(EXTRAS:%=-%)
+PEERS := $(foreach name,peers xpk vllm tunix,.venv-$(name)/.installed)
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: install demo test test-slow test-peers test-gpu test-tpu test-tpu-compile lint settings
@@ -15,10 +16,10 @@ demo: install
 test: install
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 
-test-slow: install .venv-peers/.installed .venv-xpk/.installed
+test-slow: install $(PEERS)
 	$(PYTEST) -m slow -n 2 --dist worksteal
 
-test-peers: install .venv-peers/.installed .venv-xpk/.installed
+test-peers: install $(PEERS)
 	$(PYTEST) -m 'peers and not slow'
 
 test-gpu:

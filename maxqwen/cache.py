@@ -1,5 +1,7 @@
 """What a sequence carries from one call of the model to the next. A cache is forked or replaced, never rewound."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,6 +23,21 @@ class AttentionCache(NamedTuple):
 class GDNCache(NamedTuple):
     conv_tail: Float[Array, "B taps_less_one C"]  # the convolution's last inputs
     state: Float[Array, "B Hv K V"]  # FP32 whatever the compute dtype: rounding it compounds with every token
+
+
+class PagedAttentionCache(ABC):
+    """An engine's own store, for many sequences that lie end to end in one row."""
+
+    @abstractmethod
+    def attend(self, q: Array, k: Array, v: Array, backend: str) -> tuple[Array, "PagedAttentionCache"]: ...
+
+
+class PooledGDNCache(ABC):
+    """As `PagedAttentionCache`, for a GDN layer."""
+
+    @abstractmethod
+    def advance(self, recur: Callable[..., tuple], inputs: tuple[Array, ...]) -> tuple[Array, "PooledGDNCache"]:
+        """Runs `recur(*inputs, segment_ids, GDNCache)` with each sequence in a row of its own."""
 
 
 LayerCache = AttentionCache | GDNCache

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxqwen.batch import Layout
-from maxqwen.cache import AttentionCache
+from maxqwen.cache import AttentionCache, PagedAttentionCache
 from maxqwen.config.architecture import Architecture
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 from maxqwen.layers.norm import RMSNorm
@@ -29,8 +29,8 @@ class Attention(nnx.Module):
             self.k_norm = RMSNorm(shape.head_size, architecture.norm_eps, architecture.zero_centered_norms)
 
     def __call__(
-        self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | None
-    ) -> tuple[Float[Array, "B T H"], AttentionCache | None]:
+        self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | PagedAttentionCache | None
+    ) -> tuple[Float[Array, "B T H"], AttentionCache | PagedAttentionCache | None]:
         shape, tokens = self.shape, x.shape[:2]
         # Each head's query is followed by its gate.
         q, gate = jnp.split(self.q_proj(x).reshape(*tokens, shape.heads, -1), [shape.head_size], axis=-1)
@@ -39,7 +39,10 @@ class Attention(nnx.Module):
         if shape.qk_norm:
             q, k = self.q_norm(q, jnp.float32), self.k_norm(k, jnp.float32)
         q, k = (rotate(heads, layout.positions, shape.rope).astype(x.dtype) for heads in (q, k))
-        output, cache = attend(q, k, v, layout, cache, self.backend)
+        if isinstance(cache, PagedAttentionCache):
+            output, cache = cache.attend(q, k, v, self.backend)
+        else:
+            output, cache = attend(q, k, v, layout, cache, self.backend)
         if shape.gated:
             output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o_proj(output.reshape(*tokens, -1)), cache

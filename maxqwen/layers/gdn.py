@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from maxqwen.batch import Layout
-from maxqwen.cache import GDNCache
+from maxqwen.cache import GDNCache, PooledGDNCache
 from maxqwen.config.architecture import Architecture, GDNShape
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 from maxqwen.layers.norm import RMSNorm
@@ -59,15 +59,25 @@ class GatedDeltaNet(nnx.Module):
         self.out_proj = Linear(width, hidden, TO_HIDDEN)
 
     def __call__(
-        self, x: Float[Array, "B T H"], layout: Layout, cache: GDNCache | None
-    ) -> tuple[Float[Array, "B T H"], GDNCache | None]:
-        shape, tokens = self.shape, x.shape[:2]
-        tail, state = cache or (None, None)
-        (q, k, v), tail = self.conv1d(self.in_proj_qkv(x), layout.segment_ids, tail, self.backend)
-        v = v.reshape(*tokens, shape.value_heads, -1)
+        self, x: Float[Array, "B T H"], layout: Layout, cache: GDNCache | PooledGDNCache | None
+    ) -> tuple[Float[Array, "B T H"], GDNCache | PooledGDNCache | None]:
+        qkv = self.in_proj_qkv(x)
         beta = jax.nn.sigmoid(self.in_proj_b(x).astype(jnp.float32))
         g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x) + self.dt_bias[...])
-        output, state = delta_rule(q, k, v, g, beta, layout.segment_ids, state, self.backend)
+        if isinstance(cache, PooledGDNCache):
+            output, cache = cache.advance(self._recur, (qkv, g, beta))
+        else:
+            output, cache = self._recur(qkv, g, beta, layout.segment_ids, cache)
         gate = jax.nn.silu(self.in_proj_z(x).reshape(output.shape).astype(jnp.float32))
         output = (self.norm(output, jnp.float32) * gate).astype(x.dtype)
-        return self.out_proj(output.reshape(*tokens, -1)), None if tail is None else GDNCache(tail, state)
+        return self.out_proj(output.reshape(*x.shape[:2], -1)), cache
+
+    def _recur(
+        self, qkv: Float[Array, "B T C"], g: Array, beta: Array, segment_ids: Int[Array, "B T"], cache: GDNCache | None
+    ) -> tuple[Float[Array, "B T Hv V"], GDNCache | None]:
+        """The part in which a token depends on those before it."""
+        tail, state = cache or (None, None)
+        (q, k, v), tail = self.conv1d(qkv, segment_ids, tail, self.backend)
+        v = v.reshape(*segment_ids.shape, self.shape.value_heads, -1)
+        output, state = delta_rule(q, k, v, g, beta, segment_ids, state, self.backend)
+        return output, None if tail is None else GDNCache(tail, state)

@@ -1,0 +1,94 @@
+"""What one replica of the sampler is, and the sizes that follow from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from tpu_inference.kernels.ragged_paged_attention.v3.kernel import get_kv_cache_shape
+
+from maxqwen.cache import GDN_SPECS, slot_length
+from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.engine import Capacity
+from maxqwen.engine.native import sampler_shapes
+from maxqwen.engine.runner import prefill_rows
+from maxqwen.model import Execution, Model
+
+_FEWEST_ROWS = 8  # the runner pads every batch to at least this many requests
+_TOKEN_MULTIPLE = 16
+_LANES = 128
+
+
+@dataclass(frozen=True)
+class Setup:
+    architecture: Architecture
+    execution: Execution
+    mesh: Mesh
+    capacity: Capacity
+
+    @property
+    def shapes(self) -> Model:
+        return sampler_shapes(self.architecture, self.execution, self.mesh)
+
+    @property
+    def rows(self) -> int:
+        return max(self.capacity.slots, _FEWEST_ROWS)
+
+    @property
+    def chunk(self) -> int:
+        return min(self.capacity.prefill_chunk, self.capacity.max_prompt_tokens)
+
+    @property
+    def step_tokens(self) -> dict[str, int]:
+        """Every step is padded to one of two lengths, so that there are two programs."""
+        decode = _round_up(self.rows, _TOKEN_MULTIPLE)
+        prompts = prefill_rows(self.capacity.slots, 1) * self.chunk
+        return {"decode": decode, "prefill": decode + _round_up(prompts, _TOKEN_MULTIPLE)}
+
+    @property
+    def max_length(self) -> int:
+        return slot_length(self.capacity.max_prompt_tokens + self.capacity.max_new_tokens)
+
+    @property
+    def page_size(self) -> int:
+        """Longer sequences get larger pages, because the kernel holds the whole page table in scalar memory."""
+        return next((size for size in (16, 32, 64) if self.max_length <= 16 * size), 128)
+
+    @property
+    def pages(self) -> int:
+        """Enough for every slot at full length, so nothing is preempted."""
+        # vLLM leaves page 0 and slot 0 unused, and its check at start counts up to a page for each recurrent layer.
+        spare = 1 + self.architecture.layer_types.count(GDN)
+        return self.capacity.slots * self.max_length // self.page_size + spare
+
+    @property
+    def kv_heads(self) -> int:
+        return max(self.architecture.attention.kv_heads, self.mesh.shape["tensor"])
+
+    @property
+    def head_size(self) -> int:
+        return _round_up(self.architecture.attention.head_size, _LANES)
+
+    def caches(self) -> list[Any]:
+        """The shapes that vLLM allocates: pages for an attention layer, a tail and a state for a GDN layer."""
+        gdn, dtype, shards = self.architecture.gdn, jnp.dtype(self.execution.dtype), self.mesh.shape["tensor"]
+
+        def layer(kind: str) -> Any:
+            if gdn and kind == GDN:
+                tail = (self.rows + 1, gdn.conv_taps - 1, gdn.conv_channels)
+                state = (self.rows + 1, gdn.value_heads, gdn.key_size, gdn.value_size)
+                return self.shaped(tail, dtype, GDN_SPECS.conv_tail), self.shaped(state, jnp.float32, GDN_SPECS.state)
+            shape = list(get_kv_cache_shape(self.pages, self.page_size, self.kv_heads // shards, self.head_size, dtype))
+            shape[2] *= shards
+            return self.shaped(tuple(shape), dtype, P(None, None, "tensor"))
+
+        return [layer(kind) for kind in self.architecture.layer_types]
+
+    def shaped(self, shape: tuple[int, ...], dtype: Any = jnp.int32, spec: Any = P()) -> jax.ShapeDtypeStruct:  # noqa: B008
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,104 @@
+"""`rollout.engine=vllm` on the real vllm-tpu, which runs in an environment of its own. See vllm_side/."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from maxqwen.errors import UserError
+from maxqwen.integrations import vllm
+from tests.models import mesh_of
+from tests.runs import read_metrics
+
+ROOT = Path(__file__).parents[2]
+
+
+def vllm_python(*arguments, **variables):
+    python = os.environ.get("MAXQWEN_VLLM_PYTHON", ROOT / ".venv-vllm/bin/python")
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    result = subprocess.run([python, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-20000:]
+    return result
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("cases", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_engine(cases, tmp_path):
+    report = tmp_path / "report.xml"
+    vllm_python("-m", "pytest", "tests/peers/vllm_side/cases.py", "-m", cases, "--tb=short", f"--junitxml={report}")
+    suite = ElementTree.parse(report).find("testsuite").attrib
+    assert int(suite["tests"]) > 0 and suite["skipped"] == "0"
+
+
+@pytest.mark.peers
+@pytest.mark.slow
+def test_the_quickstart_learns(tmp_path):
+    command = [
+        "-m",
+        "tests.peers.vllm_side.on_cpu",
+        "rl",
+        "quickstart",
+        "rollout.engine=vllm",
+        f"output_dir={tmp_path}",
+    ]
+    assert "Starting vLLM" in vllm_python(*command, "eval.every=0", JAX_NUM_CPU_DEVICES="1", XLA_FLAGS="").stderr
+    rows = read_metrics(tmp_path)
+    assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
+    assert max(row["policy/logprob_gap"] for row in rows[1:]) < 1e-4
+    assert min(row["moe/routing_agreement"] for row in rows[1:]) > 0.99
+    assert sum(row["compilations"] for row in rows[2:]) == 0
+
+
+@pytest.mark.peers
+@pytest.mark.slow
+def test_the_planner_compiles_it_for_v5p():
+    """With nothing replaced: this is the command as a user runs it, on a machine with no TPU."""
+    settings = ["quickstart", "rollout.engine=vllm", "rollout.mesh.tensor=2"]
+    result = vllm_python("-m", "maxqwen", "plan", *settings, "--target", "v5p-8", "--compile", "--json")
+    assert json.loads(result.stdout)["memory_source"] == "compiler"
+    assert "Compiling prefill" in result.stderr and "Compiling fork" not in result.stderr
+
+
+def install(monkeypatch, versions):
+    def version(package):
+        if package not in versions:
+            raise metadata.PackageNotFoundError(package)
+        return versions[package]
+
+    monkeypatch.setattr(metadata, "version", version)
+
+
+@pytest.mark.parametrize(
+    ("versions", "message"),
+    [
+        ({}, "vllm-tpu 0.32.0, which is not installed"),
+        ({"vllm-tpu": "0.33.0", "tpu-inference": "0.32.0"}, "vllm-tpu 0.32.0 exactly.* this is 0.33.0"),
+        ({"vllm-tpu": "0.32.0", "tpu-inference": "0.31.0"}, "tpu-inference 0.32.0 exactly.* this is 0.31.0"),
+    ],
+)
+def test_a_missing_or_other_version_gives_the_install_command(monkeypatch, versions, message):
+    install(monkeypatch, versions)
+    with pytest.raises(UserError, match=rf"{message}.*pip install '\.\[vllm\]'"):
+        vllm.build_engine(None, None, mesh_of(), None, (), str)
+    vllm.register()  # as another vLLM would, which must not notice the plug-in
+    assert "maxqwen.integrations.vllm.model" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [({"fsdp": 2}, "rollout.mesh.fsdp=2"), ({"expert": 2}, "rollout.mesh.expert=2"), ({}, "needs a TPU.* a CPU")],
+)
+def test_devices_that_it_cannot_use_are_refused_before_vllm_is_imported(monkeypatch, axes, message):
+    install(monkeypatch, dict.fromkeys(["vllm-tpu", "tpu-inference"], vllm.VERSION))
+    with pytest.raises(UserError, match=message):
+        vllm.build_engine(None, None, mesh_of(**axes), None, (), str)
+
+
+def test_the_extra_pins_the_version_that_is_checked():
+    for file in ("pyproject.toml", "tests/peers/vllm-constraints.txt"):
+        assert f"vllm-tpu=={vllm.VERSION}" in (ROOT / file).read_text()
