@@ -1,0 +1,21 @@
+"""Lets Tunix's learners train a maxqwen model, with our engine as the rollout and our grader as the reward."""
+
+from importlib import metadata
+
+from maxqwen.errors import UserError
+
+# Exact, because the adapter relies on the order in which Tunix builds, restores and syncs.
+_RELEASE = "0.1.7"
+_INSTALL = "In a clone of maxqwen, run: pip install '.[tunix]'"
+
+try:
+    _installed = metadata.version("google-tunix")
+except metadata.PackageNotFoundError:
+    raise UserError(f"the Tunix adapter needs google-tunix, which is not installed. {_INSTALL}") from None
+if _installed != _RELEASE:
+    raise UserError(f"the Tunix adapter is tested only with google-tunix {_RELEASE}, not {_installed}. {_INSTALL}")
+
+from maxqwen.integrations.tunix.cluster import Cluster  # noqa: E402
+from maxqwen.integrations.tunix.rollout import reward  # noqa: E402
+
+__all__ = ["Cluster", "reward"]

@@ -1,0 +1,76 @@
+"""A model and a tokenizer, called as Tunix calls them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from maxqwen.batch import Layout
+from maxqwen.chat import Tokenizer
+from maxqwen.errors import UserError
+from maxqwen.layers.weight import weight_sharding
+from maxqwen.mesh import TRAINER_RULES, batch_shards
+from maxqwen.model import Model
+
+# Tunix masks by token id. Qwen's pad token is also a stop token, which must be trained on, so this is no token at all.
+PAD_ID = -1
+
+
+class TunixModel(nnx.Module):
+    def __init__(self, model: Model, mesh: Mesh) -> None:
+        self.model, self.mesh = model, mesh.abstract_mesh
+        # Tunix lays out the optimizer's state by this. Without it, every device would hold all of that state.
+        for weight in nnx.to_flat_state(nnx.state(model)).leaves:
+            spec = weight_sharding(weight, mesh, TRAINER_RULES).spec
+            weight.set_metadata(out_sharding=tuple(spec), eager_sharding=False)
+
+    def __call__(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        cache: None,
+        attention_mask: Array | None,
+        segment_ids: Int[Array, "B T"],
+    ) -> tuple[Float[Array, "B T V"], None]:
+        """Only `segment_ids` mark the padding, on either side: an attention mask cannot keep it out of a recurrence."""
+        if len(tokens) % batch_shards(self.mesh):
+            raise UserError(
+                f"a micro-batch of {len(tokens)} sequences (prompts × num_generations) cannot be split over the "
+                f"mesh's {batch_shards(self.mesh)} batch shards"
+            )
+        # Tunix enters its mesh in a way that `shard_map` does not see.
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            hidden, _, _ = self.model(jnp.maximum(tokens, 0), Layout(segment_ids, positions))
+            return self.model.project(hidden), None
+
+
+class TunixTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.encode, self.decode = tokenizer.encode, tokenizer.decode
+
+    def bos_id(self) -> None:
+        """The chat template writes any token that starts a text."""
+
+    def eos_id(self) -> int:
+        return self._tokenizer.stop_ids[0]
+
+    def pad_id(self) -> int:
+        return PAD_ID
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        tokenize: bool,
+        enable_thinking: bool | None = None,
+    ) -> str | list[int]:
+        if not add_generation_prompt:
+            raise ValueError("only prompts can be rendered: add_generation_prompt must be True")
+        text = self._tokenizer.render(messages, thinking=enable_thinking)
+        return self.encode(text) if tokenize else text
