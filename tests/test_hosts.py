@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 import subprocess
+import tempfile
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,21 +32,29 @@ def started(folder, *overrides, processes=2, devices=2):
             options = command(*JOB, f"output_dir={folder}", *overrides, devices=devices, optimised=False)
             options["env"] |= {"JAX_COORDINATOR_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
             options["env"] |= {"JAX_NUM_PROCESSES": str(processes), "JAX_PROCESS_ID": str(number)}
-            hosts.append(subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+            # A file, since a pipe that nobody is reading would fill and hold up every host.
+            errors = tempfile.TemporaryFile("a+")  # noqa: SIM115
+            hosts.append(subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=errors))
+            hosts[-1].errors = errors
         yield hosts
     finally:
         for host in hosts:
             host.kill()
 
 
+def errors_of(host):
+    host.errors.seek(0)
+    return host.errors.read()
+
+
 def finish(hosts, code=0):
-    outputs = [host.communicate(timeout=900) for host in hosts]
+    outputs = [(host.communicate(timeout=600)[0], errors_of(host)) for host in hosts]
     assert [host.returncode for host in hosts] == [code] * len(hosts), "\n".join(errors for _, errors in outputs)
     return outputs
 
 
 def wait_for_step(hosts, step):
-    assert any(line.startswith(f"step {step}/") for line in hosts[0].stdout), hosts[0].stderr.read()
+    assert any(line.startswith(f"step {step}/") for line in hosts[0].stdout), errors_of(hosts[0])
 
 
 @pytest.fixture(scope="module")

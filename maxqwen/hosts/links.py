@@ -91,7 +91,8 @@ class Lifeline:
 
     def _end(self, code: int, message: str, to_others: str) -> NoReturn:
         self._ending.acquire()
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            print(f"error: {message}", file=sys.stderr, flush=True)
         for peer in self._star.peers:
             with contextlib.suppress(OSError):
                 peer.send_bytes(encode([code, to_others]))

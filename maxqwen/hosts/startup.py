@@ -1,6 +1,7 @@
 """Starts `jax.distributed` where the environment says that this process is one of several."""
 
 import os
+import socket
 
 import jax
 from absl import logging
@@ -48,6 +49,7 @@ def _options_by_hand() -> dict:
         options["coordinator_bind_address"] = address
         # CPU devices have no link of their own for weights to reach a sampler on another process.
         if jax.config.jax_platforms == "cpu":
-            jax.config.update("jax_cross_host_transfer_socket_address", "127.0.0.1:0")
+            with socket.create_server(("127.0.0.1", 0)) as free:  # jax would tell the others "port 0"
+                jax.config.update("jax_cross_host_transfer_socket_address", f"127.0.0.1:{free.getsockname()[1]}")
             jax.config.update("jax_cross_host_transport_addresses", "127.0.0.1:0")
     return options | {"cluster_detection_method": "deactivate"}
