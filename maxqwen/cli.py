@@ -7,6 +7,7 @@ from maxqwen.command import run_command
 
 _COMMANDS = {
     "rl": ("maxqwen.rl.train", "train with GRPO"),
+    "sft": ("maxqwen.sft.train", "fine-tune on conversations"),
     "chat": ("maxqwen.integrations.chat", "talk to a model or a run"),
     "serve": ("maxqwen.integrations.serve.command", "serve a model to trainers and OpenAI clients"),
     "plan": ("maxqwen.plan.command", "say whether a run fits a TPU slice or GPUs, without either"),

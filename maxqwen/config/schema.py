@@ -213,6 +213,15 @@ class SyncConfig(Section):
     )
 
 
+class SFTConfig(Section):
+    sequence_length: int = Field(default=2048, ge=2, description="Tokens in a row of supervised fine-tuning.")
+    rows_per_step: int = Field(default=8, ge=1, description="Packed rows in a step, over all devices.")
+    long_rows: Literal["error", "skip", "truncate"] = Field(
+        default="error",
+        description="Stop at a conversation that is longer than a row; or count it, and skip it or keep its start.",
+    )
+
+
 class EvalConfig(Section):
     every: int = Field(default=100, ge=0, description="Steps between evaluations; 0 for only the first and the last.")
     limit: int | None = Field(default=None, ge=1, description="Use only this many problems, from the top.")
@@ -241,6 +250,7 @@ class Config(Section):
     rl: RLConfig = RLConfig()
     rollout: RolloutConfig = RolloutConfig()
     sync: SyncConfig = SyncConfig()
+    sft: SFTConfig = SFTConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning. `train.py` is the loop."""
