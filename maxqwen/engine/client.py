@@ -17,6 +17,10 @@ class Lost(Exception):
     """The server is gone, silent, or says what makes no sense."""
 
 
+class Unfit(Exception):
+    """The server is up, but must be started differently to serve this run."""
+
+
 def check_urls(urls: Sequence[str]) -> None:
     for url in urls:
         try:
@@ -87,6 +91,7 @@ def _failure(text: str | bytes, status: int) -> Exception:
     """An error that arises after an answer has begun is its last line."""
     try:
         error = json.loads(text)["error"]
-        return Refusal(int(error["status"]), str(error["message"]))
+        status, message = int(error["status"]), str(error["message"])
     except (ValueError, KeyError, TypeError):
         return Lost(f"its answer (HTTP {status}) is cut off, or is not from this version of maxqwen serve")
+    return Unfit(message) if status in (401, 403, 507) else Refusal(status, message)

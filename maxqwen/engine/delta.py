@@ -49,9 +49,9 @@ def apply(old: np.ndarray, coded: bytes) -> np.ndarray:
     return new
 
 
-def longest(old: np.ndarray) -> int:
-    """More bytes than `encode` writes for any change to `old`."""
-    return 2 * old.size * (_GAP.itemsize + old.itemsize) + 64
+def longest(count: int, width: int) -> int:
+    """More bytes than `encode` writes for any change to `count` values of `width` bytes."""
+    return 2 * count * (_GAP.itemsize + width) + 128
 
 
 def _to_planes(values: np.ndarray) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from typing import Any
 from absl import logging
 
 from maxqwen.engine import Capacity, transfer
-from maxqwen.engine.client import Client, Lost
+from maxqwen.engine.client import Client, Lost, Unfit
 from maxqwen.engine.transfer import Snapshot
 from maxqwen.engine.wire import Description, Refusal
 from maxqwen.errors import RunError, UserError
@@ -21,10 +21,6 @@ from maxqwen.errors import RunError, UserError
 RETRY_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 _COUNTS = ("sync/bytes", "sync/full_transfers", "sync/delta_transfers", "sync/fallbacks")
-
-
-class Unfit(Exception):
-    """The server is up, but must be started differently to serve this run."""
 
 
 @dataclass(eq=False)
@@ -182,10 +178,7 @@ class Fleet:
     # The rest runs on other threads.
 
     def _describe(self, client: Client) -> Description:
-        try:
-            return self._checked(client.describe())
-        except Refusal as error:
-            raise Unfit(error) if error.status in (401, 403) else error from None
+        return self._checked(client.describe())
 
     def _checked(self, description: Description) -> Description:
         theirs, capacity = description.traits, self._capacity

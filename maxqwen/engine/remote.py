@@ -168,6 +168,8 @@ class RemoteEngine:
         del call.groups[place]
         self._finished += completions
         self._fleet.note_progress()
+        if call.server.description:
+            call.server.problem = None
         if not call.groups:
             self._calls.remove(call)
 

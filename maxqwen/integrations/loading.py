@@ -35,7 +35,7 @@ def positive(text: str) -> int:
 
 
 def model_parser(program: str, description: str, tokens: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(program, description=description)
+    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
     add = parser.add_argument
     add("model", metavar="MODEL_OR_RUN", help="a model folder, a hub id or a run's folder")
     add("--tokenizer", metavar="MODEL", help="a folder or hub id, if the model has no tokenizer")

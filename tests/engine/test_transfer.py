@@ -103,6 +103,7 @@ def test_a_delta_costs_little_more_than_its_entropy():
 @pytest.mark.parametrize("as_delta", [True, False])
 def test_both_ends_together_hold_a_few_pieces_whatever_the_weights_size(monkeypatch, as_delta):
     monkeypatch.setattr(pieces, "PIECE_VALUES", 2**16)
+    monkeypatch.setattr("maxqwen.engine.transfer._THREADS", 2)
     # A CPU device may adopt NumPy's buffer where an accelerator copies it, and would then be counted as the host.
     monkeypatch.setattr(jax, "device_put", lambda *arguments, put=jax.device_put: put(*arguments).copy())
     old = {"a": np.arange(2**22, dtype=np.float32).reshape(-1, 1024)}  # 64 pieces
@@ -124,4 +125,4 @@ def test_both_ends_together_hold_a_few_pieces_whatever_the_weights_size(monkeypa
     finally:
         tracemalloc.stop()
     assert np.array_equal(result.weights["a"], new.weights["a"])
-    assert 2**18 < peak < 10 * 2**18
+    assert 2**18 < peak < 2 * 8 * 2**18  # some copies of a piece for each thread

@@ -7,7 +7,14 @@ import pytest
 
 from tests.serve.servers import MODEL, announced_url, process, until
 
-OVERRIDES = ["rl.objective=m2po", "rl.max_staleness=8", "steps=100", "checkpoint.every=0"]
+OVERRIDES = [
+    "rl.objective=m2po",
+    "rl.max_staleness=8",
+    "steps=100",
+    "eval.every=5",
+    "eval.limit=100",
+    "checkpoint.every=0",
+]
 SERVER = ["serve", MODEL, "--max-prompt-tokens=32", "--max-new-tokens=40", "--slots=16"]
 
 

@@ -15,6 +15,7 @@ from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.engine import Capacity
 from maxqwen.engine.remote import RemoteEngine
+from maxqwen.engine.transfer import _THREADS
 from maxqwen.hub import resolve_model
 from maxqwen.model import Execution, Model
 from maxqwen.weights.export import export_model
@@ -27,7 +28,7 @@ WIDE = {
     "vocab_size": 8192,
     "hidden_size": 2048,
     "intermediate_size": 8192,
-    "num_hidden_layers": 6,
+    "num_hidden_layers": 4,
     "num_attention_heads": 16,
     "head_dim": 128,
 }
@@ -57,7 +58,7 @@ def test_a_transfer_needs_little_memory_beyond_the_servers_new_weights(tmp_path,
         Execution("bfloat16"),
         resolve_model(MODEL),
     )
-    zeros = jax.tree.map(lambda shape: np.zeros(shape.shape, "bfloat16"), Model(architecture, execution))
+    zeros = jax.tree.map(lambda shape: jax.numpy.zeros(shape.shape, "bfloat16"), Model(architecture, execution))
     export_model(zeros, tmp_path / "model", resolve_model(source), words, None)
     rng, tokenizer, log = np.random.default_rng(0), load_tokenizer(words), tmp_path / "log"
     bits = rng.integers(2**14, size=2**24, dtype=np.uint16)
@@ -65,9 +66,9 @@ def test_a_transfer_needs_little_memory_beyond_the_servers_new_weights(tmp_path,
     with process(log, "serve", tmp_path / "model", "--dtype=bfloat16", "--slots=1", "--port=0", *LIMITS) as server:
         rollout = RolloutConfig(engine="remote", servers=(announced_url(server, log),))
         parts = architecture, execution, mesh_of(), Capacity(1, 8, 8, 8), tokenizer.stop_ids, tokenizer.decode
-        for mode in ("full", "delta"):
+        for mode, loads in (("delta", 2), ("full", 1)):  # The first of all is full, and compiles.
             with closing(RemoteEngine(*parts, rollout, SyncConfig(mode=mode))) as engine:
-                for version in range(2):
+                for version in range(loads):
                     bits = bits + (rng.random(bits.size) < 0.02)
                     weights = jax.tree.map(
                         lambda x, bits=bits: jax.device_put(
@@ -83,6 +84,7 @@ def test_a_transfer_needs_little_memory_beyond_the_servers_new_weights(tmp_path,
                 f"{metrics['sync/transfer_seconds']:.2f} s; trainer +{here / MIB:.0f} MiB, "
                 f"server +{(there - size) / MIB:.0f} MiB beyond the new weights"
             )
-            assert metrics[f"sync/{mode}_transfers"] == 1 and size > 800 * MIB
-            assert here < 100 * MIB and abs(there - size) < 100 * MIB
+            assert metrics[f"sync/{mode}_transfers"] == 1 and size > 500 * MIB
+            allowed = (64 + 20 * _THREADS) * MIB
+            assert here < allowed and abs(there - size) < allowed
     shutil.rmtree(tmp_path / "model")

@@ -45,7 +45,7 @@ def transfers(metrics):
     return [metrics[f"sync/{name}"] for name in ("full_transfers", "delta_transfers", "fallbacks")]
 
 
-@pytest.mark.parametrize("mode", ["full", "delta"])
+@pytest.mark.parametrize("mode", [pytest.param("full", marks=pytest.mark.slow), "delta"])
 def test_two_servers_give_what_the_native_engine_gives(serve, remote, mode):
     servers = serve(), serve()
     engine, sent = remote(*servers, mode=mode), []
@@ -94,6 +94,7 @@ def test_a_dead_servers_work_is_reissued_and_it_returns_to_full_weights(serve, r
     assert_holds(returned, nudged(2))
 
 
+@pytest.mark.slow
 def test_a_silent_server_counts_as_dead_and_a_slow_one_does_not(serve, remote, monkeypatch):
     server, asked = serve(), requests(1)
     remote(server).load(nudged(0), 0)  # compiles, which is silent too
@@ -157,6 +158,7 @@ def test_a_damaged_delta_falls_back_to_full(serve, remote, fault):
     assert_holds(server, nudged(1))
 
 
+@pytest.mark.slow
 def test_a_full_server_is_waited_for_until_the_deadline(serve, remote):
     server, asked = serve(queue=1), requests(SLOTS + 1, samples=1)
     first, patient, impatient = remote(server), remote(server), remote(server, wait=0.7)
@@ -204,6 +206,16 @@ def test_a_server_that_cannot_serve_the_run_is_named_with_its_fault(server, remo
         with pytest.raises(UserError, match=message):
             remote(server).load(nudged(0), 0)
     assert server.worker.snapshot.checksum is None
+
+
+def test_a_server_with_no_room_for_new_weights_says_so(server, remote, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr("maxqwen.engine.transfer.assemble", exhausted)
+    with pytest.raises(UserError, match="no room for a second set of weights"):
+        remote(server).load(nudged(0), 0)
+    assert not server.health()["updating"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -25,6 +26,8 @@ _TURN_SECONDS = 2.0  # time enough to notice that the update before was cut off
 def trainer_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int) -> APIRouter:
     routes, shapes, capacity = APIRouter(), worker.engine.shapes, worker.engine.capacity
     traits = wire.traits(shapes, tokenizer.stop_ids, tokenizer.decode)
+    # A thread of its own, so that an update never waits behind prompts that are being tokenized.
+    receiver, wanted = ThreadPoolExecutor(1), named_weights(shapes)
 
     def description() -> str:
         return wire.Description(
@@ -61,7 +64,7 @@ def trainer_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int) -> API
         except TimeoutError:
             raise wire.Refusal(503, "another weight update is under way") from None
         try:
-            snapshot = await asyncio.to_thread(transfer.receive, read, named_weights(shapes), worker.snapshot)
+            snapshot = await loop.run_in_executor(receiver, transfer.receive, read, wanted, worker.snapshot)
         except BaseException as error:
             worker.updating.release()
             logging.warning("A weight update failed, and version %d still serves: %s", worker.snapshot.version, error)
