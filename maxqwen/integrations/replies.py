@@ -12,6 +12,7 @@ from maxqwen.grading import opens_reasoning
 type Field = Literal["reasoning_content", "content"]
 
 _OPEN, _CLOSE = "<think>", "</think>"
+_MARGIN = 256  # more tokens than cutting a text inside a word can add
 
 
 def chat_request(
@@ -28,8 +29,14 @@ def chat_request(
         text.encode()
     except UnicodeEncodeError:
         raise UserError("the message is not valid UTF-8") from None
-    prompt, limit = tokenizer.encode(text), engine.capacity.max_prompt_tokens
-    if not 1 <= len(prompt) <= limit:
+    limit = engine.capacity.max_prompt_tokens
+    # A megabyte takes a second to tokenize, so a text is refused as soon as its start is far too long.
+    start = 16 * (limit + _MARGIN)
+    while start < len(text):
+        if len(tokenizer.encode(text[:start])) > limit + _MARGIN:
+            raise UserError(f"the prompt has {len(text):,} characters, and --max-prompt-tokens is {limit:,}")
+        start *= 2
+    if not 1 <= len(prompt := tokenizer.encode(text)) <= limit:
         raise UserError(f"the prompt has {len(prompt):,} tokens, and --max-prompt-tokens is {limit:,}")
     if max(prompt) >= (vocab_size := engine.shapes.architecture.vocab_size):
         raise UserError(f"the tokenizer gives id {max(prompt)}, but the model's vocabulary has {vocab_size}")

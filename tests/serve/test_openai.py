@@ -114,6 +114,7 @@ def test_without_a_seed_replies_differ(create):
         ({"messages": [{"role": "tool", "content": "x"}]}, 400, "role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
         ({"messages": [{"role": "user", "content": QUESTION * 9}]}, 400, "--max-prompt-tokens is 48"),
+        ({"messages": [{"role": "user", "content": "ab c" * 250_000}]}, 400, "characters, and --max-prompt-tokens"),
         ({"messages": [{"role": "user", "content": "x" * 2**20}]}, 413, "1,048,576 bytes"),
         ({"model": "other"}, 404, "toy"),
     ],

@@ -138,7 +138,7 @@ def test_an_answer_from_other_weights_is_never_accepted(serve, remote, monkeypat
         generate(engine, requests(1, max_new_tokens=1))
 
 
-@pytest.mark.parametrize("fault", ["corrupt", "cut"])
+@pytest.mark.parametrize("fault", ["corrupt", pytest.param("cut", marks=pytest.mark.slow)])
 def test_a_damaged_delta_falls_back_to_full(serve, remote, fault):
     def damage(scope, message):
         if scope["method"] != "PUT" or len(body := message.get("body", b"")) < 1000:
