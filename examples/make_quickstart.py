@@ -4,6 +4,8 @@ The teacher's sums are right, but it usually adds what was sold, lent, donated o
 often leaves out the answer tags. The model learns those habits, which leaves GRPO something to correct.
 
     python examples/make_quickstart.py configs/quickstart
+
+With --solutions it writes only the correct worked solutions that the SFT recipe trains on.
 """
 
 import json
@@ -91,16 +93,17 @@ class WordProblem:
     lesson: str  # the teacher's reply, which may be wrong
 
 
-def word_problem(numbers: list[Numbers], rng: random.Random) -> WordProblem:
+def word_problem(numbers: list[Numbers], rng: random.Random, *, careful: bool = False) -> WordProblem:
+    misread_rate, untagged_rate = (0, 0) if careful else (MISREAD_RATE, UNTAGGED_RATE)
     start, *changes = rng.choice(numbers)
     name, things, verbs = rng.choice(NAMES), rng.choice(THINGS), rng.choices(list(VERBS), k=2)
     question = f"{name} has {start} {things}, {verbs[0]} {changes[0]} and then {verbs[1]} {changes[1]}. How many now?"
     answer, taught, sums = start, start, []
     for verb, change in zip(verbs, changes, strict=True):
-        sign = -VERBS[verb] if verb in MISREAD_VERBS and rng.random() < MISREAD_RATE else VERBS[verb]
+        sign = -VERBS[verb] if verb in MISREAD_VERBS and rng.random() < misread_rate else VERBS[verb]
         sums.append(f"{verb} {change}: {taught} {'+' if sign > 0 else '-'} {change} = {taught + sign * change}")
         answer, taught = answer + VERBS[verb] * change, taught + sign * change
-    reply = f"The final answer is {taught}." if rng.random() < UNTAGGED_RATE else f"<answer>{taught}</answer>"
+    reply = f"The final answer is {taught}." if rng.random() < untagged_rate else f"<answer>{taught}</answer>"
     return WordProblem(question, answer, f"First {sums[0]}, then {sums[1]}.\n</think>\n\n{reply}<|im_end|>")
 
 
@@ -110,6 +113,18 @@ def write_problems(path: Path, count: int, numbers: list[Numbers], rng: random.R
         problem = word_problem(numbers, rng)
         answers[problem.question] = problem.answer
     path.write_text("".join(json.dumps({"question": q, "answer": str(a)}) + "\n" for q, a in answers.items()))
+
+
+def write_solutions(path: Path, count: int, numbers: list[Numbers], rng: random.Random) -> None:
+    with path.open("w") as file:
+        for _ in range(count):
+            problem = word_problem(numbers, rng, careful=True)
+            reasoning, _, reply = problem.lesson.removesuffix("<|im_end|>").partition("\n</think>\n\n")
+            messages = [
+                {"role": "user", "content": problem.question},
+                {"role": "assistant", "reasoning_content": reasoning, "content": reply},
+            ]
+            file.write(json.dumps({"messages": messages}) + "\n")
 
 
 def write_tokenizer(folder: Path, problems: list[WordProblem]) -> None:
@@ -162,13 +177,17 @@ def teach(tokenizer: Tokenizer, numbers: list[Numbers], rng: random.Random) -> M
     return learner.model
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, only_solutions: bool) -> None:
     rng = random.Random(0)
     # A test problem's three numbers never occur together in teaching or in RL.
     numbers = list(product(range(14, 28), range(2, 8), range(2, 8)))
     rng.shuffle(numbers)
     unseen, seen = numbers[:100], numbers[100:]
     folder.mkdir(parents=True, exist_ok=True)
+    write_solutions(folder / "solutions_train.jsonl", 1000, seen, random.Random(1))
+    write_solutions(folder / "solutions_test.jsonl", 100, unseen, random.Random(2))
+    if only_solutions:
+        return
     write_problems(folder / "train.jsonl", 2000, seen, rng)
     write_problems(folder / "test.jsonl", 500, unseen, rng)
     with tempfile.TemporaryDirectory() as scratch:
@@ -179,4 +198,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), "--solutions" in sys.argv[2:])

@@ -74,6 +74,11 @@ class Batch(NamedTuple):
 
 def pack(samples: Sequence[Sample], rows: int, row_length: int, most_per_row: int = FEW_PER_ROW) -> list[Batch]:
     """Host batches of `rows` × `row_length`, filled longest sample first; the last ends in empty rows."""
+    return lay_out(fit_rows(samples, row_length, most_per_row), rows, row_length, most_per_row)
+
+
+def fit_rows(samples: Sequence[Sample], row_length: int, most_per_row: int) -> list[list[Sample]]:
+    """Each sample, the longest first, goes whole into the first row with room for it."""
     packed: list[list[Sample]] = []
     room = np.zeros(len(samples), np.int64)
     for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
@@ -88,6 +93,10 @@ def pack(samples: Sequence[Sample], rows: int, row_length: int, most_per_row: in
             room[row] = row_length
         packed[row].append(sample)
         room[row] = room[row] - size if len(packed[row]) < most_per_row else 0
+    return packed
+
+
+def lay_out(packed: Sequence[Sequence[Sample]], rows: int, row_length: int, most_per_row: int) -> list[Batch]:
     return [_fill(packed[at : at + rows], (rows, row_length), most_per_row + 1) for at in range(0, len(packed), rows)]
 
 

@@ -47,14 +47,24 @@ class Tokenizer:
         size = self.vocab_size
         return self._vocabulary.decode([token_id for token_id in map(int, ids) if 0 <= token_id < size])
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None, tools: Any = None) -> str:
-        """The prompt for the assistant's next turn. `thinking=None` leaves the template's own default."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        thinking: bool | None = None,
+        tools: Any = None,
+        prompt: bool = True,
+    ) -> str:
+        """The messages, and with `prompt` the opening of the assistant's next turn.
+
+        `thinking=None` leaves the template's own default.
+        """
         if self._template is None:
             raise UserError(
                 f"{self.name} has no chat template. Add a chat_template.jinja to the folder, "
                 "or set model.tokenizer to a model that has one"
             )
-        variables = {"messages": list(messages), "add_generation_prompt": True, "tools": tools, "documents": None}
+        variables = {"messages": list(messages), "add_generation_prompt": prompt, "tools": tools, "documents": None}
         if thinking is not None:
             variables["enable_thinking"] = thinking
         return render_template(self._template, self.name, self._named_tokens | variables)

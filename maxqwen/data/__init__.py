@@ -1,4 +1,4 @@
-"""Problems with reference answers, from files or the hub, and the order in which a run meets them."""
+"""Problems and conversations, from files or the hub, and the order in which a run meets them."""
 
 from maxqwen.data.order import PromptOrder
 from maxqwen.data.problems import Problem, ProblemSet, load_problems

@@ -47,7 +47,7 @@ class Columns:
     needs: tuple[str, ...]
 
     def are_in(self, header: Sequence[str]) -> bool:
-        names = set(map(_fold, header))
+        names = set(map(fold, header))
         wanted = {"question": _wanted(self.question, _QUESTIONS), "answer": _wanted(self.answer, _ANSWERS)}
         return bool(self.needs) and all(names.intersection(wanted[role]) for role in self.needs)
 
@@ -78,16 +78,16 @@ class Columns:
 
 
 @functools.lru_cache(maxsize=1024)
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def _wanted(chosen: str | None, usual: Sequence[str]) -> list[str]:
-    return [_fold(name) for name in (usual if chosen is None else [chosen])]
+    return [fold(name) for name in (usual if chosen is None else [chosen])]
 
 
 def _find(row: Row, role: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, Any]:
-    cells = [(_fold(name), name, cell) for name, cell in flatten(row.cells).items()]
+    cells = [(fold(name), name, cell) for name, cell in flatten(row.cells).items()]
     for folded in _wanted(chosen, usual):
         found = [(name, cell) for key, name, cell in cells if key == folded]
         if any(cell != found[0][1] for _, cell in found[1:]):

@@ -64,10 +64,10 @@ def load_problems(
 
     Unless it `needs` an answer, which only the built-in grader does, each problem keeps its whole row.
     """
-    name, commit, sources = _locate(spec, split, revision)
+    name, commit, sources = locate(spec, split, revision)
     columns = Columns(question_column, answer_column, needs)
     problems = tuple(
-        Problem(*columns.read(row), row.origin, None if "answer" in needs else _plain(row.cells))
+        Problem(*columns.read(row), row.origin, None if "answer" in needs else plain(row.cells))
         for filename, path in sources.items()
         for row in tables.read_rows(path, filename, columns.are_in)
     )
@@ -76,16 +76,16 @@ def load_problems(
     return ProblemSet(name, commit, problems)
 
 
-def _plain(cell: Any) -> Any:
+def plain(cell: Any) -> Any:
     """As `json.loads` would give it."""
     if isinstance(cell, dict):
-        return {name: _plain(value) for name, value in cell.items()}
+        return {name: plain(value) for name, value in cell.items()}
     if isinstance(cell, list):
-        return list(map(_plain, cell))
+        return list(map(plain, cell))
     return float(cell) if isinstance(cell, decimal.Decimal) else cell
 
 
-def _locate(spec: str, split: str, revision: str | None) -> tuple[str, str | None, dict[str, epath.Path]]:
+def locate(spec: str, split: str, revision: str | None) -> tuple[str, str | None, dict[str, epath.Path]]:
     """The set's name and commit, and its files by the names that messages give them."""
     scheme = "hf://" if spec.startswith("hf://") else ""
     repo, *selectors = spec.removeprefix(scheme).split(":")

@@ -1,5 +1,6 @@
 """Reads the rows of a JSONL, JSON, CSV, TSV or Parquet file, each with the place it came from."""
 
+import contextlib
 import csv
 import dataclasses
 import decimal
@@ -9,7 +10,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from absl import logging
@@ -41,13 +42,15 @@ def split_format(filename: str) -> tuple[str, str | None]:
     return next(((name[: -len(f)], f) for f in FORMATS if name.lower().endswith(f)), (filename, None))
 
 
-def read_rows(path: epath.Path, name: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Row]:
+def read_rows(
+    path: epath.Path, name: str, is_header: Callable[[Sequence[str]], bool], max_chars: int = MAX_ROW_CHARS
+) -> Iterator[Row]:
     """Yields every row but the blank ones. `is_header` tells a CSV file's header from the titles above it."""
     suffix = split_format(name)[1]
     if suffix is None:
         raise UserError(f"{name}: the file's name must end in one of {', '.join(FORMATS)}")
     if suffix == ".parquet":
-        return _parquet_rows(path, name)
+        return _parquet_rows(path, name, max_chars)
     with files.reading(path):
         data = path.read_bytes()
     if name.lower().endswith(".gz"):
@@ -58,7 +61,39 @@ def read_rows(path: epath.Path, name: str, is_header: Callable[[Sequence[str]], 
     text = files.decode_text(data, name)
     if suffix in (".csv", ".tsv"):
         return _delimited_rows(text, name, is_header, "\t" if suffix == ".tsv" else ",")
-    return _JsonReader(text, name, is_header).rows()
+    return _JsonReader(text, name, is_header, max_chars).rows()
+
+
+def stream_rows(
+    path: epath.Path, name: str, is_header: Callable[[Sequence[str]], bool], max_chars: int
+) -> Iterator[Row]:
+    """As `read_rows`, but if the first line is a row in UTF-8, every line must be, and only one is held at a time."""
+    with contextlib.closing(_lines(path, name)) as lines:
+        start = list(itertools.islice(lines, 2)) if split_format(name)[1] in (".jsonl", ".ndjson", ".json") else []
+        if len(start) < 2 or not start[1].strip() or not _is_object(start[0]):
+            yield from read_rows(path, name, is_header, max_chars)
+            return
+        for number, line in enumerate(itertools.chain(start, lines), 1):
+            try:
+                text = line.decode().rstrip()
+            except UnicodeDecodeError:
+                raise UserError(f"{name}:{number}: not valid UTF-8 text; check that the file is not cut off") from None
+            yield from _JsonReader(text, name, lambda _: True, max_chars, number).rows()
+
+
+def _lines(path: epath.Path, name: str) -> Generator[bytes]:
+    with files.reading(path), path.open("rb") as file:
+        try:
+            yield from gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{name} is not a gzip file, or is cut off: {error}") from None
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line.decode("utf-8-sig")), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def flatten(cells: dict[str, Any]) -> dict[str, Any]:
@@ -69,9 +104,9 @@ def flatten(cells: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _check_size(characters: int, origin: str) -> None:
-    if characters > MAX_ROW_CHARS:
-        raise UserError(f"{origin}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters")
+def _check_size(characters: int, origin: str, limit: int = MAX_ROW_CHARS) -> None:
+    if characters > limit:
+        raise UserError(f"{origin}: the row is longer than the limit of {limit:,} characters")
 
 
 def _holds_rows(value: Any) -> bool:
@@ -81,9 +116,11 @@ def _holds_rows(value: Any) -> bool:
 class _JsonReader:
     """Reads objects that follow one another or sit in one array, whichever of the two the file's name promises."""
 
-    def __init__(self, text: str, name: str, is_header: Callable[[Sequence[str]], bool]) -> None:
-        self._text, self._name, self._is_header = text, name, is_header
-        self._position, self._line = 0, 1
+    def __init__(
+        self, text: str, name: str, is_header: Callable[[Sequence[str]], bool], max_chars: int, line: int = 1
+    ) -> None:
+        self._text, self._name, self._is_header, self._max_chars = text, name, is_header, max_chars
+        self._position, self._line, self._lines_above = 0, line, line - 1
         # Decimal keeps every digit that was written.
         self._decoder = json.JSONDecoder(parse_float=decimal.Decimal, object_pairs_hook=self._object)
 
@@ -124,9 +161,8 @@ class _JsonReader:
             yield self._row(self._value(), origin, self._position - start)
             self._take(",")
 
-    @staticmethod
-    def _row(value: Any, origin: str, characters: int) -> Row:
-        _check_size(characters, origin)
+    def _row(self, value: Any, origin: str, characters: int) -> Row:
+        _check_size(characters, origin, self._max_chars)
         if not isinstance(value, dict):
             raise UserError(f'{origin}: a row must be an object such as {{"question": "...", "answer": "..."}}')
         return Row(origin, value)
@@ -142,7 +178,7 @@ class _JsonReader:
                 hint = "a row starts with '{', and JSON has no comments or code fences"
             else:
                 hint = "look for a stray comma or quote, or a file that is cut off"
-            place = f"line {error.lineno}, column {error.colno}"
+            place = f"line {self._lines_above + error.lineno}, column {error.colno}"
             raise UserError(f"{origin}: not valid JSON ({error.msg.removesuffix(' at')} at {place}); {hint}") from None
         except RecursionError:
             raise UserError(f"{origin}: the row is nested too deeply") from None
@@ -243,7 +279,7 @@ def _find_header(
     return max(candidates, key=lambda candidate: len(candidate[2]))
 
 
-def _parquet_rows(path: epath.Path, name: str) -> Iterator[Row]:
+def _parquet_rows(path: epath.Path, name: str, max_chars: int) -> Iterator[Row]:
     import pyarrow
     import pyarrow.compute
     import pyarrow.parquet
@@ -258,7 +294,8 @@ def _parquet_rows(path: epath.Path, name: str) -> Iterator[Row]:
                         batch = batch.set_column(index, field.name, shortest)
                 for cells in batch.to_pylist():
                     number += 1
-                    _check_size(sum(len(cell) for cell in cells.values() if isinstance(cell, str)), f"{name}:{number}")
+                    characters = sum(len(cell) for cell in cells.values() if isinstance(cell, str))
+                    _check_size(characters, f"{name}:{number}", max_chars)
                     if any(cell not in (None, "") for cell in cells.values()):
                         yield Row(f"{name}:{number}", cells)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -1,0 +1,114 @@
+"""Finds the assistant's tokens in a conversation, under any chat template."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from maxqwen.chat.tokenizer import Tokenizer
+from maxqwen.errors import UserError
+
+type Message = dict[str, Any]
+
+_MARK = "maxqwen_probe"
+_FUNCTION = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+_PROBES: dict[str, Any] = {
+    "reasoning_content": _MARK,
+    "tool_calls": [{"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": {}}}],
+    "tools": [{"type": "function", "function": _FUNCTION}],
+}
+
+
+class Span(NamedTuple):
+    tokens: list[int]
+    trained: bool
+
+
+class TurnEncoder:
+    """Each reply follows the very tokens that the model would be prompted with for it.
+
+    Turns share a sequence while the template only adds to the text so far. Once it rewrites that text, as Qwen's
+    drops the reasoning before a new user message, a new sequence starts, in which the earlier turns are context.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, thinking: bool | None) -> None:
+        if not tokenizer.stop_ids:
+            raise UserError(f"{tokenizer.name} names no token that ends a turn; give its tokenizer an eos_token")
+        self._tokenizer, self._thinking = tokenizer, thinking
+        self._ends = [tokenizer.decode([token]) for token in tokenizer.stop_ids]
+        self._end = re.compile("|".join(map(re.escape, self._ends)))
+        self._shows = functools.cache(self._probe)
+
+    def encode(self, messages: Sequence[Message], tools: Any = None) -> list[list[Span]]:
+        """Sequences that together train once on each of the assistant's messages whose `weight` is not 0."""
+        messages = self._for_template(messages, tools)
+        sequences: list[list[Span]] = []
+        text = ""
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not message.get("weight", 1):
+                continue
+            prompt, reply = self._turn(messages[:index], message, tools)
+            if sequences and prompt.startswith(text):
+                sequences[-1].append(Span(self._continuation(prompt[len(text) :]), False))
+            else:
+                sequences.append([Span(self._tokenizer.encode(prompt), False)])
+            sequences[-1].append(Span(self._continuation(reply), True))
+            text = prompt + reply
+        return sequences
+
+    def _turn(self, before: Sequence[Message], message: Message, tools: Any) -> tuple[str, str]:
+        """The prompt, and the reply with its end of turn."""
+        which, name = f"message {len(before) + 1}", self._tokenizer.name
+        if end := self._end.search(json.dumps(message, ensure_ascii=False)):
+            raise UserError(f"{which} holds {end[0]}, which would end the assistant's turn there; remove it")
+        reasons = bool(_split_reasoning(message)[0])
+        if reasons and self._thinking is False:
+            raise UserError(f"{which} has reasoning, but data.thinking=false; set that to null, or remove it")
+        render = functools.partial(self._tokenizer.render, thinking=reasons or bool(self._thinking), tools=tools)
+        prompt, whole = render(before), render([*before, message], prompt=False)
+        if not whole.startswith(prompt):  # Some templates open the reasoning in the prompt, and nowhere else.
+            whole = render([*before, _with_inline_reasoning(message)], prompt=False)
+        if not prompt or not whole.startswith(prompt):
+            raise UserError(f"the chat template of {name} does not write {which} after the prompt that it gives for it")
+        if not (end := self._end.search(whole, len(prompt))):
+            raise UserError(f"the chat template of {name} does not end {which} with {' or '.join(self._ends)}")
+        return prompt, whole[len(prompt) : end.end()]
+
+    def _continuation(self, text: str) -> list[int]:
+        # Behind a special token, since some vocabularies put a space at the start of a text.
+        return self._tokenizer.encode(self._ends[0] + text)[1:]
+
+    def _for_template(self, messages: Sequence[Message], tools: Any) -> Sequence[Message]:
+        """A template ignores the fields that it does not know, which must not lose any of the data."""
+        for field, used in (("tools", tools), ("tool_calls", any(each.get("tool_calls") for each in messages))):
+            if used and not self._shows(field):
+                raise UserError(
+                    f"the row has {field}, which the chat template of {self._tokenizer.name} leaves out. "
+                    "Write them into the messages' content, or set model.tokenizer to a folder with another template"
+                )
+        return [
+            _with_inline_reasoning(each)
+            if each.get("reasoning_content") and not self._shows("reasoning_content")
+            else each
+            for each in messages
+        ]
+
+    def _probe(self, field: str) -> bool:
+        extra = {field: _PROBES[field]}
+        tools = extra.pop("tools", None)
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"} | extra]
+        return _MARK in self._tokenizer.render(messages, thinking=True, tools=tools, prompt=False)
+
+
+def _split_reasoning(message: Message) -> tuple[str, str]:
+    if message.get("reasoning_content") or "</think>" not in message["content"]:
+        return message.get("reasoning_content", "").strip(), message["content"]
+    reasoning, _, content = message["content"].partition("</think>")
+    return reasoning.strip().removeprefix("<think>").strip(), content.lstrip("\n")
+
+
+def _with_inline_reasoning(message: Message) -> Message:
+    reasoning, content = _split_reasoning(message)
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return rest | {"content": f"<think>\n{reasoning}\n</think>\n\n{content}"}

@@ -1,0 +1,172 @@
+"""Builds a run's parts from its config. Whatever can be refused is refused before any weights are fetched."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.stages import Lowered
+
+from maxqwen import memory
+from maxqwen.batch import Batch, Sample
+from maxqwen.chat import load_tokenizer
+from maxqwen.config.schema import Config
+from maxqwen.config.sources import absolute_paths, with_settings
+from maxqwen.data.conversations import ChatColumns
+from maxqwen.data.corpus import Corpus
+from maxqwen.errors import UserError
+from maxqwen.layers.weight import place
+from maxqwen.learner import Learner
+from maxqwen.mesh import (
+    TRAINER_RULES,
+    batch_shards,
+    build_mesh,
+    check_divides,
+    describe,
+    lower,
+    put,
+    row_sharding,
+    shaped_rows,
+)
+from maxqwen.model import Execution, Model
+from maxqwen.ops.backends import chosen_backends
+from maxqwen.sft.footprint import check_fits
+from maxqwen.sft.loss import cross_entropy
+from maxqwen.sft.samples import Encoder, nothing_fits
+from maxqwen.sft.stream import Stream, rows_per_pass
+from maxqwen.weights.origin import WEIGHTS_KEY, Origin
+
+
+class Job:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.origin = Origin(config.model, config.seed)
+        self.mesh = build_mesh(config.mesh, jax.devices())
+        self.model = self._build_model()  # not yet on the mesh
+        check_divides(self.model.architecture, self.mesh, TRAINER_RULES)
+        check_fits(self.model, config, self.mesh)
+        self.shapes = place(self.model, self.mesh, TRAINER_RULES)
+        self._rows_per_pass = rows_per_pass(config, batch_shards(self.mesh))
+        self._describe()
+        self.tokenizer = load_tokenizer(self.origin.tokenizer)
+        self.encoder = Encoder(config, self.tokenizer, self.origin.architecture.vocab_size)
+        self.train_set = self._open(config.data.train, "train", config.data.revision, None)
+        self.eval_sets = self._evaluation_sets()
+        self.learner = Learner(self.shapes, self.mesh, cross_entropy, config.optimizer, config.steps)
+        self._score = jax.jit(cross_entropy, out_shardings=NamedSharding(self.mesh, P()))
+
+    def _build_model(self) -> Model:
+        config = self.config
+        dtype: str = config.model.compute_dtype
+        if dtype == "auto":
+            dtype = "float32" if self.mesh.devices.flat[0].platform == "cpu" else "bfloat16"
+        return Model(self.origin.architecture, Execution(dtype, config.model.kernels, config.trainer.remat))
+
+    def _load_weights(self, restore: Callable[[dict[str, Any]], dict[str, Any]] | None) -> None:
+        if restore:
+            self.learner.restore(restore(self.learner.state_shapes()))
+        else:
+            self.learner.start(self.origin.weights(self.shapes))
+
+    def _describe(self) -> None:
+        config, dtype = self.config, self.model.execution.dtype
+        weights = "random weights" if config.model.init == "random" else "parameters"
+        count = f"{memory.parameter_count(self.model):,}"
+        logging.info("Model: %s, %s %s, %s, on %s", config.model.path, count, weights, dtype, describe(self.mesh))
+        backends = chosen_backends(self.model.architecture, dtype, config.model.kernels)
+        logging.info("Backends: %s", ", ".join(f"{name}: {backend}" for name, backend in backends.items()))
+        rows, length = config.sft.rows_per_step, config.sft.sequence_length
+        logging.info("A step takes %d row(s) of %d tokens, %d in a pass", rows, length, self._rows_per_pass)
+        if empty := -rows % self._rows_per_pass:
+            logging.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
+
+    def _open(self, spec: str, split: str, revision: str | None, limit: int | None) -> Stream:
+        columns = ChatColumns(self.config.data.question_column, self.config.data.answer_column)
+        corpus = Corpus(spec, columns, split=split, revision=revision, limit=limit)
+        self.encoder.check(corpus)
+        logging.info(
+            "%s on %d conversations in %s", "Training" if split == "train" else "Validating", len(corpus), spec
+        )
+        return Stream(corpus, self.encoder, self.config, self._rows_per_pass)
+
+    def _evaluation_sets(self) -> dict[str, Stream]:
+        """By their names."""
+        data, sets = self.config.data, {}
+        for name, spec in data.eval_sources:
+            one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, spec)}) == 1
+            pinned = data.eval_revision.get(spec) if isinstance(data.eval_revision, dict) else data.eval_revision
+            revision = pinned or (self.train_set.corpus.commit if one_set else None)
+            stream = self._open(spec, "test", revision, self.config.eval.limit)
+            if (name := name or stream.corpus.name) in sets:
+                raise UserError(
+                    f"data.eval: {spec} repeats the name {name!r}. "
+                    "Name the sets, as in data.eval={first: a/test.jsonl, second: b/test.jsonl}"
+                )
+            sets[name] = stream
+        return sets
+
+    def resolved_config(self) -> Config:
+        """With hub sources pinned to their commits, and local ones named from the root."""
+        origin = self.origin
+        tokenizer_commit = origin.tokenizer.commit if self.config.model.tokenizer else None
+        config = with_settings(self.config, "model", revision=origin.source.commit, tokenizer_revision=tokenizer_commit)
+        commits = {each.corpus.spec: each.corpus.commit for each in self.eval_sets.values() if each.corpus.commit}
+        pins = commits.get(config.data.eval) if isinstance(config.data.eval, str) else commits or None
+        return absolute_paths(with_settings(config, "data", revision=self.train_set.corpus.commit, eval_revision=pins))
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What must not change when a run resumes. An RL run has all these keys and more, which are unset here."""
+        count, length = len(self.train_set.corpus), self.config.sft.sequence_length
+        identity = {
+            WEIGHTS_KEY: self.origin.check(self.shapes),
+            "the model's parameter count": memory.parameter_count(self.shapes),
+            "data.train": f"{count} conversations for SFT (sft.sequence_length={length})",
+            "seed": self.config.seed,
+        }
+        return defaultdict(lambda: "unset", identity)
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The programs, from shapes alone."""
+        two = np.zeros(2, np.int32)
+        batch = shaped_rows(self.train_set.batches([[Sample(two, two, two, two, two)]])[0], self.mesh)
+        yield from self.learner.lower(batch)
+        if self.eval_sets:
+            yield "validation", lower(self._score, self.mesh, self.shapes, batch)
+
+    def start(self, restore: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> None:
+        """Compiles the programs side by side while the weights load. One that cannot compile fails the run now."""
+        logging.info("Compiling, and loading the weights")
+        with ThreadPoolExecutor() as pool:
+            compiling = [pool.submit(program.compile) for _, program in self.lower()]
+            self._load_weights(restore)
+            for future in compiling:
+                future.result()
+
+    def update(self, batches: list[Batch]) -> dict[str, float]:
+        gradient = self.learner.accumulate(put(batch, row_sharding(self.mesh)) for batch in batches)
+        sums = gradient.sums
+        metrics = self.learner.update(gradient, float(sums["trained"])) | {
+            "trainer/trained_tokens": int(sums["trained"])
+        }
+        return metrics | ({"moe/peak_load": sums["load"].max() / sums["load"].mean()} if "load" in sums else {})
+
+    def validate(self, stream: Stream) -> dict[str, float]:
+        """The mean loss over the set's trained tokens."""
+        parts, long_rows = [], 0
+        with jax.set_mesh(self.mesh):
+            for window in stream.once():
+                long_rows += len(window.too_long)
+                for batch in stream.batches(window.rows):
+                    loss, (sums, _) = self._score(self.learner.model, put(batch, row_sharding(self.mesh)))
+                    parts.append((loss, sums["trained"]))
+        if not parts:
+            raise nothing_fits(stream.corpus, self.config.sft.sequence_length)
+        total, tokens = np.sum(jax.device_get(parts), axis=0, dtype=np.float64)
+        return {"loss": total / tokens, "long_rows": long_rows}

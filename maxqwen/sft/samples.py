@@ -1,0 +1,71 @@
+"""From a conversation to samples that fit a row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from maxqwen.batch import Sample
+from maxqwen.chat import Tokenizer
+from maxqwen.chat.turns import Span, TurnEncoder
+from maxqwen.config.schema import Config
+from maxqwen.data.conversations import Conversation
+from maxqwen.data.corpus import Corpus
+from maxqwen.errors import UserError
+
+# Of a set's first conversations, and again of its longest, this much is tokenized before the run starts.
+_CHECKED_BYTES, _CHECKED_AT_LEAST = 500_000, 4
+
+
+class Encoded(NamedTuple):
+    samples: list[Sample]
+    too_long: bool
+
+
+class Encoder:
+    def __init__(self, config: Config, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._sft, self._tokenizer, self._vocab_size = config.sft, tokenizer, vocab_size
+        self._turns = TurnEncoder(tokenizer, config.data.thinking)
+
+    def __call__(self, conversation: Conversation) -> Encoded:
+        try:
+            return self._fit(list(map(self._sample, self._turns.encode(conversation.messages, conversation.tools))))
+        except UserError as error:
+            raise UserError(f"{conversation.origin}: {error}") from None
+
+    def check(self, corpus: Corpus) -> None:
+        """Tokenizing a large set whole would delay the run, so this tries the rows likeliest to be refused."""
+        sizes, chosen = corpus.sizes(), set[int]()
+        for order in (np.arange(len(sizes)), np.argsort(-sizes)):
+            count = max(_CHECKED_AT_LEAST, int(np.searchsorted(sizes[order].cumsum(), _CHECKED_BYTES)))
+            chosen.update(order[:count].tolist())
+        usable = sum(bool(self(corpus[index]).samples) for index in sorted(chosen))
+        if not usable and len(chosen) == len(corpus):
+            raise nothing_fits(corpus, self._sft.sequence_length)
+
+    def _sample(self, spans: list[Span]) -> Sample:
+        tokens = np.concatenate([np.array(span.tokens, np.int32) for span in spans])
+        if tokens.max() >= self._vocab_size:
+            raise UserError(
+                f"the tokenizer of {self._tokenizer.name} gives id {tokens.max()}, but the model's vocabulary has "
+                f"{self._vocab_size}. Check model.tokenizer"
+            )
+        weights = np.repeat([span.trained for span in spans], [len(span.tokens) for span in spans])
+        zeros, unsampled = np.broadcast_to(np.float32(0), len(tokens)), np.broadcast_to(np.int32(-1), len(tokens))
+        return Sample(tokens, weights, zeros, zeros, unsampled)
+
+    def _fit(self, samples: list[Sample]) -> Encoded:
+        # The last token is only a target, and takes no room.
+        limit, longest = self._sft.sequence_length, max(len(sample.tokens) for sample in samples) - 1
+        if longest <= limit:
+            return Encoded(samples, False)
+        if self._sft.long_rows == "error":
+            raise UserError(
+                f"the conversation needs a row of {longest:,} tokens, over sft.sequence_length={limit}. "
+                "Raise that, or set sft.long_rows to skip or truncate"
+            )
+        starts = [sample[: limit + 1] for sample in samples if self._sft.long_rows == "truncate"]
+        return Encoded([sample for sample in starts if sample.loss_weights.any()], True)
+
+
+def nothing_fits(corpus: Corpus, length: int) -> UserError:
+    return UserError(f"{corpus.spec}: every conversation is too long for sft.sequence_length={length}; raise that")

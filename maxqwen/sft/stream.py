@@ -1,0 +1,145 @@
+"""Packed rows from a corpus. Grain shuffles it, and tokenizes a window of it ahead of the trainer."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+from absl import logging
+
+from maxqwen.batch import FEW_PER_ROW, Batch, Sample, fit_rows, lay_out
+from maxqwen.config.schema import Config
+from maxqwen.data import PromptOrder
+from maxqwen.data.corpus import Corpus
+from maxqwen.sft.samples import Encoder, nothing_fits
+
+# A window's last row is half empty on average, so one of about this many rows wastes 1%.
+_WINDOW_ROWS, _BYTES_PER_TOKEN = 64, 4
+# Attention needs a bound on the samples in a row, which is reached only if they are shorter than this.
+_SHORT_SAMPLE = 32
+
+type Row = list[Sample]
+
+
+class Window(NamedTuple):
+    """Conversations that are packed together."""
+
+    rows: list[Row]
+    too_long: list[str]  # their origins
+
+
+class Position(NamedTuple):
+    """All the state of a stream."""
+
+    windows: int  # in an epoch
+    window: int = 0  # over all epochs
+    used: int = 0  # of that window's rows
+    long_rows: int = 0  # met in the first epoch
+
+
+class Step(NamedTuple):
+    batches: list[Batch]
+    position: Position  # after it
+    metrics: dict[str, float]
+
+
+class Stream:
+    def __init__(self, corpus: Corpus, encoder: Encoder, config: Config, rows_per_pass: int) -> None:
+        self.corpus, self._encoder, self._rows_per_pass = corpus, encoder, rows_per_pass
+        self._sft, self._seed = config.sft, config.seed
+        self._order = PromptOrder(len(corpus), config.seed)
+        self._most_per_row = max(FEW_PER_ROW, config.sft.sequence_length // _SHORT_SAMPLE)
+        self._window_digest = functools.cache(lambda *window: corpus.digest(self._shuffled(*window)))
+        window_bytes = _WINDOW_ROWS * _BYTES_PER_TOKEN * config.sft.sequence_length
+        # A window also has at least that many conversations, however long they are.
+        self.start = Position(max(1, min(int(corpus.sizes().sum()) // window_bytes, len(corpus) // _WINDOW_ROWS)))
+
+    def steps(self, start: Position) -> Generator[Step]:
+        """Endless, and the same from any position that an earlier stream has reached."""
+        rows: list[Row] = []
+        with closing(self._rows(start)) as stream:
+            for row, position, epochs in stream:
+                rows.append(row)
+                if len(rows) == self._sft.rows_per_step:
+                    tokens = sum(len(sample.tokens) - 1 for row in rows for sample in row)
+                    metrics = {
+                        "trainer/tokens": tokens,
+                        "trainer/row_fill": tokens / (len(rows) * self._sft.sequence_length),
+                        "data/epochs": epochs,
+                        "data/long_rows": position.long_rows,
+                    }
+                    yield Step(self.batches(rows), position, metrics)
+                    rows = []
+
+    def once(self) -> Iterator[Window]:
+        """The whole corpus, unshuffled."""
+        count = self.start.windows
+        return _ahead(lambda number: self._pack(self._span(count, number)), 0, count)
+
+    def batches(self, rows: Sequence[Row]) -> list[Batch]:
+        """One for each pass."""
+        return lay_out(rows, self._rows_per_pass, self._sft.sequence_length, self._most_per_row)
+
+    def digest(self, position: Position) -> str:
+        """Of the conversations met so far. The others may be mended without changing the run's past."""
+        met = range(min(position.window + 1, position.windows))
+        return hashlib.sha256(b"".join(self._window_digest(position.windows, number) for number in met)).hexdigest()
+
+    def _rows(self, start: Position) -> Generator[tuple[Row, Position, float]]:
+        count, first, used, long_rows = start
+        last_filled = first
+        with closing(_ahead(functools.partial(self._training_window, count), first, 2**62)) as windows:
+            for number, (rows, too_long) in enumerate(windows, first):
+                if too_long and number < count and not used:
+                    long_rows += len(too_long)
+                    logging.warning(
+                        "%s is over sft.sequence_length=%d; sft.long_rows=%s has applied to %d of the first %d",
+                        *(too_long[0], self._sft.sequence_length, self._sft.long_rows),
+                        *(long_rows, self._span(count, number).stop),
+                    )
+                if rows:
+                    last_filled = number
+                elif number - last_filled >= 2 * count:
+                    raise nothing_fits(self.corpus, self._sft.sequence_length)
+                for done, row in enumerate(rows[used:], used + 1):
+                    yield row, Position(count, number, done, long_rows), (number + done / len(rows)) / count
+                used = 0
+
+    def _span(self, windows: int, number: int) -> range:
+        """No window crosses the end of an epoch, so none holds a conversation twice."""
+        return range(number * len(self.corpus) // windows, (number + 1) * len(self.corpus) // windows)
+
+    def _shuffled(self, windows: int, number: int) -> list[int]:
+        span = self._span(windows, number)
+        return self._order.take(span.start, len(span))
+
+    def _training_window(self, windows: int, number: int) -> Window:
+        rows, too_long = self._pack(self._shuffled(windows, number))
+        # Packing sorted them by length.
+        order = np.random.default_rng([self._seed, number]).permutation(len(rows))
+        return Window([rows[at] for at in order], too_long)
+
+    def _pack(self, indices: Sequence[int]) -> Window:
+        samples, too_long = [], []
+        for conversation in map(self.corpus.__getitem__, indices):
+            encoded = self._encoder(conversation)
+            samples += encoded.samples
+            too_long += [conversation.origin] * encoded.too_long
+        return Window(fit_rows(samples, self._sft.sequence_length, self._most_per_row), too_long)
+
+
+def rows_per_pass(config: Config, shards: int) -> int:
+    """As few passes as `trainer.rows_per_device` allows, with as little padding as they allow."""
+    each = math.ceil(config.sft.rows_per_step / shards)
+    return shards * math.ceil(each / math.ceil(each / config.trainer.rows_per_device))
+
+
+def _ahead(make: Callable[[int], Window], start: int, stop: int) -> Generator[Window]:
+    import grain
+
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+    with closing(iter(grain.MapDataset.range(start, stop).map(make).to_iter_dataset(options))) as windows:
+        yield from windows

@@ -1,0 +1,42 @@
+import dataclasses
+import functools
+import json
+
+from maxqwen.chat import load_tokenizer
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.data.conversations import ChatColumns
+from maxqwen.data.corpus import Corpus
+from maxqwen.hub import resolve_model
+from maxqwen.sft.samples import Encoder
+from maxqwen.sft.stream import Stream, rows_per_pass
+from tests.runs import QUICKSTART
+
+_load = functools.cache(lambda folder: load_tokenizer(resolve_model(str(folder))))
+
+
+def tokenizer(template=None, folder=QUICKSTART / "model"):
+    return dataclasses.replace(_load(folder), _template=template) if template else _load(folder)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def corpus(path, *columns):
+    return Corpus(str(path), ChatColumns(*columns), split="train")
+
+
+def settings(*overrides):
+    return read_config(Config, "quickstart_sft", list(overrides))
+
+
+def encoder(*overrides, words=None):
+    words = words or tokenizer()
+    return Encoder(settings(*overrides), words, words.vocab_size)
+
+
+def stream(path, *overrides, words=None):
+    config = settings(*overrides)
+    return Stream(corpus(path), encoder(*overrides, words=words), config, rows_per_pass(config, 1))

@@ -1,0 +1,94 @@
+import gzip
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from maxqwen.errors import UserError
+from tests.sft.support import corpus, write_rows
+
+USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+GOOD = {"messages": [USER, REPLY]}
+TRAINED = REPLY | {"weight": 1}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        GOOD,
+        {"messages": json.dumps([USER, REPLY])},
+        {"messages": [USER | {"content": [{"type": "text", "text": "Q"}]}, REPLY | {"tool_calls": None}]},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"prompt": "Q", "completion": "A"},
+        {"prompt": [USER], "completion": [REPLY]},
+        {"Input": "Q", "Output": "A"},
+        {"instruction": "Q", "input": "", "output": "A"},
+        {"question": "Q", "answer": "A"},
+        {"problem": "Q", "solution": "A", "answer": "7"},
+    ],
+)
+def test_the_forms_of_a_row(tmp_path, row):
+    assert corpus(write_rows(tmp_path / "a.jsonl", [GOOD, row]))[1] == ("a.jsonl:2", [USER, TRAINED], None)
+
+
+def test_system_text_inputs_context_and_named_columns(tmp_path):
+    rows = [{"system": "S", "instruction": "Do", "input": "this", "output": 0.5}]
+    rows += [{"prompt": [USER, REPLY, USER], "completion": "A"}, {"messages": [REPLY, USER, REPLY]}]
+    read = corpus(write_rows(tmp_path / "a.jsonl", rows))
+    assert [message["content"] for message in read[0].messages] == ["S", "Do\n\nthis", "0.5"]
+    assert [message.get("weight") for message in read[1].messages] == [None, 0, None, 1]
+    assert [message.get("weight") for message in read[2].messages] == [0, None, 1]
+    assert corpus(write_rows(tmp_path / "b.jsonl", [{"x": "Q", "y": "A"}]), "x", "y")[0].messages == [USER, TRAINED]
+
+
+def test_every_file_format_gives_the_same_tool_calls(tmp_path):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": each}} for each in ({"a": 0.1}, {"b": "x"})]
+    tools = [{"name": "f"}]
+    rows = [{"messages": [USER, {"role": "assistant", "tool_calls": [each]}], "tools": tools} for each in calls]
+    lines = write_rows(tmp_path / "a.jsonl", rows).read_bytes()
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+    (tmp_path / "windows.jsonl").write_bytes(b"\xef\xbb\xbf" + lines.replace(b"\n", b"\r\n") + b"\r\n")
+    (tmp_path / "wide.jsonl").write_bytes(lines.decode().encode("utf-16"))
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    asked = [[USER, {"from": "function_call", "value": json.dumps(each["function"])}] for each in calls]
+    write_rows(tmp_path / "sharegpt.jsonl", [{"conversations": each, "tools": json.dumps(tools)} for each in asked])
+    expected = [([USER, TRAINED | {"content": "", "tool_calls": [each]}], tools) for each in calls]
+    for path in tmp_path.iterdir():
+        read = corpus(path)
+        assert [read[index][1:] for index in range(len(read))] == expected, path.name
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (b'{"messages": [', "not valid JSON .* at line 4"),
+        (b'{"prompt": "\xe9", "completion": "A"}', "not valid UTF-8"),
+        (b'{"prompt": "\\ud83d", "completion": "A"}', "surrogate"),
+        ({"text": "x"}, "Its columns are 'text'"),
+        ({"prompt": "Q", "completion": " "}, "'completion' is empty"),
+        ({"messages": []}, "'messages' is empty"),
+        ({"messages": [USER]}, "nothing to train on"),
+        ({"messages": [USER, {"role": "robot", "content": "A"}]}, "message 2 .* 'robot'"),
+        ({"messages": [USER, {"role": "assistant"}]}, "says nothing"),
+        ({"messages": [USER, REPLY | {"weight": 0.5}]}, "not 0 or 1"),
+        ({"messages": [USER | {"content": [{"type": "image"}]}, REPLY]}, "only text"),
+        ({"messages": [USER, REPLY | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "not valid JSON"),
+    ],
+)
+def test_a_bad_row_is_named_when_the_file_is_opened(tmp_path, line, complaint):
+    good, bad = (each if isinstance(each, bytes) else json.dumps(each).encode() for each in (GOOD, line))
+    (tmp_path / "a.jsonl").write_bytes(b"\n".join([good, good, b"", bad, good]))
+    with pytest.raises(UserError, match=f"^a.jsonl:4: .*{complaint}"):
+        corpus(tmp_path / "a.jsonl")
+
+
+def test_memory_does_not_hold_the_file(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": "A" * 1_100_000}] * 30)
+    tracemalloc.start()
+    read = corpus(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(read) == 30 and peak < path.stat().st_size / 2

@@ -1,0 +1,98 @@
+import itertools
+import json
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+
+from maxqwen.errors import UserError
+from maxqwen.sft.stream import Position, rows_per_pass
+from tests.sft.support import corpus, encoder, settings, stream, tokenizer, write_rows
+
+SMALL = ("sft.sequence_length=96", "sft.rows_per_step=3", "trainer.rows_per_device=2")
+
+
+def numbered(path, count=150, long=()):
+    replies = [f"n{n} " + "x" * (200 if n in long else n % 30) for n in range(count)]
+    return write_rows(path / "a.jsonl", [{"prompt": "Q", "completion": reply} for reply in replies])
+
+
+def take(source, count, start=None):
+    return list(itertools.islice(source.steps(start or source.start), count))
+
+
+def replies(steps):
+    """What the loss covers, read from the arrays that the model gets."""
+    for batch in (batch for step in steps for batch in step.batches):
+        for row, segments in enumerate(batch.layout.segment_ids):
+            for segment in range(1, segments.max() + 1):
+                own = segments == segment
+                assert (batch.tokens[row, own][1:] == batch.targets[row, own][:-1]).all()
+                yield tokenizer().decode(batch.targets[row, own & (batch.loss_weights[row] > 0)])
+
+
+def test_each_epoch_trains_on_every_reply_once_in_a_new_order(tmp_path):
+    texts = list(replies(take(stream(numbered(tmp_path), *SMALL), 50, Position(windows=3))))
+    first, second = texts[:150], texts[150:300]
+    assert Counter(first) == Counter(second) == Counter(f"n{n} {'x' * (n % 30)}<|im_end|>" for n in range(150))
+    assert first != second
+    assert first[:20] != list(replies(take(stream(tmp_path / "a.jsonl", *SMALL, "seed=1"), 9, Position(3))))[:20]
+
+
+def test_a_stream_continues_from_any_step(tmp_path):
+    source = stream(numbered(tmp_path, 24, long=(3, 17)), *SMALL, "sft.long_rows=skip")
+    steps = take(source, 10, Position(windows=3))
+    assert steps[-1].metrics["data/epochs"] > 2 and steps[-1].metrics["data/long_rows"] == 2
+    for before, after in itertools.pairwise(steps):
+        [again] = take(source, 1, Position(**json.loads(json.dumps(before.position._asdict()))))
+        np.testing.assert_equal(jax.tree.leaves(again), jax.tree.leaves(after))
+
+
+def test_only_rows_that_were_not_met_may_change(tmp_path):
+    source, position = stream(numbered(tmp_path, 9), *SMALL), Position(windows=3, window=1)
+    same = [stream(numbered(tmp_path, 9, [n]), *SMALL).digest(position) == source.digest(position) for n in range(9)]
+    met = {int(re.match(r"n(\d+)", text)[1]) for text in list(replies(take(source, 3, Position(3))))[:6]}
+    assert same == [n not in met for n in range(9)]
+
+
+def test_long_rows(tmp_path):
+    read = corpus(numbered(tmp_path, 5, long=[3]))
+    [whole] = encoder()(read[3]).samples
+    needed = len(whole.tokens) - 1
+    assert not encoder(f"sft.sequence_length={needed}")(read[3]).too_long
+    with pytest.raises(UserError, match=f"^a.jsonl:4: .* {needed} tokens"):
+        encoder(f"sft.sequence_length={needed - 1}").check(read)
+    assert encoder(*SMALL, "sft.long_rows=skip")(read[3]) == ([], True)
+    [start], too_long = encoder(*SMALL, "sft.long_rows=truncate")(read[3])
+    assert too_long and start.tokens.tolist() == whole.tokens[:97].tolist()
+    hopeless = ("sft.sequence_length=4", "sft.long_rows=truncate")
+    with pytest.raises(UserError, match="every conversation is too long"):
+        encoder(*hopeless).check(read)
+    with pytest.raises(UserError, match="every conversation is too long"):
+        take(stream(tmp_path / "a.jsonl", *hopeless), 1)
+
+
+def test_a_row_that_fails_in_the_background_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"^a\.jsonl:4: "):
+        take(stream(numbered(tmp_path, 5, long=[3]), *SMALL), 1)
+
+
+def test_a_row_of_131072_tokens_takes_one_document_or_many(tmp_path):
+    rows = [{"prompt": "Q", "completion": "x " * (size // 2)} for size in (131_000, *[1_000] * 40)]
+    source = stream(write_rows(tmp_path / "a.jsonl", rows), "sft.sequence_length=131072")
+    [window] = source.once()
+    [batch] = source.batches(window.rows)
+    assert batch.layout.segment_ids.max(1).tolist() == [1, 40, 0, 0] and batch.layout.positions.max() > 131_000
+
+
+@pytest.mark.parametrize(("rows", "shards", "expected"), [(8, 1, 4), (6, 1, 3), (1, 8, 8), (16, 8, 16), (10, 2, 6)])
+def test_passes_are_even(rows, shards, expected):
+    assert rows_per_pass(settings(f"sft.rows_per_step={rows}"), shards) == expected
+
+
+def test_packing_fills_the_rows_on_gsm8k(test_data):
+    words = tokenizer(folder=test_data / "tokenizer")
+    source = stream(test_data / "gsm8k/test.jsonl", "sft.sequence_length=1024", words=words)
+    assert np.mean([step.metrics["trainer/row_fill"] for step in take(source, 20)]) > 0.95

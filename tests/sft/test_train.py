@@ -1,0 +1,82 @@
+import json
+import signal
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+
+import maxqwen
+from maxqwen import run_folder
+from maxqwen.errors import UserError
+from maxqwen.sft import footprint
+from maxqwen.sft.job import Job
+from maxqwen.sft.train import main
+from tests.runs import QUICKSTART, command, read_metrics, run
+from tests.sft.support import settings, tokenizer
+
+SFT = {"module": "maxqwen.sft.train"}
+SOLUTIONS = QUICKSTART / "solutions_test.jsonl"
+LITTLE = (f"data.train={SOLUTIONS}", "data.eval=null")
+
+
+def test_a_dry_run_marks_the_trained_text_and_writes_nothing(tmp_path, capsys):
+    main(["quickstart_sft", *LITTLE, f"output_dir={tmp_path}/run", "--dry-run"])
+    shown, reply = capsys.readouterr().out, json.loads(SOLUTIONS.read_text().splitlines()[0])["messages"][1]
+    assert f"<think>\n⟦{reply['reasoning_content']}\n</think>\n\n{reply['content']}<|im_end|>⟧" in shown
+    assert "sequence_length: 256" in shown and "on each device" in shown and not (tmp_path / "run").exists()
+
+
+def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(test_data, monkeypatch):
+    monkeypatch.setattr(footprint, "available_bytes", lambda mesh: 2**30)
+    with pytest.raises(UserError, match=r"0\.75B parameters\) needs at least"):
+        Job(settings(f"model.path={test_data}/configs/Qwen3.5-0.8B"))
+
+
+def test_a_folder_of_the_other_kind_is_refused(tmp_path):
+    from maxqwen.config.reader import read_config
+    from maxqwen.config.schema import Config
+    from maxqwen.rl.job import Job as RLJob
+
+    problems = [f"data.train={QUICKSTART}/test.jsonl", "data.eval=null"]
+    kinds = [Job(settings(*LITTLE)).identity, RLJob(read_config(Config, "quickstart", problems)).identity]
+    for saved, now in (kinds, kinds[::-1]):
+        with pytest.raises(UserError, match=r"a different run: .*for SFT"):
+            run_folder.check_same_run(tmp_path, json.loads(json.dumps(saved)), now)
+
+
+def loss_of_each_alone(folder):
+    """From whole logits, with no packer and no search for turns."""
+    words, tokens, trained = tokenizer(), np.zeros((100, 64), np.int32), np.zeros((100, 64), bool)
+    for row, line in enumerate(SOLUTIONS.read_text().splitlines()):
+        question, reply = json.loads(line)["messages"]
+        prompt = words.encode(f"<|im_start|>user\n{question['content']}<|im_end|>\n<|im_start|>assistant\n<think>\n")
+        ids = prompt + words.encode(f"{reply['reasoning_content']}\n</think>\n\n{reply['content']}<|im_end|>")
+        tokens[row, : len(ids)], trained[row, len(prompt) : len(ids)] = ids, True
+    logprobs = np.asarray(jax.nn.log_softmax(maxqwen.load_model(str(folder), dtype="float32").logits(tokens)))
+    return -np.take_along_axis(logprobs[:, :-1], tokens[:, 1:, None], -1)[..., 0][trained[:, 1:]].mean()
+
+
+def without_times(folder):
+    timed = ("time/", "compilations", "trainer/tokens_per_second")
+    return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in read_metrics(folder)]
+
+
+@pytest.mark.slow
+def test_the_recipe_learns_and_a_stopped_run_ends_the_same(tmp_path):
+    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+    run("quickstart_sft", f"output_dir={whole}", **SFT)
+    lines = without_times(whole)
+    assert lines[0]["eval/test/loss"] == pytest.approx(loss_of_each_alone(QUICKSTART / "model"), rel=1e-4)
+    assert lines[-1]["eval/test/loss"] < lines[0]["eval/test/loss"] / 4
+    assert loss_of_each_alone(whole / "export") < lines[0]["eval/test/loss"] / 4
+
+    arguments = command("quickstart_sft", f"output_dir={stopped}", **SFT)
+    with subprocess.Popen(**arguments, stdout=subprocess.PIPE) as process:
+        next(line for line in process.stdout if line.startswith("step 3/"))
+        process.send_signal(signal.SIGTERM)
+        process.communicate()
+    assert process.returncode == 1 and 3 <= read_metrics(stopped)[-1]["step"] < 10
+    assert "Resuming" in run("quickstart_sft", f"output_dir={stopped}", **SFT).stderr
+    assert without_times(stopped) == lines
+    assert (stopped / "export/model.safetensors").read_bytes() == (whole / "export/model.safetensors").read_bytes()
