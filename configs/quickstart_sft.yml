@@ -12,7 +12,7 @@ data:
     test: ${recipes}/quickstart/solutions_test.jsonl
 
 sft:
-  sequence_length: 256
+  sequence_length: 288
   rows_per_step: 4
 
 optimizer:

@@ -112,7 +112,7 @@ def _message(entry: dict[str, Any]) -> Message:
     calls = entry.pop("tool_calls", entry.pop("function_call", None))
     if speaker == "function_call":
         calls, content = content, None
-    message = {"weight": 1} | entry | {"role": role, "content": _text(content)}
+    message: Message = {"weight": 1} | entry | {"role": role, "content": _text(content)}
     if message["weight"] not in (0, 1):
         raise UserError(f"its weight is {message['weight']!r}, not 0 or 1")
     reasonings = [_text(message.pop(key, None)) for key in _REASONING]

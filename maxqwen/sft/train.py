@@ -71,7 +71,7 @@ def _run_steps(job: Job, run: Run, data: Iterator[Step], position: Position) -> 
 
 
 def _validate(job: Job, step: int, timer: PhaseTimer) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, stream in job.eval_sets.items():
         with timer("eval"):
             results = job.validate(stream)

@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from maxqwen.errors import UserError
+from tests.hub_stand_in import hub  # noqa: F401
 from tests.sft.support import corpus, write_rows
 
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -83,6 +84,13 @@ def test_a_bad_row_is_named_when_the_file_is_opened(tmp_path, line, complaint):
     (tmp_path / "a.jsonl").write_bytes(b"\n".join([good, good, b"", bad, good]))
     with pytest.raises(UserError, match=f"^a.jsonl:4: .*{complaint}"):
         corpus(tmp_path / "a.jsonl")
+
+
+def test_a_hub_set_is_read_across_its_shards(hub):  # noqa: F811
+    shards = {f"data/train-0000{n}-of-00002.jsonl": (json.dumps(GOOD) + "\n").encode() * 2 for n in range(2)}
+    commit = hub.publish("org/chats", shards)
+    read = corpus("org/chats")
+    assert (read.name, read.commit, len(read), read[3].origin) == ("chats", commit, 4, f"{list(shards)[1]}:2")
 
 
 def test_memory_does_not_hold_the_file(tmp_path):

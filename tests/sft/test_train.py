@@ -24,7 +24,7 @@ def test_a_dry_run_marks_the_trained_text_and_writes_nothing(tmp_path, capsys):
     main(["quickstart_sft", *LITTLE, f"output_dir={tmp_path}/run", "--dry-run"])
     shown, reply = capsys.readouterr().out, json.loads(SOLUTIONS.read_text().splitlines()[0])["messages"][1]
     assert f"<think>\n⟦{reply['reasoning_content']}\n</think>\n\n{reply['content']}<|im_end|>⟧" in shown
-    assert "sequence_length: 256" in shown and "on each device" in shown and not (tmp_path / "run").exists()
+    assert "sequence_length: 288" in shown and "on each device" in shown and not (tmp_path / "run").exists()
 
 
 def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(test_data, monkeypatch):
@@ -45,8 +45,8 @@ def test_a_folder_of_the_other_kind_is_refused(tmp_path):
             run_folder.check_same_run(tmp_path, json.loads(json.dumps(saved)), now)
 
 
-def loss_of_each_alone(folder):
-    """From whole logits, with no packer and no search for turns."""
+def score_each_alone(folder):
+    """The loss, and the share of solutions that greedy decoding would write, with no packer and no search for turns."""
     words, tokens, trained = tokenizer(), np.zeros((100, 64), np.int32), np.zeros((100, 64), bool)
     for row, line in enumerate(SOLUTIONS.read_text().splitlines()):
         question, reply = json.loads(line)["messages"]
@@ -54,7 +54,9 @@ def loss_of_each_alone(folder):
         ids = prompt + words.encode(f"{reply['reasoning_content']}\n</think>\n\n{reply['content']}<|im_end|>")
         tokens[row, : len(ids)], trained[row, len(prompt) : len(ids)] = ids, True
     logprobs = np.asarray(jax.nn.log_softmax(maxqwen.load_model(str(folder), dtype="float32").logits(tokens)))
-    return -np.take_along_axis(logprobs[:, :-1], tokens[:, 1:, None], -1)[..., 0][trained[:, 1:]].mean()
+    logprobs, targets, trained = logprobs[:, :-1], tokens[:, 1:], trained[:, 1:]
+    loss = -np.take_along_axis(logprobs, targets[..., None], -1)[..., 0][trained].mean()
+    return loss, ((logprobs.argmax(-1) == targets) | ~trained).all(1).mean()
 
 
 def without_times(folder):
@@ -67,9 +69,9 @@ def test_the_recipe_learns_and_a_stopped_run_ends_the_same(tmp_path):
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     run("quickstart_sft", f"output_dir={whole}", **SFT)
     lines = without_times(whole)
-    assert lines[0]["eval/test/loss"] == pytest.approx(loss_of_each_alone(QUICKSTART / "model"), rel=1e-4)
-    assert lines[-1]["eval/test/loss"] < lines[0]["eval/test/loss"] / 4
-    assert loss_of_each_alone(whole / "export") < lines[0]["eval/test/loss"] / 4
+    first_loss, first_solved = score_each_alone(QUICKSTART / "model")
+    assert lines[0]["eval/test/loss"] == pytest.approx(first_loss, rel=1e-4)
+    assert first_solved < 0.5 and score_each_alone(whole / "export")[1] > 0.8
 
     arguments = command("quickstart_sft", f"output_dir={stopped}", **SFT)
     with subprocess.Popen(**arguments, stdout=subprocess.PIPE) as process:
