@@ -1,6 +1,5 @@
 """`rollout.engine=vllm` on the real vllm-tpu, which runs in an environment of its own. See vllm_side/."""
 
-import json
 import os
 import subprocess
 import sys
@@ -52,16 +51,6 @@ def test_the_quickstart_learns(tmp_path):
     assert max(row["policy/logprob_gap"] for row in rows[1:]) < 1e-4
     assert min(row["moe/routing_agreement"] for row in rows[1:]) > 0.99
     assert sum(row["compilations"] for row in rows[2:]) == 0
-
-
-@pytest.mark.peers
-@pytest.mark.slow
-def test_the_planner_compiles_it_for_v5p():
-    """With nothing replaced: this is the command as a user runs it, on a machine with no TPU."""
-    settings = ["quickstart", "rollout.engine=vllm", "rollout.mesh.tensor=2"]
-    result = vllm_python("-m", "maxqwen", "plan", *settings, "--target", "v5p-8", "--compile", "--json")
-    assert json.loads(result.stdout)["memory_source"] == "compiler"
-    assert "Compiling prefill" in result.stderr and "Compiling fork" not in result.stderr
 
 
 def install(monkeypatch, versions):

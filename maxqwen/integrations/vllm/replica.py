@@ -88,8 +88,6 @@ class Replica:
         """Frees the caches with the weights, so nothing that those computed outlives them."""
         if not self._loaded:
             return
-        # The runner learns that a request finished only in the next step, and must free its slot before the rest go.
-        self.core.step()
         self.worker.start_weight_update()
         self.worker.set_weights(None)
         self._loaded = False

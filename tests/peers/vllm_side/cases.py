@@ -288,8 +288,10 @@ def test_prefix_caching_is_refused_for_recurrent_models(monkeypatch):
         sync(load("moe"), 0)
 
 
-def test_under_bfloat16_only_recurrent_layers_have_a_state_and_it_stays_fp32_over_2000_slow_tokens():
+def test_under_bfloat16_only_recurrent_layers_have_a_state_and_it_stays_fp32_over_2000_tokens(monkeypatch):
     """The first layer's inputs are the same in any cache dtype, so its state has a float64 oracle."""
+    # Attention comes after that layer, and at this length would take minutes on a CPU.
+    monkeypatch.setattr(caches, "_attend_with_xla", lambda q, k, v, pages, *_: (q, pages))
     changes = {"A_log": lambda w: w * 0 - 9, "in_proj_b": lambda w: w * 0 - 0.5, "embed_tokens": jnp.abs}
     model = load("dense", dtype="bfloat16")
     model = map_weights(lambda name, w: next((f(w[...]) for key, f in changes.items() if key in name), w[...]), model)
@@ -373,3 +375,14 @@ def test_the_runners_own_programs_compile_for_v5p(monkeypatch):
     assert [name for name in ("RPAd", "RPAm", "gdn_forward", "gdn_step", "gmm") if name not in kernels] == [], kernels
     cache_bytes = sum(np.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(held))
     assert compiled.memory_analysis().alias_size_in_bytes >= cache_bytes, "a cache is not updated in place"
+
+
+@pytest.mark.slow
+def test_it_lowers_for_a_slice_that_is_only_planned(monkeypatch):
+    monkeypatch.setattr("maxqwen.integrations.vllm._PLATFORM", "tpu")
+    architecture = read_architecture(Path(__file__).with_name("35b_period.json"))
+    mesh = build_mesh(MeshConfig(data=2, fsdp=1, tensor=2), tpu_devices("v5p:2x2x1"))
+    engine = build_engine(architecture, Execution("bfloat16"), mesh, CAPACITY, STOP_IDS, text_of)
+    programs = dict(engine.lower())
+    assert list(programs) == ["decode", "prefill"] and not engine.replicas
+    assert "RPAd" in programs["decode"].compile().as_text()
