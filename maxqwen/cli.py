@@ -8,6 +8,8 @@ from maxqwen.command import run_command
 _COMMANDS = {
     "rl": ("maxqwen.rl.train", "train with GRPO"),
     "sft": ("maxqwen.sft.train", "fine-tune on conversations"),
+    "eval": ("maxqwen.integrations.evaluate", "score a model, an adapter or a run on the sets of a config"),
+    "init": ("maxqwen.integrations.init", "write a task of your own to start from"),
     "chat": ("maxqwen.integrations.chat", "talk to a model or a run"),
     "serve": ("maxqwen.integrations.serve.command", "serve a model to trainers and OpenAI clients"),
     "plan": ("maxqwen.plan.command", "say whether a run fits a TPU slice or GPUs, without either"),

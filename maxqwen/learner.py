@@ -15,7 +15,8 @@ from jax.stages import Lowered
 
 from maxqwen.config.schema import OptimizerConfig
 from maxqwen.errors import RunError
-from maxqwen.layers.weight import map_weights, named_weights, shardings_of
+from maxqwen.layers import lora
+from maxqwen.layers.weight import MATRICES, map_weights, named_weights, shardings_of
 from maxqwen.mesh import lower, put
 from maxqwen.model import Model
 
@@ -31,13 +32,15 @@ class Gradient(NamedTuple):
 
 class Learner:
     def __init__(self, shapes: Model, mesh: Mesh, loss: Loss, config: OptimizerConfig, total_updates: int) -> None:
-        self.mesh, self._shapes = mesh, shapes
+        self.mesh = mesh
+        self._shapes, self._frozen_shapes = shapes, _ = lora.split(shapes)
+        self.frozen: Model | None = None  # under LoRA, the model with its adapters off
         self._rate = partial(learning_rate, config, total_updates)
         layout, scalar = shardings_of(shapes), NamedSharding(mesh, P())
         moments_layout = optax.ScaleByAdamState(scalar, named_weights(layout), named_weights(layout))
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, shapes), out_shardings=layout)
         self.accumulate_program = jax.jit(
-            partial(_accumulate, loss), donate_argnums=1, out_shardings=(layout, scalar, None)
+            partial(_accumulate, loss), donate_argnums=2, out_shardings=(layout, scalar, None)
         )
         self.update_program = jax.jit(
             partial(_update, config), donate_argnums=(0, 1), out_shardings=(layout, moments_layout, scalar)
@@ -48,7 +51,7 @@ class Learner:
         """The programs, from shapes alone."""
         shapes, state, number = self._shapes, self.state_shapes(), np.float32(1)
         moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
-        yield "gradient", lower(self.accumulate_program, self.mesh, shapes, shapes, batch)
+        yield "gradient", lower(self.accumulate_program, self.mesh, shapes, self._frozen_shapes, shapes, batch)
         yield "update", lower(self.update_program, self.mesh, shapes, moments, shapes, number, number)
 
     def start(self, model: Model) -> None:
@@ -56,14 +59,18 @@ class Learner:
         with jax.set_mesh(self.mesh):
             count = put(np.zeros((), np.int32), NamedSharding(self.mesh, P()))
             self.moments = optax.ScaleByAdamState(count, named_weights(self._zeros()), named_weights(self._zeros()))
-        self.model = model
+        self._trained, self.frozen = lora.split(model)
+
+    @property
+    def model(self) -> Model:
+        return lora.join(self._trained, self.frozen)
 
     def accumulate(self, batches: Iterable[Any]) -> Gradient:
         sums, outputs = [], []
         with jax.set_mesh(self.mesh):
             total = self._zeros()
             for batch in batches:
-                total, batch_sums, output = self.accumulate_program(self.model, total, batch)
+                total, batch_sums, output = self.accumulate_program(self._trained, self.frozen, total, batch)
                 sums.append(batch_sums)
                 outputs.append(output)
         added = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *jax.device_get(sums))
@@ -73,8 +80,8 @@ class Learner:
         """One step on the summed loss over `count`."""
         rate = self._rate(int(self.moments.count))
         with jax.set_mesh(self.mesh):
-            self.model, self.moments, norm = self.update_program(
-                self.model, self.moments, gradient.total, np.float32(count), np.float32(rate)
+            self._trained, self.moments, norm = self.update_program(
+                self._trained, self.moments, gradient.total, np.float32(count), np.float32(rate)
             )
         if not np.isfinite(norm):
             raise RunError(
@@ -89,10 +96,12 @@ class Learner:
         return {"weights": weights, "mu": weights, "nu": weights, "count": self._count_shape}
 
     def state(self) -> dict[str, Any]:
-        return {"weights": named_weights(self.model), **self.moments._asdict()}
+        return {"weights": named_weights(self._trained), **self.moments._asdict()}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.model = map_weights(lambda name, _: state["weights"][name], self._shapes)
+    def restore(self, state: dict[str, Any], first: Model | None = None) -> None:
+        """A checkpoint holds only what trains. Under LoRA, the rest comes from the `first` model."""
+        self.frozen = lora.split(first)[1]
+        self._trained = map_weights(lambda name, _: state["weights"][name], self._shapes)
         self.moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
 
 
@@ -106,8 +115,11 @@ def learning_rate(config: OptimizerConfig, total_updates: int, done: int) -> flo
     return float(config.learning_rate * (1 + np.cos(np.pi * (done - warmup) / (total_updates - warmup))) / 2)
 
 
-def _accumulate(loss: Loss, model: Model, total: Model, batch: Any) -> tuple[Model, dict[str, jax.Array], Any]:
-    (value, (sums, output)), gradient = jax.value_and_grad(loss, has_aux=True)(model, batch)
+def _accumulate(
+    loss: Loss, trained: Model, frozen: Model | None, total: Model, batch: Any
+) -> tuple[Model, dict[str, jax.Array], Any]:
+    differentiated = jax.value_and_grad(lambda trained: loss(lora.join(trained, frozen), batch), has_aux=True)
+    (value, (sums, output)), gradient = differentiated(trained)
     return jax.tree.map(jnp.add, total, gradient), sums | {"loss": value}, output
 
 
@@ -124,7 +136,7 @@ def _update(
     direction, new_moments = optax.scale_by_adam(config.beta1, config.beta2).update(gradient, moments)
 
     def step(name: str, weight: nnx.Param) -> jax.Array:
-        decay = config.weight_decay if weight.kind == "matrix" else 0
+        decay = config.weight_decay if weight.kind in MATRICES else 0
         return weight[...] - rate * (direction[name] + decay * weight[...])
 
     return map_weights(step, model), new_moments, norm

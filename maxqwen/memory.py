@@ -14,9 +14,10 @@ from jax.sharding import AbstractMesh, Mesh
 from maxqwen.cache import cache_specs, empty_cache, slot_length
 from maxqwen.config.schema import Config, MeshConfig
 from maxqwen.errors import UserError
-from maxqwen.layers.weight import place
-from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, abstract_mesh, batch_shards
-from maxqwen.model import Model
+from maxqwen.layers import lora
+from maxqwen.layers.weight import named_weights, place
+from maxqwen.mesh import SAMPLER_RULES, abstract_mesh, batch_shards
+from maxqwen.model import Model, placed_for_training
 
 GIB = 2**30
 
@@ -24,26 +25,34 @@ Bytes = Counter[str]  # by kind
 
 
 def parameter_count(model: Model) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
+    """Adapters are not counted."""
+    return sum(math.prod(weight.shape) for name, weight in named_weights(model).items() if not lora.is_adapter(name))
 
 
 def resident_bytes(model: Model, config: Config, trainer: AbstractMesh, sampler: AbstractMesh) -> tuple[Bytes, Bytes]:
     """On one device of the trainer, and on one of the sampler."""
     dtype = model.execution.dtype
-    master = _weight_bytes(model, trainer, "float32")
+    master, frozen = _weight_bytes(model, trainer, "float32")
     overlaps, remote = config.rl.max_staleness > 0, config.rollout.engine == "remote"
     # Stale samples are checked against copies of the weights: those in use, the newest, and the last to be checked.
-    copies = (config.rl.kl_beta > 0) + 3 * overlaps + config.masks_second_moment
-    reference = copies * _weight_bytes(model, trainer, dtype)
-    engine = (1 + overlaps) * _weight_bytes(model, sampler, dtype, sampling=True)
+    copies = (config.rl.kl_beta > 0 and not frozen) + 3 * overlaps + config.masks_second_moment
+    reference = copies * _weight_bytes(model, trainer, dtype)[0]
+    engine, frozen_again = _weight_bytes(model, sampler, dtype, sampling=True)
     caches = 0 if remote else cache_bytes(model, sampler, config.slots, slot_length(config.longest_sample))
-    training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference)
-    return training, Counter(engine=engine, caches=caches)
+    training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference, frozen=frozen)
+    frozen_again *= not config.shares_frozen_weights
+    return training, Counter(engine=(1 + overlaps) * engine, caches=caches, frozen=frozen_again)
 
 
 @lru_cache  # A plan's search for settings that fit asks about the same few meshes hundreds of times.
-def _weight_bytes(model: Model, mesh: AbstractMesh, dtype: str, *, sampling: bool = False) -> int:
-    shapes = place(model, mesh, SAMPLER_RULES if sampling else TRAINER_RULES, dtype)
+def _weight_bytes(model: Model, mesh: AbstractMesh, dtype: str, *, sampling: bool = False) -> tuple[int, int]:
+    """Of what trains, and of what is frozen."""
+    shapes = place(model, mesh, SAMPLER_RULES, dtype) if sampling else placed_for_training(model, mesh, dtype)
+    trained, frozen = lora.split(shapes)
+    return _shard_bytes(trained), _shard_bytes(frozen)
+
+
+def _shard_bytes(shapes: Model | None) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
@@ -87,8 +96,10 @@ def check_fits_devices(model: Model, config: Config, trainer: Mesh, sampler: Mes
 def _refuse_above(available: float, needs: Bytes, model: Model, config: Config, where: str) -> None:
     if needs.total() <= available:
         return
-    parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in needs.items())
+    parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in needs.items() if size)
     remedies = ["more devices or another mesh", "a smaller model (the recipes qwen35_0.8b_gsm8k and quickstart)"]
+    if not config.lora.rank and needs["weights"] / 2 + needs["caches"] < available:
+        remedies.insert(0, "adapters alone (lora.rank=16)")
     if needs.total() - needs["caches"] - needs["reference"] < available:
         remedies.insert(0, "fewer rollout.slots" + (", rl.kl_beta=0" if config.rl.kl_beta else ""))
     raise UserError(

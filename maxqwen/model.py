@@ -9,20 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+from jax.sharding import AbstractMesh, Mesh
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from maxqwen.batch import Batch, Layout, segment_positions
 from maxqwen.cache import Cache, LayerCache, branch, empty_cache
 from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.config.schema import Config, LoRAConfig
+from maxqwen.errors import UserError
+from maxqwen.layers import lora
 from maxqwen.layers.attention import Attention
 from maxqwen.layers.gdn import GatedDeltaNet
 from maxqwen.layers.linear import FROM_HIDDEN, Linear
 from maxqwen.layers.mlp import MLP
 from maxqwen.layers.moe import MoE, Routing
 from maxqwen.layers.norm import RMSNorm
-from maxqwen.layers.weight import map_weights, named_weights
-from maxqwen.mesh import BATCH, constrain
+from maxqwen.layers.weight import map_weights, named_weights, place
+from maxqwen.mesh import BATCH, SAMPLER_RULES, TRAINER_RULES, constrain
 from maxqwen.ops import einsum
 
 _REMAT_POLICIES = {"full": None, "elementwise": jax.checkpoint_policies.save_only_these_names("matmul")}
@@ -35,6 +39,7 @@ class Execution:
     dtype: str = "float32"
     kernels: str = "auto"
     remat: str = "full"
+    lora: LoRAConfig | None = None
 
 
 class Block(nnx.Module):
@@ -48,6 +53,14 @@ class Block(nnx.Module):
             self.self_attn = Attention(architecture, backend)
         self.post_attention_layernorm = RMSNorm(*norm)
         self.mlp = MoE(architecture, backend) if architecture.moe else MLP(architecture)
+
+    def adapt(self, config: LoRAConfig) -> None:
+        mixer = {"gdn": self.linear_attn} if self.kind == GDN else {"attention": self.self_attn}
+        mlp = self.mlp
+        rest = {"mlp": mlp.shared_expert, "experts": mlp.experts} if isinstance(mlp, MoE) else {"mlp": mlp}
+        for target, layer in {**mixer, **rest}.items():
+            if target in config.targets:
+                lora.attach(layer, config)
 
     def __call__(
         self, x: Float[Array, "B T H"], layout: Layout, cache: Any, replay: Array | None
@@ -67,14 +80,18 @@ class Model(nnx.Module):
 
     A scanned model holds one period of blocks, each weight stacked over the periods, and compiles that period
     once. Decoding uses the unrolled form, because slicing a stacked weight for a custom kernel copies it.
+    A model with adapters is always unrolled, so that trainer and engine can read the same frozen weights.
     """
 
     def __init__(self, architecture: Architecture, execution: Execution, *, scanned: bool = True) -> None:
-        self.architecture, self.execution, self.scanned = architecture, execution, scanned
+        self.architecture, self.execution = architecture, execution
+        self.scanned = scanned = scanned and not execution.lora
         hidden, kinds = architecture.hidden_size, architecture.layer_types
         self.embed_tokens = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
         period = architecture.period if scanned else len(kinds)
         blocks = [Block(architecture, kind, execution.kernels) for kind in kinds[:period]]
+        for block in blocks if execution.lora else ():
+            block.adapt(execution.lora)  # type: ignore[arg-type]
         if scanned:
             blocks = jax.tree.map(lambda w: w.update(shape=(len(kinds) // period, *w.shape)), blocks)
         self.layers = nnx.List(blocks)
@@ -88,23 +105,32 @@ class Model(nnx.Module):
         layout: Layout,
         cache: Cache | None = None,
         experts: Int[Array, "B T layers k"] | None = None,
+        *,
+        scan: bool = False,
     ) -> tuple[Float[Array, "B T H"], Cache | None, Routing | None]:
-        """Final hidden states, the advanced cache, and every layer's routing. `experts` replays a given routing."""
+        """Final hidden states, the advanced cache, and every layer's routing. `experts` replays a given routing.
+
+        `scan` compiles one period even of an unrolled model, and rematerialises its blocks, as training needs.
+        """
         x = constrain(self.embed_tokens.weight[...][tokens].astype(self.execution.dtype), BATCH)
         depth = len(self.architecture.layer_types)
         inputs = [(cache and cache[n], None if experts is None else experts[:, :, n]) for n in range(depth)]
-        if self.scanned:
+        if self.scanned or scan:
             x, outputs = self._scan_periods(x, layout, inputs)
         else:
-            x, outputs = _run_blocks(Block.__call__, list(self.layers), x, layout, inputs)
+            x, outputs = _run_blocks([Block.__call__] * depth, list(self.layers), x, layout, inputs)
         caches, routings = zip(*outputs, strict=True)
         return self.norm(x), cache and caches, _stack(routings)
 
     def _scan_periods(self, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
-        call = jax.checkpoint(Block.__call__, policy=_REMAT_POLICIES[self.execution.remat])
-        period = len(self.layers)
-        stacked = list(self.layers), [_stack(inputs[position::period]) for position in range(period)]
-        x, outputs = jax.lax.scan(lambda x, each: _run_blocks(call, each[0], x, layout, each[1]), x, stacked)
+        period = self.architecture.period
+        blocks: Any = list(self.layers)
+        calls: Any = [Block.__call__] * period
+        if not self.scanned:
+            calls, blocks = zip(*(_as_if_stacked(blocks[position::period]) for position in range(period)), strict=True)
+        calls = [jax.checkpoint(call, policy=_REMAT_POLICIES[self.execution.remat]) for call in calls]
+        stacked = blocks, [_stack(inputs[position::period]) for position in range(period)]
+        x, outputs = jax.lax.scan(lambda x, each: _run_blocks(calls, each[0], x, layout, each[1]), x, stacked)
         return x, [jax.tree.map(itemgetter(n // period), outputs[n % period]) for n in range(len(inputs))]
 
     def hidden_states(self, batch: Batch, *, replay: bool = False) -> tuple[Float[Array, "B T H"], Routing | None]:
@@ -113,9 +139,9 @@ class Model(nnx.Module):
         if prefixes := batch.prefixes:
             count, (rows, length) = len(prefixes.tokens), batch.tokens.shape
             cache = empty_cache(self.architecture, count, 0, self.execution.dtype)
-            _, cache, _ = self(prefixes.tokens, prefixes.layout, cache, prefixes.experts if replay else None)
+            _, cache, _ = self(prefixes.tokens, prefixes.layout, cache, prefixes.experts if replay else None, scan=True)
             cache = cache and branch(cache, rows // count, length)
-        hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None)
+        hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None, scan=True)
         return hidden, routing
 
     @property
@@ -143,6 +169,8 @@ class Model(nnx.Module):
         return _logits(self, tokens, Layout(segment_ids, positions))
 
     def unrolled(self) -> "Model":
+        if not self.scanned:
+            return self
         stacked = named_weights(self)
 
         def take(name: str, weight: nnx.Param) -> Array:
@@ -155,10 +183,49 @@ class Model(nnx.Module):
         return map_weights(take, Model(self.architecture, self.execution, scanned=False))
 
 
-def _run_blocks(call: Any, blocks: list[Block], x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
+def configured_model(config: Config, architecture: Architecture, platform: str) -> Model:
+    """The shapes of the model that a run trains, on no mesh yet."""
+    dtype: str = config.model.compute_dtype
+    if dtype == "auto":
+        dtype = "float32" if platform == "cpu" else "bfloat16"
+    adapters = config.lora if config.lora.rank else None
+    model = Model(architecture, Execution(dtype, config.model.kernels, config.trainer.remat, adapters))
+    if adapters and lora.split(model)[1] is None:
+        raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
+    return model
+
+
+def placed_for_training(model: Model, mesh: Mesh | AbstractMesh, dtype: DTypeLike = jnp.float32) -> Model:
+    """What trains is in `dtype`. Frozen weights are as the sampler wants them, so that it can use the same ones."""
+    trained, frozen = lora.split(model)
+    if frozen is None:
+        return place(model, mesh, TRAINER_RULES, dtype)
+    return lora.join(
+        place(trained, mesh, SAMPLER_RULES, dtype), place(frozen, mesh, SAMPLER_RULES, model.execution.dtype)
+    )
+
+
+def _as_if_stacked(blocks: list[Block]) -> tuple[Any, Any]:
+    """A function to call in place of a block, and what to scan it over.
+
+    Only adapters are stacked. Each turn picks its frozen weights, which copies them just as slicing a stack would.
+    """
+    parts = [lora.split(block) for block in blocks]
+    adapters, frozen = zip(*parts, strict=True) if parts[0][1] is not None else ([None] * len(blocks), blocks)
+
+    def call(turn: tuple[Array, Block | None], *arguments: Any) -> Any:
+        picked = jax.lax.switch(turn[0], [lambda block=block: block for block in frozen])
+        return (picked if turn[1] is None else lora.join(turn[1], picked))(*arguments)
+
+    return call, (jnp.arange(len(blocks)), _stack(adapters))
+
+
+def _run_blocks(
+    calls: Any, blocks: list[Block], x: Array, layout: Layout, inputs: list[Any]
+) -> tuple[Array, list[Any]]:
     """Each block's input is its cache and replayed experts; its output is its new cache and routing."""
     outputs = []
-    for block, (cache, replay) in zip(blocks, inputs, strict=True):
+    for call, block, (cache, replay) in zip(calls, blocks, inputs, strict=True):
         x, cache, routing = call(block, x, layout, cache, replay)
         outputs.append((cache, routing))
     return x, outputs

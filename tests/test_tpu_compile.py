@@ -13,10 +13,10 @@ import pytest
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.model import configured_model
 from maxqwen.plan import command, compiler
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
-from maxqwen.rl.placement import unplaced_model
 
 pytestmark = pytest.mark.skipif(find_spec("libtpu") is None, reason="libtpu is not installed")
 
@@ -43,7 +43,7 @@ def planned(test_data, run):
     recipe, model, layers, target, overrides = RUNS[run]
     config, target = read_config(Config, recipe, overrides), parse_target(target)
     architecture = read_architecture(test_data / f"configs/Qwen3.5-{model}/config.json")
-    model = unplaced_model(config, replace(architecture, layer_types=architecture.layer_types[:layers]), "tpu")
+    model = configured_model(config, replace(architecture, layer_types=architecture.layer_types[:layers]), "tpu")
     return lay_out(config, model, target.chips, config.data.max_prompt_tokens / 2), target
 
 

@@ -103,6 +103,22 @@ class RolloutMeshConfig(MeshConfig):
     fsdp: int = Field(default=1, description="As `mesh.fsdp`; slow here, since each token gathers the weights.")
 
 
+class LoRAConfig(Section):
+    rank: int = Field(default=0, ge=0, description="Above 0, only adapters of this rank train; see [lora.md](lora.md).")
+    alpha: float = Field(default=32.0, gt=0, description="An adapter's output is scaled by alpha / rank.")
+    targets: tuple[Literal["attention", "gdn", "mlp", "experts"], ...] = Field(
+        default=("attention", "gdn", "mlp", "experts"),
+        min_length=1,
+        description="The layers that get adapters. `mlp` includes an MoE's shared expert.",
+    )
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"rank {self.rank}, alpha {self.alpha:g} on {', '.join(sorted(set(self.targets)))}" if self.rank else "off"
+        )
+
+
 class TrainerConfig(Section):
     row_length: int | None = Field(
         default=None, ge=2, description="Tokens in a packed row; null fits the longest possible sample."
@@ -245,6 +261,7 @@ class Config(Section):
     environment: EnvironmentConfig = EnvironmentConfig()
     reward: RewardConfig = RewardConfig()
     mesh: MeshConfig = MeshConfig()
+    lora: LoRAConfig = LoRAConfig()
     trainer: TrainerConfig = TrainerConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     rl: RLConfig = RLConfig()
@@ -269,7 +286,11 @@ class Config(Section):
     @property
     def sampler_mesh(self) -> MeshConfig:
         # Weights bound for a server are only passing through, so they stay spread as the trainer's are.
-        return self.mesh if self.rollout.engine == "remote" else self.rollout.mesh
+        return self.mesh if self.rollout.engine == "remote" or self.shares_frozen_weights else self.rollout.mesh
+
+    @property
+    def shares_frozen_weights(self) -> bool:
+        return self.lora.rank > 0 and not self.rollout.device_fraction
 
     @property
     def is_single_turn(self) -> bool:
@@ -286,6 +307,13 @@ class Config(Section):
             raise ValueError("trainer.share_prompts=true is for episodes of one turn; set environment.max_turns=1")
         if self.rl.objective == "m2po" and (self.rl.clip or self.rl.clip_high):
             raise ValueError("m2po masks by rl.second_moment and does not clip; set rl.clip and rl.clip_high to null")
+        if self.lora.rank and self.rollout.engine != "native":
+            raise ValueError("lora.rank needs rollout.engine=native; the other engines take no adapters")
+        if self.shares_frozen_weights and self.rollout.mesh.model_dump() not in (
+            RolloutMeshConfig().model_dump(),
+            self.mesh.model_dump(),
+        ):
+            raise ValueError("with lora.rank the sampler shares the trainer's weights and mesh; leave rollout.mesh out")
         if (self.rl.overlong_tokens or 0) > self.rollout.max_new_tokens:
             raise ValueError("rl.overlong_tokens is more than rollout.max_new_tokens")
         return self

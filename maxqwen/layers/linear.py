@@ -4,6 +4,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from maxqwen.layers.lora import Adapter
 from maxqwen.layers.weight import declare
 from maxqwen.ops import einsum
 
@@ -15,7 +16,10 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str], *, bias: bool = False) -> None:
         self.weight = declare((outputs, inputs), axes)
         self.bias = declare((outputs,), (None,), "zeros") if bias else None
+        self.weight_lora: Adapter | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         y = checkpoint_name(einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype)), "matmul")
+        if factors := self.weight_lora and self.weight_lora.factors(x.dtype):
+            y += einsum("...r,or->...o", einsum("...i,ri->...r", x, factors[0]), factors[1])
         return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)

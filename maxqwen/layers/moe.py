@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from maxqwen.config.architecture import Architecture, MoEShape
 from maxqwen.layers.linear import UNSPLIT, Linear
+from maxqwen.layers.lora import Adapter
 from maxqwen.layers.mlp import MLP
 from maxqwen.layers.weight import declare
 from maxqwen.mesh import BATCH, per_shard
@@ -41,9 +42,14 @@ class Experts(nnx.Module):
         count, width = shape.experts, shape.expert_width
         self.gate_up_proj = declare((count, hidden, 2 * width), ("experts", "expert_hidden", None))
         self.down_proj = declare((count, width, hidden), ("experts", None, "expert_hidden"))
+        self.gate_up_proj_lora: Adapter | None = nnx.data(None)
+        self.down_proj_lora: Adapter | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "B T H"], experts: Array, weights: Array, backend: str) -> Float[Array, "B T H"]:
-        gate_up, down = self.gate_up_proj[...].astype(x.dtype), self.down_proj[...].astype(x.dtype)
+        gate_up, down = (
+            (weight[...].astype(x.dtype), *(adapter.factors(x.dtype) if adapter else ()))
+            for weight, adapter in ((self.gate_up_proj, self.gate_up_proj_lora), (self.down_proj, self.down_proj_lora))
+        )
         return routed_experts(x, experts, weights, gate_up, down, backend)
 
 

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 
 from maxqwen.mesh import Rules
 
-# Only a "matrix" is rounded to the compute dtype, and only it decays. The rest are small and stay FP32.
-Kind = Literal["matrix", "router", "taps", "zeros", "ones", "decay"]
+Kind = Literal["matrix", "adapter", "router", "taps", "zeros", "ones", "decay"]
+# Only these are rounded to the compute dtype, and only they decay. The rest are small and stay FP32.
+MATRICES = ("matrix", "adapter")
 
 
 def declare(shape: tuple[int, ...], axes: tuple[str | None, ...], kind: Kind = "matrix") -> nnx.Param:
@@ -22,9 +23,11 @@ def declare(shape: tuple[int, ...], axes: tuple[str | None, ...], kind: Kind = "
 
 
 def map_weights[Tree](function: Callable[[str, nnx.Param], Any], tree: Tree) -> Tree:
-    """A copy of `tree` in which each weight's value is `function(its dotted path, the weight)`."""
+    """A copy of `tree` in which each weight's value is `function(its dotted path, the weight)`. None stays None."""
 
     def replace(path: tuple[Any, ...], weight: nnx.Param) -> nnx.Param:
+        if weight.get_value() is None:
+            return weight
         value = function(_dotted(path), weight)
         return jax.tree.map(lambda _: value, weight)
 
@@ -32,7 +35,8 @@ def map_weights[Tree](function: Callable[[str, nnx.Param], Any], tree: Tree) -> 
 
 
 def named_weights(tree: Any) -> dict[str, Any]:
-    return {_dotted(path): weight.get_value() for path, weight in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)}
+    weights = jax.tree.leaves_with_path(tree, is_leaf=_is_weight)
+    return {_dotted(path): weight.get_value() for path, weight in weights if weight.get_value() is not None}
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
@@ -44,7 +48,7 @@ def _is_weight(node: Any) -> bool:
 
 
 def storage_dtype(weight: nnx.Param, compute_dtype: DTypeLike) -> DTypeLike:
-    return compute_dtype if weight.kind == "matrix" else jnp.float32
+    return compute_dtype if weight.kind in MATRICES else jnp.float32
 
 
 def weight_sharding(weight: nnx.Param, mesh: Mesh | AbstractMesh, rules: Rules) -> NamedSharding:

@@ -4,6 +4,8 @@ Experts are split over `tensor × expert`. Along `expert`, devices hold differen
 experts and back. Along `tensor`, devices hold the same tokens; each runs its own experts and the results are summed.
 """
 
+from functools import partial, reduce
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -14,25 +16,33 @@ from kernels_pallas.grouped_matmul import grouped_matmul
 from maxqwen.mesh import BATCH, EXPERTS, axis_size, per_shard
 from maxqwen.ops.exchange import plan_exchange
 
+# Every expert's matrix, and after it the two of an adapter if there is one.
+Projection = tuple[Float[Array, "E inputs outputs"], ...]
+
 
 def routed_experts(
     x: Float[Array, "B T H"],
     experts: Int[Array, "B T k"],
     weights: Float[Array, "B T k"],
-    gate_up: Float[Array, "E H 2I"],
-    down: Float[Array, "E I H"],
+    gate_up: Projection,
+    down: Projection,
     backend: str,
 ) -> Float[Array, "B T H"]:
     """The weighted sum of each token's SwiGLU experts. An expert number of -1 stands for none."""
 
-    def swiglu(rows: Array, weights: Array, sizes: Array, gate_up: Array, down: Array) -> Array:
-        projected = checkpoint_name(grouped_matmul(rows, gate_up, sizes, backend=backend), "matmul")
+    def project(rows: Array, projection: Projection, sizes: Array) -> Array:
+        multiply = partial(grouped_matmul, group_sizes=sizes, backend=backend)
+        output = multiply(rows, projection[0])
+        return output + reduce(multiply, projection[1:], rows) if projection[1:] else output
+
+    def swiglu(rows: Array, weights: Array, sizes: Array, gate_up: Projection, down: Projection) -> Array:
+        projected = checkpoint_name(project(rows, gate_up, sizes), "matmul")
         gate, up = jnp.split(projected.astype(jnp.float32), 2, axis=-1)
         # Weighting here, on the narrow side, means that the backward pass never needs the down projection's result.
-        return grouped_matmul((jax.nn.silu(gate) * up * weights).astype(rows.dtype), down, sizes, backend=backend)
+        return project((jax.nn.silu(gate) * up * weights).astype(rows.dtype), down, sizes)
 
-    def local(x: Array, experts: Array, weights: Array, gate_up: Array, down: Array) -> Array:
-        top_k, count = experts.shape[-1], gate_up.shape[0] * axis_size("expert")
+    def local(x: Array, experts: Array, weights: Array, gate_up: Projection, down: Projection) -> Array:
+        top_k, count = experts.shape[-1], len(gate_up[0]) * axis_size("expert")
         if axis_size("tensor") > 1:
             experts = experts - count * jax.lax.axis_index("tensor")
         order, places, sizes = _sort_by_expert(experts.reshape(-1, top_k), count)

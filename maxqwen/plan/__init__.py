@@ -5,6 +5,7 @@ from dataclasses import replace
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.memory import parameter_count, total_bytes
+from maxqwen.model import configured_model
 from maxqwen.plan import compiler
 from maxqwen.plan.activations import estimate_working_bytes
 from maxqwen.plan.footprint import KINDS, Footprint, footprints
@@ -13,7 +14,6 @@ from maxqwen.plan.remedies import find_remedies
 from maxqwen.plan.report import Plan
 from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
-from maxqwen.rl.placement import unplaced_model
 from maxqwen.weights.origin import Origin
 
 
@@ -28,7 +28,7 @@ def make_plan(
     """Prompts are taken to average half their limit, unless `prompt_tokens` gives their mean."""
     if use_compiler:
         compiler.check_can_compile(target)
-    model = unplaced_model(config, Origin(config.model, config.seed).architecture, target.platform)
+    model = configured_model(config, Origin(config.model, config.seed).architecture, target.platform)
     prompt_tokens = prompt_tokens or config.data.max_prompt_tokens / 2
     needs = total_bytes(model, config)
     even = {"shared": Footprint("update", {kind: needs[kind] // target.chips for kind in KINDS})}

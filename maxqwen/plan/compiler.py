@@ -29,13 +29,13 @@ _OFFLINE = {
 }
 # The resident arrays among each program's arguments.
 _ARGUMENTS = {
-    "gradient": ("weights", "gradient"),
+    "gradient": ("frozen", "weights", "gradient"),
     "update": ("weights", "optimiser", "gradient"),
-    "reference": ("reference",),
+    "reference": ("frozen", "reference"),
     "sync": ("weights",),
-    "prefill": ("engine",),
+    "prefill": ("frozen", "engine"),
     "fork": ("caches",),
-    "decode": ("engine", "caches"),
+    "decode": ("frozen", "engine", "caches"),
 }
 
 
@@ -71,7 +71,7 @@ def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, C
 def compiled_working_bytes(layout: RunLayout, programs: Iterable[tuple[str, Compiled]]) -> dict[str, int]:
     """What each program needs beyond the resident arrays, with the code of all that share its chips."""
     training, sampling = resident_bytes(layout.model, layout.config, layout.trainer, layout.sampler)
-    resident, working, code = training + sampling, {}, {}
+    resident, working, code = training | sampling, {}, {}
     for name, program in programs:
         sizes: Any = program.memory_analysis()
         # Batches, and the padding of arrays to whole tiles.

@@ -9,7 +9,7 @@ from maxqwen.plan.layout import RunLayout
 
 # The rest is left to the runtime and to fragmentation.
 USABLE_FRACTION = 0.9
-KINDS = ("weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
+KINDS = ("frozen", "weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
 TRAINER_PROGRAMS = ("gradient", "update", "reference", "sync")
 SAMPLER_PROGRAMS = ("prefill", "fork", "decode")
 # The gradient is freed after each update.

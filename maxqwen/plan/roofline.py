@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN
+from maxqwen.layers.lora import is_adapter
 from maxqwen.layers.weight import named_weights
 from maxqwen.memory import parameter_count, resident_bytes
 from maxqwen.mesh import batch_shards
@@ -30,7 +31,9 @@ class Phase:
 
 
 def expert_parameters(model: Model) -> int:
-    return sum(weight.size for name, weight in named_weights(model).items() if ".experts." in name)
+    return sum(
+        weight.size for name, weight in named_weights(model).items() if ".experts." in name and not is_adapter(name)
+    )
 
 
 def active_parameters(model: Model) -> int:
@@ -75,7 +78,7 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
     # Forward and backward, which is twice the work; the forward pass again if it is recomputed; the reference's.
     forwards = rl.updates_per_step * (4 if config.trainer.remat == "full" else 3) + bool(rl.kl_beta)
     used = weights_used(model, trainer) * size
-    gathered = used - training["weights"] * size / 4
+    gathered = max(0, used - training["frozen"] - training["weights"] * size / 4)
     # An update reads the gradient, and reads and writes the weights and both moments.
     trainer_bytes = passes * forwards * used + rl.updates_per_step * 7 * training["weights"]
     arriving = max(0, sampling["engine"] - layout.shares_chips * training["weights"] * size / 4)

@@ -13,13 +13,14 @@ from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import absolute_paths, with_settings
 from maxqwen.mesh import describe
+from maxqwen.model import configured_model
 from maxqwen.ops.backends import chosen_backends
 from maxqwen.rl.collect import Collector
 from maxqwen.rl.episodes import Group
 from maxqwen.rl.evaluate import evaluate
 from maxqwen.rl.feed import Feed
 from maxqwen.rl.lockstep import LockstepEngine
-from maxqwen.rl.placement import Placement, Programs, unplaced_model
+from maxqwen.rl.placement import Placement, Programs
 from maxqwen.rl.rollouts import Published, Rollouts
 from maxqwen.rl.tasks import Tasks
 from maxqwen.weights.origin import WEIGHTS_KEY, Origin
@@ -47,7 +48,7 @@ class Job:
 
     def _place(self) -> Placement:
         config, devices = self.config, jax.devices()
-        model = unplaced_model(config, self.origin.architecture, devices[0].platform)
+        model = configured_model(config, self.origin.architecture, devices[0].platform)
         memory.check_fits_machine(model, config, devices)
         placement = Placement(config, model, devices)
         meshes, dtype = (placement.trainer_mesh, placement.sampler_mesh), model.execution.dtype
@@ -78,6 +79,7 @@ class Job:
             "data.train": f"{len(self._train_set)} problems ({self._train_set.digest[:12]})",
             # Not its code, since mending that and going on is what a failing environment asks for.
             "environment.name": (self.config.environment.name or "maths").rpartition(":")[2],
+            "lora": self.config.lora.summary,
             "seed": self.config.seed,
             "rl.objective": self.config.rl.objective,
             "rl.prompts_per_step": self.config.rl.prompts_per_step,
@@ -95,13 +97,13 @@ class Job:
                 future.result()
 
     def _load_weights(self, restore: Callable[[dict[str, Any]], dict[str, Any]] | None) -> None:
-        learner, needs_reference = self.policy.learner, self.config.rl.kl_beta > 0
-        first = self.origin.weights(self.shapes) if needs_reference or not restore else None
-        if needs_reference:
-            self.policy.reference = self.policy.rounded(first)
+        learner, needs_reference, frozen = self.policy.learner, self.config.rl.kl_beta > 0, self.config.lora.rank > 0
+        first = self.origin.weights(self.shapes) if needs_reference or frozen or not restore else None
+        if first is not None and needs_reference:
+            self.policy.keep_reference(first)
         if restore:
-            del first
-            learner.restore(restore(learner.state_shapes()))
+            first = first if frozen else None
+            learner.restore(restore(learner.state_shapes()), first)
         elif first is not None:
             learner.start(first)
 

@@ -7,24 +7,16 @@ from typing import Any
 from jax.stages import Lowered
 
 from maxqwen import hosts
-from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import Config
 from maxqwen.engine import Capacity, Engine
 from maxqwen.engine.native import NativeEngine, sampler_shapes
 from maxqwen.errors import UserError
-from maxqwen.layers.weight import place
+from maxqwen.layers import lora
 from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, batch_shards, build_mesh, check_divides, split_devices
-from maxqwen.model import Execution, Model
+from maxqwen.model import Model, placed_for_training
 from maxqwen.rl.packing import choose_packer
 from maxqwen.rl.policy import Policy
 from maxqwen.rl.sync import WeightSync, staging_mesh
-
-
-def unplaced_model(config: Config, architecture: Architecture, platform: str) -> Model:
-    dtype: str = config.model.compute_dtype
-    if dtype == "auto":
-        dtype = "float32" if platform == "cpu" else "bfloat16"
-    return Model(architecture, Execution(dtype, config.model.kernels, config.trainer.remat))
 
 
 class Placement:
@@ -37,7 +29,7 @@ class Placement:
         check_divides(model.architecture, self.trainer_mesh, TRAINER_RULES)
         check_divides(model.architecture, self.sampler_mesh, SAMPLER_RULES, "rollout.mesh")
         self.staging_mesh = staging_mesh(self.trainer_mesh, self.sampler_mesh)
-        self.trainer = place(model, self.trainer_mesh, TRAINER_RULES)
+        self.trainer = placed_for_training(model, self.trainer_mesh)
         self.sampler = sampler_shapes(model.architecture, model.execution, self.sampler_mesh)
 
 
@@ -85,7 +77,7 @@ class Programs:
         """Those that this host runs."""
         if hosts.holds(self.policy.learner.mesh):
             yield from self.policy.lower()
-            yield "sync", self.sync.program.lower(self._shapes)
+            yield "sync", self.sync.program.lower(lora.split(self._shapes)[0])
         if hosts.holds(self.engine.mesh):
             yield from self.engine.lower()
 

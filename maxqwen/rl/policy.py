@@ -14,11 +14,12 @@ from jaxtyping import Array, Bool, Float
 from maxqwen.batch import Batch, Sample
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
+from maxqwen.layers import lora
 from maxqwen.layers.moe import Routing
-from maxqwen.layers.weight import place, shardings_of
+from maxqwen.layers.weight import shardings_of
 from maxqwen.learner import Learner
-from maxqwen.mesh import TRAINER_RULES, fetch, lower, put, row_sharding, shaped_rows
-from maxqwen.model import Model
+from maxqwen.mesh import fetch, lower, put, row_sharding, shaped_rows
+from maxqwen.model import Model, placed_for_training
 from maxqwen.ops.logprobs import token_logprobs
 from maxqwen.rl.objectives import policy_loss, second_moment_mask
 from maxqwen.rl.packing import Packer
@@ -42,8 +43,7 @@ class Policy:
         updates = config.steps * config.rl.updates_per_step
         self.learner = Learner(shapes, mesh, partial(_loss, config), config.optimizer, updates)
         self.reference: Model | None = None
-        # A copy of the weights that is only scored with.
-        self.rounded = jax.jit(to_compute_dtype, out_shardings=shardings_of(shapes))
+        self._round = jax.jit(to_compute_dtype, out_shardings=shardings_of(lora.split(shapes)[0]))
         self.reference_program = jax.jit(
             lambda model, batch: score(model, batch, config.rollout.temperature, config.rl.routing_replay)[0],
             out_shardings=row_sharding(mesh),
@@ -57,9 +57,21 @@ class Policy:
         packed = self._packer([[sample] * rl.group_size])[0]
         batch, logprobs = shaped_rows((packed, packed.sampler_logprobs), self._mesh)
         yield from self.learner.lower(PolicyBatch(batch, logprobs if rl.kl_beta else None, logprobs))
-        if rl.kl_beta or rl.max_staleness or self._config.masks_second_moment:
-            reference = place(self._shapes, self._mesh, TRAINER_RULES, self._shapes.execution.dtype)
-            yield "reference", lower(self.reference_program, self._mesh, reference, batch)
+        rounded = placed_for_training(self._shapes, self._mesh, self._shapes.execution.dtype)
+        scores_copies, frozen = rl.max_staleness or self._config.masks_second_moment, lora.split(rounded)[1]
+        if rl.kl_beta or scores_copies:
+            scored = frozen if rl.kl_beta and frozen is not None else rounded
+            yield "reference", lower(self.reference_program, self._mesh, scored, batch)
+
+    def rounded(self, model: Model) -> Model:
+        """A copy of what trains that outlasts updates, to score with."""
+        trained, frozen = lora.split(model)
+        return lora.join(self._round(trained), frozen)
+
+    def keep_reference(self, first: Model) -> None:
+        """Under LoRA it is the model with its adapters off, which takes no memory."""
+        frozen = lora.split(first)[1]
+        self.reference = self.rounded(first) if frozen is None else frozen
 
     def update(self, groups: Sequence[Sequence[Sample]], count: int, version: int) -> dict[str, float]:
         """The summed loss is divided by `count`. `version` is the number of steps that the weights have had."""

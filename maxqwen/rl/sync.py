@@ -1,10 +1,13 @@
 """Direct weight sync: cast, unstack and reshard the trainer's weights, then hand them to the engine."""
 
+from typing import Any
+
 import jax
 from jax.sharding import Mesh, NamedSharding
 
 from maxqwen import hosts
 from maxqwen.engine import Engine
+from maxqwen.layers import lora
 from maxqwen.layers.weight import map_weights, shardings_of, storage_dtype
 from maxqwen.mesh import AXES, check_replica_divides
 from maxqwen.model import Model
@@ -29,8 +32,13 @@ def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
 class WeightSync:
     def __init__(self, staging: Mesh, engine: Engine) -> None:
         self._engine, self._staging = engine, staging
-        staged = jax.tree.map(lambda shape: NamedSharding(staging, shape.sharding.spec), engine.shapes)
-        self.program = jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
+        self._shapes, self._frozen_shapes = lora.split(engine.shapes)
+        self._frozen: Model | None = None
+        self.program = self._program_for(self._shapes)
+
+    def _program_for(self, shapes: Model) -> Any:
+        staged = jax.tree.map(lambda shape: NamedSharding(self._staging, shape.sharding.spec), shapes)
+        return jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
 
     def __call__(self, model: Model, version: int) -> None:
         # First, so that the two copies never coexist and a failure cannot leave the old one serving.
@@ -38,20 +46,30 @@ class WeightSync:
         self._engine.load(self.prepare(model), version)
 
     def prepare(self, model: Model | None) -> Model:
-        """The weights as the engine takes them. A host that only samples has no model to give."""
-        shapes, mesh = self._engine.shapes, self._engine.mesh
-        weights = shapes if model is None else self.program(model)
+        """The weights as the engine takes them. A host that only samples has no model to give.
+
+        Under LoRA only the adapters move. Frozen weights move once, and on a shared mesh not at all.
+        """
+        trained, frozen = (None, None) if model is None else lora.split(model)
+        if self._frozen_shapes is not None and self._frozen is None:
+            shared = frozen is not None and self._engine.mesh == frozen.head.sharding.mesh  # type: ignore[attr-defined]
+            program = self._program_for(self._frozen_shapes)
+            self._frozen = frozen if shared else self._move(program, frozen, self._frozen_shapes)
+        return lora.join(self._move(self.program, trained, self._shapes), self._frozen)
+
+    def _move(self, program: Any, model: Model | None, shapes: Model) -> Model:
+        mesh, weights = self._engine.mesh, shapes if model is None else program(model)
         if hosts.count() > 1 and mesh.size < jax.device_count():
             # A receive that is posted early would hold up the sampler's devices.
             hosts.gather(jax.block_until_ready(weights) is None)
-            weights = self._to_other_hosts(weights)
+            weights = self._to_other_hosts(weights, shapes)
         elif self._staging != mesh:
             weights = jax.device_put(weights, shardings_of(shapes))
         return jax.block_until_ready(weights)
 
-    def _to_other_hosts(self, staged: Model) -> Model:
+    def _to_other_hosts(self, staged: Model, shapes: Model) -> Model:
         """Between hosts, jax moves only between meshes of one shape. So each takes as many replicas as both have."""
-        shapes, sources, targets = self._engine.shapes, self._staging.devices, self._engine.mesh.devices
+        sources, targets = self._staging.devices, self._engine.mesh.devices
         parts = []
         for first in range(0, len(targets), len(sources)):
             target = Mesh(targets[first : first + len(sources)], AXES)

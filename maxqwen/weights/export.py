@@ -19,6 +19,7 @@ from maxqwen.chat import TOKENIZER_FILES
 from maxqwen.errors import RunError
 from maxqwen.files import bucket, is_remote, lease, reading
 from maxqwen.hub import ModelSource
+from maxqwen.layers import lora
 from maxqwen.layers.weight import named_weights
 from maxqwen.mesh import fetch
 from maxqwen.model import Model
@@ -44,7 +45,7 @@ _Writer = Callable[[Path], Iterator[str]]
 def export_model(
     model: Model, folder: Path, source: ModelSource, tokenizer: ModelSource, shards: Shards | None
 ) -> None:
-    """`shards` is None for a model that began at random, which is written in bf16. The folder appears whole."""
+    """`shards` is None for a model that began at random, which is written in bf16. Adapters are merged in."""
     if not hosts.leads():
         for _, values in _gather_files(model, shards):  # The leader cannot gather them alone.
             values.clear()
@@ -56,16 +57,30 @@ def export_model(
                 copied[name] = path.read_bytes()
 
     def write(draft: Path) -> Iterator[str]:
-        for name, content in copied.items():
-            (draft / name).write_bytes(content)
-            yield name
+        yield from _write_files(copied, draft)
         yield from _write_weights(model, draft, shards)
 
+    _publish(write, folder, last="config.json")
+
+
+def export_files(contents: dict[str, bytes], folder: Path, last: str) -> None:
+    """`last` is the file without which nothing loads the folder."""
+    if hosts.leads():
+        _publish(lambda draft: _write_files(contents, draft), folder, last)
+
+
+def _write_files(contents: dict[str, bytes], draft: Path) -> Iterator[str]:
+    for name, content in contents.items():
+        (draft / name).write_bytes(content)
+        yield name
+
+
+def _publish(write: _Writer, folder: Path, last: str) -> None:
     if not is_remote(folder):
         return _publish_on_disk(write, folder)
     try:
         with bucket.errors():
-            _publish_in_bucket(write, folder)
+            _publish_in_bucket(write, folder, last)
     except OSError as error:
         raise RunError(f"the export to {folder} is unfinished: {error.strerror or error}") from None
 
@@ -78,19 +93,19 @@ def is_vacant(folder: Path) -> bool:
     return folder.is_dir() and (not any(folder.iterdir()) or (folder / _UNFINISHED).exists())
 
 
-def _publish_in_bucket(write: _Writer, folder: Path) -> None:
-    """A bucket cannot rename a folder, but nothing loads one without config.json: that goes first and returns last."""
+def _publish_in_bucket(write: _Writer, folder: Path, last: str) -> None:
+    """A bucket cannot rename a folder, but nothing loads one without `last`: that file goes first and returns last."""
     lease.confirm(folder)
     (folder / _UNFINISHED).write_bytes(b"")
-    (folder / "config.json").unlink(missing_ok=True)
+    (folder / last).unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as name:
         draft = Path(name)
         for file in write(draft):
             lease.confirm(folder)
-            if file != "config.json":
+            if file != last:
                 bucket.upload(draft / file, folder / file)
                 (draft / file).unlink()
-        bucket.upload(draft / "config.json", folder / "config.json")
+        bucket.upload(draft / last, folder / last)
     (folder / _UNFINISHED).unlink(missing_ok=True)
 
 
@@ -140,6 +155,9 @@ def _gather_files(model: Model, shards: Shards | None) -> Iterator[tuple[str, di
             trained = {}
             if values[name] is None and (entry := entries.get(name)):
                 weight = weights[entry.weight]
+                if (config := model.execution.lora) and f"{entry.weight}_lora.a" in weights:
+                    factors = (weights[f"{entry.weight}_lora.{factor}"] for factor in "ab")
+                    weight = lora.merged(weight, *factors, config.alpha / config.rank)
                 trained = entry.split(fetch(weight if entry.period is None else weight[entry.period]))
             elif name == TIED_HEAD and name not in entries:
                 trained = {name: fetch(model.head)}

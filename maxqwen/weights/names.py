@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maxqwen.config.architecture import GDNShape
+from maxqwen.layers.lora import is_adapter
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import Model
 
@@ -49,13 +50,18 @@ class Entry:
 
 
 def name_table(model: Model, stored_names: Collection[str] = ()) -> list[Entry]:
-    """The entries of a scanned model. `stored_names` decides the prefix and how experts are stored."""
+    """The entries of all weights but adapters. `stored_names` decides the prefix and how experts are stored."""
     nested = any(".language_model." in name for name in stored_names) if stored_names else model.architecture.multimodal
     prefix = "model.language_model." if nested else "model."
     table = []
     for weight, value in named_weights(model).items():
+        if is_adapter(weight):
+            continue
         if not weight.startswith("layers."):
             table.append(Entry(weight, None, weight if weight == TIED_HEAD else prefix + weight, value.shape))
+            continue
+        if not model.scanned:
+            table.append(_layer_entry(weight, None, prefix + weight, value.shape, model.architecture.gdn, stored_names))
             continue
         _, position, rest = weight.split(".", 2)
         for period in range(value.shape[0]):
@@ -65,7 +71,12 @@ def name_table(model: Model, stored_names: Collection[str] = ()) -> list[Entry]:
 
 
 def _layer_entry(
-    weight: str, period: int, name: str, shape: tuple[int, ...], gdn: GDNShape | None, stored_names: Collection[str]
+    weight: str,
+    period: int | None,
+    name: str,
+    shape: tuple[int, ...],
+    gdn: GDNShape | None,
+    stored_names: Collection[str],
 ) -> Entry:
     if gdn and name.endswith("in_proj_qkv.weight"):
         return Entry(weight, period, name, shape, rows=_grouped_by_key_head(gdn))

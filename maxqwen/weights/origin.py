@@ -6,9 +6,12 @@ from pathlib import Path
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import ModelConfig
 from maxqwen.hub import resolve_model
+from maxqwen.layers import lora
 from maxqwen.model import Model
-from maxqwen.weights.export import export_model
+from maxqwen.weights.adapters import SETTINGS_FILE, adapter_files
+from maxqwen.weights.export import export_files, export_model
 from maxqwen.weights.load import match_tensors, read_weights
+from maxqwen.weights.names import Entry, name_table
 from maxqwen.weights.random import random_weights
 from maxqwen.weights.shards import Shards
 
@@ -36,7 +39,24 @@ class Origin:
         return self._shards.fingerprint()
 
     def weights(self, shapes: Model) -> Model:
-        return read_weights(shapes, self._shards) if self._shards else random_weights(shapes, self._seed)
+        """Adapters start at no effect."""
+        adapters, frozen = lora.split(shapes)
+        if not self._shards:
+            return random_weights(shapes, self._seed)
+        if frozen is None:
+            return read_weights(shapes, self._shards)
+        return lora.join(random_weights(adapters, self._seed), read_weights(frozen, self._shards))
+
+    def names(self, model: Model) -> list[Entry]:
+        return name_table(model, self._shards.tensors if self._shards else ())
 
     def export(self, model: Model, folder: Path) -> None:
         export_model(model, folder, self.source, self.tokenizer, self._shards)
+
+    def export_adapter(self, model: Model, folder: Path) -> None:
+        export_files(adapter_files(model, self.names(model), self.source), folder, last=SETTINGS_FILE)
+
+    def export_run(self, model: Model, run_folder: Path) -> None:
+        if model.execution.lora:
+            self.export_adapter(model, run_folder / "adapter")
+        self.export(model, run_folder / "export")

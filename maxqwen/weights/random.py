@@ -32,6 +32,10 @@ def random_weights(shapes: Model, seed: int) -> Model:
             low, high = np.log(-np.log([0.9999, 0.9]) / np.log(2))
             a_log = np.random.default_rng(key).uniform(low, high, tuple(value.shape))
             return put(a_log.astype(value.dtype), value.sharding)
+        if weight.kind == "adapter":  # As PEFT starts: A is uniform within ±1/√inputs, and B is zero.
+            uniform = 2 * np.random.default_rng(key).random(value.shape, np.float32) - 1
+            values = uniform * value.shape[1] ** -0.5 if name.endswith(".a") else np.zeros_like(uniform)
+            return put(values.astype(value.dtype), value.sharding)
         residual = any(part in _WRITES_TO_RESIDUAL for part in name.split("."))
         return _normal(key, 0.02 / depth if residual else 0.02, value.shape, value.dtype, value.sharding)
 

@@ -30,7 +30,10 @@ def with_gradients(function):
     return jax.jit(run)
 
 
-ours, oracle = with_gradients(lambda *arguments: routed_experts(*arguments, "auto")), with_gradients(dense_loop)
+ours, oracle = (
+    with_gradients(lambda *arguments: routed_experts(*arguments[:3], arguments[3:4], arguments[4:], "auto")),
+    with_gradients(dense_loop),
+)
 
 
 def routings(rng):

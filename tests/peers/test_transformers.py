@@ -18,6 +18,9 @@ from maxqwen.run_folder import read_run_config
 from tests.against_transformers import check_gradients, check_logits
 from tests.models import MODELS, error
 from tests.runs import CHECKSUM, QUICKSTART, read_metrics
+from tests.test_lora import LORA, PARTS, TOKENS, origin_of
+from tests.test_lora import fresh as new_adapters
+from tests.test_lora import trained as trained_adapters
 
 pytestmark = pytest.mark.peers
 HERE = Path(__file__).parent
@@ -61,6 +64,23 @@ def test_an_export_gives_the_logits_of_the_trained_weights_rounded(tmp_path):
     rounded = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16).astype(np.float32), trained)
     assert error(rounded.logits(tokens), expected) < 1e-4
     assert error(maxqwen.load_model(QUICKSTART / "model").logits(tokens), expected) > 1e-2
+
+
+def test_peft_loads_each_target_to_the_same_logits(tmp_path):
+    cases = [("moe", trained_adapters(new_adapters()[1], part)) for part in PARTS.values()]
+    cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision")[1])))
+    for targets in (("experts",), ("gdn", "mlp")):
+        config = LORA.model_copy(update={"targets": targets})
+        cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision", config=config)[1])))
+    for number, (name, model) in enumerate(cases):
+        origin_of(name).export_adapter(model, tmp_path / str(number))
+    np.savez(tmp_path / "in.npz", tokens=TOKENS)
+    reference("adapters", tmp_path / "in.npz", tmp_path / "out.npz", *(tmp_path / str(n) for n in range(len(cases))))
+    errors = [
+        error(model.logits(TOKENS), want)
+        for (_, model), want in zip(cases, np.load(tmp_path / "out.npz")["logits"], strict=True)
+    ]
+    assert max(errors) < 1e-4, errors
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 goldens FOLDER                  builds the tiny checkpoints, each with its inputs, logits and gradients
 run MODEL IN.npz OUT.npz        logits of `tokens`, and with `new_tokens` the greedy continuation
+adapters IN.npz OUT.npz DIR...  logits of `tokens` with each adapter, as PEFT loads it
 """
 
 import shutil
@@ -121,5 +122,19 @@ def run(path, inputs, outputs):
     np.savez(outputs, **results)
 
 
+@torch.no_grad()
+def run_adapters(inputs, outputs, *folders):
+    import peft
+
+    logits = []
+    for folder in folders:
+        base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+        architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(base).architectures[0])
+        model = peft.PeftModel.from_pretrained(architecture.from_pretrained(base, dtype=torch.float32), folder)
+        assert peft.get_peft_model_state_dict(model).keys() == load_file(f"{folder}/adapter_model.safetensors").keys()
+        logits.append(model(input_ids=torch.from_numpy(np.load(inputs)["tokens"]).long(), use_cache=False).logits)
+    np.savez(outputs, logits=torch.stack(logits).numpy())
+
+
 if __name__ == "__main__":
-    {"goldens": write_goldens, "run": run}[sys.argv[1]](*sys.argv[2:])
+    {"goldens": write_goldens, "run": run, "adapters": run_adapters}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,82 @@
+"""`maxqwen eval`: the evaluation of a run, on its own and with no trainer."""
+
+import json
+from collections.abc import Mapping
+
+import jax
+from absl import logging
+
+from maxqwen import files, hosts
+from maxqwen.chat import load_tokenizer
+from maxqwen.command import config_parser, parse_config
+from maxqwen.config.schema import Config
+from maxqwen.config.sources import with_settings
+from maxqwen.engine import Capacity, Engine
+from maxqwen.engine.native import NativeEngine
+from maxqwen.errors import UserError
+from maxqwen.integrations.loading import check_fits
+from maxqwen.mesh import SAMPLER_RULES, build_mesh, check_divides, describe
+from maxqwen.model import configured_model
+from maxqwen.rl.collect import Collector
+from maxqwen.rl.episodes import Group
+from maxqwen.rl.evaluate import evaluate, evaluation_metrics
+from maxqwen.rl.lockstep import LockstepEngine
+from maxqwen.rl.tasks import Tasks
+from maxqwen.runtime import configure_jax
+from maxqwen.saved import find_model
+
+
+def evaluate_model(config: Config) -> dict[str, list[Group]]:
+    if not config.data.eval_sources:
+        raise UserError("data.eval is null, so there is nothing to evaluate on")
+    saved, devices, rollout = find_model(config.model, config.seed), jax.devices(), config.rollout
+    architecture, tokenizer = saved.origin.architecture, load_tokenizer(saved.origin.tokenizer)
+    tasks = Tasks(config, tokenizer, architecture.vocab_size)
+    sets = tasks.evaluation_sets(config.data.revision).values()
+    config = with_settings(config, "lora", **(dict(saved.lora) if saved.lora else {"rank": 0}))
+    execution = configured_model(config, architecture, devices[0].platform).execution
+    mesh = build_mesh(rollout.mesh, devices, "rollout.mesh")
+    check_divides(architecture, mesh, SAMPLER_RULES, "rollout.mesh")
+    slots = rollout.slots or min(256, max(map(len, sets)) * config.eval.samples)
+    capacity = Capacity(slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
+    native = NativeEngine(architecture, execution, mesh, capacity, tokenizer.stop_ids, tokenizer.decode)
+    check_fits(native, config.model.path, "Lower rollout.slots, or split it with rollout.mesh")
+    logging.info("Model: %s, %s, with the native engine on %s", config.model.path, execution.dtype, describe(mesh))
+    native.load(*saved.weights(native.shapes))
+    engine: Engine = LockstepEngine(native) if hosts.count() > 1 else native
+    return evaluate(Collector(engine, tasks, config.environment), sets, config)
+
+
+def table(results: Mapping[str, list[Group]], metrics: Mapping[str, float], samples: int) -> str:
+    columns = {f"avg@{samples}": "accuracy"} | ({f"pass@{samples}": f"pass@{samples}"} if samples > 1 else {})
+    rows = [["set", "problems", *columns, "truncated", "failed"]]
+    for name, groups in results.items():
+        of = f"eval/{name}/"
+        scores = (f"{metrics[of + key]:.1%} ± {metrics[f'{of}{key}_stderr']:.1%}" for key in columns.values())
+        rows.append(
+            [name, str(len(groups)), *scores, f"{metrics[of + 'truncated']:.1%}", f"{metrics[of + 'failed']:g}"]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = config_parser("maxqwen eval", "Scores model.path, which may also be an adapter or a run, on data.eval.")
+    parser.add_argument("--json", action="store_true", help="print every metric, by its name in metrics.jsonl")
+    parser.add_argument("--completions", metavar="FILE", help="write every episode to this new JSONL file")
+    config, arguments = parse_config(parser, argv)
+    path = arguments.completions and files.user_path(arguments.completions)
+    if path and (path.exists() or not (files.is_remote(path) or path.parent.is_dir())):
+        raise UserError(f"--completions: {path} must be a new file in a folder that exists")
+    configure_jax()
+    with hosts.joined():
+        results = evaluate_model(config)
+        if not hosts.leads():
+            return
+        if path:
+            records = (
+                {"set": name} | e.record() for name, groups in results.items() for group in groups for e in group
+            )
+            files.replace(path, (json.dumps(record).encode() + b"\n" for record in records))
+        metrics = {k: v for name, groups in results.items() for k, v in evaluation_metrics(name, groups).items()}
+        print(json.dumps(metrics) if arguments.json else table(results, metrics, config.eval.samples))

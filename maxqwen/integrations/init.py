@@ -1,0 +1,39 @@
+"""`maxqwen init`: an environment, data and configs that run on the bundled model, for a user to make their own."""
+
+import argparse
+import itertools
+import shlex
+from pathlib import Path
+
+from maxqwen.config.reader import recipes_dir
+from maxqwen.errors import UserError
+
+_ROWS = {"train.jsonl": 500, "test.jsonl": 100, "sft.jsonl": 500}
+
+
+def starter_files(multi_turn: bool) -> dict[str, str]:
+    starter, kind = recipes_dir() / "starter", "multi_turn" if multi_turn else "single_turn"
+    sources = {"environment.py": f"{kind}.py", "rl.yml": f"{kind}.yml", "sft.yml": "sft.yml"}
+    contents = {name: (starter / source).read_text() for name, source in sources.items()}
+    for name, count in _ROWS.items():
+        with (recipes_dir() / "quickstart" / name).open() as rows:
+            contents[name] = "".join(itertools.islice(rows, count))
+    return contents
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("maxqwen init", description=__doc__.partition(": ")[2].capitalize())
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--multi-turn", action="store_true", help="a task of several turns, with a tool's results")
+    arguments = parser.parse_args(argv)
+    folder, contents = Path(arguments.folder).expanduser(), starter_files(arguments.multi_turn)
+    if "://" in arguments.folder or (folder.exists() and not folder.is_dir()):
+        raise UserError(f"{arguments.folder} is not a folder on this machine")
+    if taken := [name for name in contents if (folder / name).exists(follow_symlinks=False)]:
+        raise UserError(f"{folder} already has {', '.join(taken)}. Nothing was written; name another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in contents.items():
+        with (folder / name).open("x") as file:
+            file.write(text)
+    commands = "".join(f"\n  maxqwen {kind} {shlex.quote(str(folder / f'{kind}.yml'))}" for kind in ("rl", "sft"))
+    print(f"Wrote {', '.join(contents)} in {folder}. Try:{commands}")

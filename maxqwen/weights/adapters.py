@@ -1,0 +1,115 @@
+"""Adapters in PEFT's format, out and in."""
+
+import json
+import os
+from typing import Any
+
+import jax
+import numpy as np
+import pydantic
+import safetensors
+import safetensors.numpy
+
+from maxqwen import files
+from maxqwen.config.schema import LoRAConfig
+from maxqwen.errors import UserError
+from maxqwen.hub import ModelSource
+from maxqwen.layers.weight import map_weights, named_weights
+from maxqwen.mesh import fetch
+from maxqwen.model import Model
+from maxqwen.weights.names import Entry
+from maxqwen.weights.shards import FLOAT_DTYPES
+
+SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# Each of these changes what an adapter computes, in a way that ours do not.
+_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+
+
+def adapter_files(model: Model, table: list[Entry], base: ModelSource) -> dict[str, bytes]:
+    """All hosts that hold a part of the model must call it together."""
+    config, weights, tensors = model.execution.lora, named_weights(model), {}
+    adapted = [entry for entry in table if f"{entry.weight}_lora.a" in weights]
+    assert config
+    for entry in adapted:
+        for factor in "ab":
+            value = fetch(weights[f"{entry.weight}_lora.{factor}"])
+            tensors[_peft_name(entry, factor)] = np.ascontiguousarray(_to_peft(entry, factor, value))
+    modules = [entry.name.removesuffix(".weight") for entry in adapted if len(entry.shape) == 2]
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name
+        if base.commit or files.is_remote(base.name)
+        else os.path.abspath(base.name),
+        "revision": base.commit,
+        "r": config.rank,
+        "lora_alpha": config.alpha,
+        "target_modules": modules,
+        "target_parameters": [entry.name for entry in adapted if len(entry.shape) == 3] or None,
+    }
+    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    return {WEIGHTS_FILE: content, SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
+
+
+class SavedAdapter:
+    def __init__(self, source: ModelSource) -> None:
+        self._source, settings = source, source.read_json(SETTINGS_FILE)
+        self.base, self.revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        used = [key for key in _UNSUPPORTED if settings.get(key)] + ["bias"] * (settings.get("bias", "none") != "none")
+        if settings.get("peft_type") != "LORA" or used:
+            raise UserError(f"{source.name}: only plain LoRA is supported, not {used or settings.get('peft_type')}")
+        if not self.base or not isinstance(self.base, str):
+            raise UserError(f"{source.name}: {SETTINGS_FILE} names no base_model_name_or_path")
+        try:
+            config = LoRAConfig(rank=settings.get("r") or -1, alpha=settings.get("lora_alpha", 8))
+        except pydantic.ValidationError:
+            raise UserError(f"{source.name}: r and lora_alpha in {SETTINGS_FILE} must be numbers above 0") from None
+        stabilised = config.model_copy(update={"alpha": config.alpha * config.rank**0.5})
+        self.config = stabilised if settings.get("use_rslora") else config
+
+    def read(self, shapes: Model, table: list[Entry]) -> Model:
+        """Fills in `shapes`, which holds adapters alone. Those that the file lacks are zero."""
+        with files.reading(path := self._source.fetch(WEIGHTS_FILE)):
+            try:
+                stored = {_bare(name): view for name, view in safetensors.deserialize(path.read_bytes())}
+            except safetensors.SafetensorError as error:
+                raise UserError(f"{path} is cut off or is not a safetensors file ({error})") from None
+        entries = {entry.weight: entry for entry in table}
+        # With both of the experts' weights adapted, PEFT wraps one in the other. With one, the name cannot tell which.
+        for name in (name for name in stored if ".experts.lora_" in name):
+            if name.replace(".experts.", ".experts.base_layer.") not in stored:
+                raise UserError(f"{path}: an adapter on experts must cover both gate_up_proj and down_proj")
+
+        def read(name: str, weight: Any) -> jax.Array:
+            shape, entry, factor = weight.get_value(), entries[name[: -len("_lora.a")]], name[-1]
+            value = np.zeros(shape.shape, shape.dtype)
+            if view := stored.pop(_bare(_peft_name(entry, factor)), None):
+                places = _to_peft(entry, factor, np.arange(value.size).reshape(value.shape))
+                if tuple(view["shape"]) != places.shape or view["dtype"] not in FLOAT_DTYPES:
+                    raise UserError(f"{path}: {_peft_name(entry, factor)} is not floats of shape {list(places.shape)}")
+                value.flat[places.ravel()] = np.frombuffer(view["data"], FLOAT_DTYPES[view["dtype"]])
+            return jax.device_put(value, shape.sharding)
+
+        adapters = map_weights(read, shapes)
+        for name in stored:
+            raise UserError(f"{path}: {name} has no place in the model")
+        return adapters
+
+
+def _bare(name: str) -> str:
+    """A multimodal checkpoint has this prefix or not, depending on the class that loaded it."""
+    return name.replace(".language_model.", ".")
+
+
+def _peft_name(entry: Entry, factor: str) -> str:
+    module = entry.name.rpartition(".")[0] + ".base_layer" * entry.name.endswith("gate_up_proj")
+    return f"{_PREFIX}{module}.lora_{factor.upper()}.weight"
+
+
+def _to_peft(entry: Entry, factor: str, value: np.ndarray) -> np.ndarray:
+    if value.ndim == 3:  # PEFT folds the experts into the rank: outermost in A, innermost in B.
+        return (
+            value.swapaxes(1, 2).reshape(-1, value.shape[1]) if factor == "a" else value.T.reshape(value.shape[2], -1)
+        )
+    return value[np.argsort(entry.rows)] if factor == "b" and entry.rows is not None else value
