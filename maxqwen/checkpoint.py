@@ -54,6 +54,8 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any], origin: dict[str, Any], progress: Any = None) -> None:
         """`origin` and `progress` are JSON: what the run was made from, and where it stands in its data."""
         run = ocp.args.JsonSave({"format": FORMAT, "origin": origin, "progress": progress})
+        if hosts.count() > 1:  # Orbax refuses device arrays that one host of several has alone.
+            state = jax.tree.map(lambda x: jax.device_get(x) if x.is_fully_addressable else x, state)
         try:
             lease.confirm(self.folder)
             with bucket.errors():

@@ -2,8 +2,13 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+
+import ml_dtypes  # noqa: F401 (lets NumPy read bf16)
+from safetensors.numpy import load_file, save_file
 
 from maxqwen.config.reader import recipes_dir
 
@@ -25,6 +30,19 @@ def run(*arguments, code=0, **options):
 
 def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def two_layers(folder):
+    """The bundled model less its first two layers. It talks nonsense, and compiles in half the time."""
+    shutil.copytree(QUICKSTART / "model", folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_hidden_layers": 2, "layer_types": config["layer_types"][2:]}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(folder / "model.safetensors")
+    kept = {name: value for name, value in tensors.items() if not re.search(r"layers\.[01]\.", name)}
+    renamed = {name.replace("layers.2", "layers.0").replace("layers.3", "layers.1"): kept[name] for name in kept}
+    save_file(renamed, folder / "model.safetensors")
+    return folder
 
 
 def checksum(reply, task):

@@ -1,6 +1,7 @@
 """The main job as several real processes on 127.0.0.1, against the same job in one."""
 
 import contextlib
+import functools
 import signal
 import socket
 import subprocess
@@ -14,22 +15,33 @@ from safetensors.numpy import load_file
 from maxqwen.batch import Sample
 from maxqwen.errors import RESTART_CODE
 from maxqwen.hosts.codec import decode, encode
-from tests.runs import QUICKSTART, command, read_metrics, run
+from tests.runs import CHECKSUM, command, read_metrics, run, two_layers
 
 JOB = ["quickstart", "rl.prompts_per_step=3", "eval.limit=5", "eval.every=2", "checkpoint.every=2", "rl.kl_beta=0"]
-JOB += ["trainer.rows_per_device=2"]
+JOB += ["trainer.rows_per_device=2", "rollout.max_new_tokens=12", *CHECKSUM]
 SHARED = ["mesh.expert=2"]
 APART = ["rollout.device_fraction=0.5", "rollout.mesh.tensor=2"]
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return two_layers(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def started(model):
+    return functools.partial(start, model)
+
+
 @contextlib.contextmanager
-def started(folder, *overrides, processes=2, devices=2):
+def start(model, folder, *overrides, processes=2, devices=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     hosts = []
     try:
         for number in range(processes):
-            options = command(*JOB, f"output_dir={folder}", *overrides, devices=devices, optimised=False)
+            settings = f"model.path={model}", f"output_dir={folder}", *overrides
+            options = command(*JOB, *settings, devices=devices, optimised=False)
             options["env"] |= {"JAX_COORDINATOR_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
             options["env"] |= {"JAX_NUM_PROCESSES": str(processes), "JAX_PROCESS_ID": str(number)}
             # A file, since a pipe that nobody is reading would fill and hold up every host.
@@ -47,8 +59,8 @@ def errors_of(host):
     return host.errors.read()
 
 
-def finish(hosts, code=0):
-    outputs = [(host.communicate(timeout=600)[0], errors_of(host)) for host in hosts]
+def finish(hosts, code=0, seconds=400):
+    outputs = [(host.communicate(timeout=seconds)[0], errors_of(host)) for host in hosts]
     assert [host.returncode for host in hosts] == [code] * len(hosts), "\n".join(errors for _, errors in outputs)
     return outputs
 
@@ -58,9 +70,9 @@ def wait_for_step(hosts, step):
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory):
+def alone(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("alone")
-    run(*JOB, f"output_dir={folder}", "steps=4", optimised=False)
+    run(*JOB, f"model.path={model}", f"output_dir={folder}", "steps=4", optimised=False)
     return folder
 
 
@@ -74,10 +86,8 @@ def assert_same_metrics(folder, alone, steps):
             assert row["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-3) and row["policy/logprob_gap"] < 1e-5
 
 
-def assert_same_export(folder, alone):
-    got, want, first = (
-        load_file(at / "model.safetensors") for at in (folder / "export", alone / "export", QUICKSTART / "model")
-    )
+def assert_same_export(folder, alone, model):
+    got, want, first = (load_file(at / "model.safetensors") for at in (folder / "export", alone / "export", model))
 
     def share_changed(one, other):
         return np.mean(np.concatenate([(one[name] != other[name]).ravel() for name in first]))
@@ -87,7 +97,7 @@ def assert_same_export(folder, alone):
 
 
 @pytest.mark.slow
-def test_two_hosts_equal_one_and_resume_with_the_sampler_on_a_host_of_its_own(alone, tmp_path):
+def test_two_hosts_equal_one_and_resume_with_the_sampler_on_a_host_of_its_own(started, alone, model, tmp_path):
     with started(tmp_path, *SHARED, "steps=2") as hosts:
         (leader, said), (follower, _) = finish(hosts)
     assert "Trainer on 4 × cpu (fsdp 2, expert 2)" in said and "step 2/2" in leader and "step" not in follower
@@ -96,23 +106,23 @@ def test_two_hosts_equal_one_and_resume_with_the_sampler_on_a_host_of_its_own(al
         (_, said), _ = finish(hosts)
     assert "Resuming" in said and "sampler on its own 2 × cpu (tensor 2)" in said
     assert_same_metrics(tmp_path, alone, 4)
-    assert_same_export(tmp_path, alone)
+    assert_same_export(tmp_path, alone, model)
     assert (tmp_path / "samples.jsonl").read_text() == (alone / "samples.jsonl").read_text()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
-def test_the_survivor_exits_with_a_message(tmp_path, victim):
-    with started(tmp_path, *SHARED, "steps=99") as hosts:
+def test_the_survivor_exits_with_a_message(started, tmp_path, victim):
+    with started(tmp_path, *SHARED, "steps=9999") as hosts:
         wait_for_step(hosts, 1)
         hosts[victim].kill()
-        [(_, errors)] = finish([hosts[1 - victim]], RESTART_CODE)
+        [(_, errors)] = finish([hosts[1 - victim]], RESTART_CODE, seconds=30)
     assert f"error: host {victim} was lost" in errors and "Traceback" not in errors
 
 
 @pytest.mark.slow
-def test_sampling_overlaps_across_hosts_and_a_signal_to_one_saves_all(tmp_path):
-    with started(tmp_path, *APART, "steps=99", "rl.max_staleness=2") as hosts:
+def test_sampling_overlaps_across_hosts_and_a_signal_to_one_saves_all(started, tmp_path):
+    with started(tmp_path, *APART, "steps=9999", "rl.max_staleness=2") as hosts:
         wait_for_step(hosts, 4)
         hosts[1].send_signal(signal.SIGTERM)
         assert all("is saved" in errors for _, errors in finish(hosts, 1))
@@ -122,14 +132,14 @@ def test_sampling_overlaps_across_hosts_and_a_signal_to_one_saves_all(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sampler_with_more_hosts_than_the_trainer(alone, tmp_path):
+def test_a_sampler_with_more_hosts_than_the_trainer(started, alone, tmp_path):
     with started(tmp_path, "rollout.device_fraction=0.667", "steps=2", processes=3, devices=1) as hosts:
         finish(hosts)
     assert_same_metrics(tmp_path, alone, 2)
 
 
 @pytest.mark.slow
-def test_a_mistake_that_only_one_host_sees_stops_all_with_its_code(tmp_path):
+def test_a_mistake_that_only_one_host_sees_stops_all_with_its_code(started, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("someone else's")
     with started(tmp_path, *APART) as hosts:
         _, (_, errors) = finish(hosts, 2)

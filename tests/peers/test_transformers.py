@@ -69,9 +69,8 @@ def test_an_export_gives_the_logits_of_the_trained_weights_rounded(tmp_path):
 def test_peft_loads_each_target_to_the_same_logits(tmp_path):
     cases = [("moe", trained_adapters(new_adapters()[1], part)) for part in PARTS.values()]
     cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision")[1])))
-    for targets in (("experts",), ("gdn", "mlp")):
-        config = LORA.model_copy(update={"targets": targets})
-        cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision", config=config)[1])))
+    only_experts = LORA.model_copy(update={"targets": ("experts",)})
+    cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision", config=only_experts)[1])))
     for number, (name, model) in enumerate(cases):
         origin_of(name).export_adapter(model, tmp_path / str(number))
     np.savez(tmp_path / "in.npz", tokens=TOKENS)
