@@ -175,7 +175,7 @@ def _fla_step(work: _Work) -> Case:
 def _scan_row(title: str, work: _Work) -> Row:
     return Row(
         f"{work.batch} × {work.length:,} tokens, {_KEY_HEADS}/{work.heads} heads, {title}",
-        Side(partial(_jax_scan, work, "gpu")),
+        Side(partial(_jax_scan, work, "auto")),
         {"fla": _FLA(partial(_fla_scan, work)), "xla": Side(partial(_jax_scan, work, "xla"))},
         tolerance=2e-2,
         tokens=work.batch * work.length,
@@ -192,7 +192,7 @@ ROWS = {
     "forward": _scan_row("forward", _Work(8, 2048, 32, backward=False)),
     "decode": Row(
         f"One step of {_STEP.batch} sequences, {_KEY_HEADS}/{_STEP.heads} heads, FP32 state",
-        Side(partial(_jax_step, _STEP, "gpu")),
+        Side(partial(_jax_step, _STEP, "auto")),
         {"fla": _FLA(partial(_fla_step, _STEP)), "xla": Side(partial(_jax_step, _STEP, "xla"))},
         bytes_moved=2 * 4 * _STEP.batch * _STEP.heads * _SIZE**2,
         tokens=_STEP.batch,

@@ -2,11 +2,13 @@
 
 import json
 import tempfile
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B
+from benchmarks.trl_step import trl_step
 from maxqwen import StepResult
 
 
@@ -49,4 +51,10 @@ def _step() -> Case:
     return Case(run, lambda metrics: metrics["policy/logprob_gap"] if metrics["grad_norm"] > 0 else 1.0, phases)
 
 
-ROWS = {"0.8b": Row("0.8B, 32 prompts × 8 completions of 256 tokens", Side(_step), tolerance=0.02, tokens=256 * 256)}
+_TRL = Side(
+    partial(trl_step, QWEN35_0_8B, prompts=32, group=8, new_tokens=256, rows_per_pass=32),
+    ("torch", "transformers", "trl", "fla"),
+    "pip install trl flash-linear-attention tilelang",
+)
+_TITLE = "0.8B, 32 prompts × 8 completions of 256 tokens"
+ROWS = {"0.8b": Row(_TITLE, Side(_step), {"trl with transformers generation": _TRL}, 0.02, tokens=256 * 256)}

@@ -113,6 +113,9 @@ def _against_unshared(prompt_length: int, count: int) -> Row:
 ROWS = {
     "0.8b": _against_transformers("0.8B", QWEN35_0_8B, 4, 2048),
     "35b": _against_transformers("Four layers of the 35B, all experts", QWEN35_35B_FOUR_LAYERS, 4, 2048),
+    "0.8b_long": Row("0.8B, 1 × 20,480 tokens", Side(partial(_rows, QWEN35_0_8B, 1, 20_480)), {}, 0.03, tokens=20_480),
+    "0.8b_short": Row("0.8B, 1 × 2,048 tokens", Side(partial(_rows, QWEN35_0_8B, 1, 2048)), {}, 0.03, tokens=2048),
+    "0.8b_wide": Row("0.8B, 10 × 2,048 tokens", Side(partial(_rows, QWEN35_0_8B, 10, 2048)), {}, 0.03, tokens=20_480),
     "shared128": _against_unshared(128, 4),
     "shared4096": _against_unshared(4096, 1),
 }

@@ -8,13 +8,15 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.arrays import pad_to, round_up
 from kernels_pallas.target import current_target
 
+BLOCK = 512
+
 
 @jax.jit
 def attend(
     q: Float[Array, "B T Hq D"], k: Float[Array, "B T Hkv D"], v: Float[Array, "B T Hkv D"], runs: Int[Array, "B T"]
 ) -> Float[Array, "B T Hq D"]:
     _, length, heads, size = q.shape
-    block = min(round_up(length, 128), 512)
+    block = min(round_up(length, 128), BLOCK)
     padded = round_up(length, block)
     attention = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),

@@ -10,7 +10,7 @@ from kernels_pallas.gdn.tpu_tiles import LANES, Ref, count_groups, repeat, sprea
 from kernels_pallas.target import current_target
 
 # Large enough to amortise a grid step; its four buffers fit any chip's default VMEM limit.
-_BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 2 << 20
 
 
 @jax.jit
@@ -26,7 +26,7 @@ def step(
     if state.dtype != jnp.float32:
         raise ValueError(f"the tpu backend keeps its state in float32, not {state.dtype}")
     batch, heads, key_size, value_size = state.shape
-    groups = count_groups(k.shape[1], heads, _BLOCK_BYTES // (4 * key_size * max(value_size, LANES)))
+    groups = count_groups(k.shape[1], heads, BLOCK_BYTES // (4 * key_size * max(value_size, LANES)))
     decay, beta = (jnp.broadcast_to(x[..., None], v.shape) for x in (jnp.exp(g.astype(jnp.float32)), beta))
     inputs = [x.reshape(batch, groups, -1, *x.shape[2:]) for x in (q, k, v, decay, beta, state)]
     blocks = [

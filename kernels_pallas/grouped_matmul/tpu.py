@@ -12,6 +12,7 @@ from kernels_pallas.arrays import full_precision, pad_to, round_up
 from kernels_pallas.target import current_target
 
 _LANES = 128
+ROW_TILE = 256
 
 
 @partial(jax.jit, static_argnames="transpose_rhs")
@@ -41,7 +42,7 @@ def rhs_gradient(
 
 def _row_tile(lhs: Array, groups: int) -> int:
     """A tile is multiplied once for every group that it touches, so small groups get small tiles."""
-    return min(round_up(len(lhs), 16), 256 if len(lhs) >= 512 * groups else 128)
+    return min(round_up(len(lhs), 16), ROW_TILE if len(lhs) >= 2 * ROW_TILE * groups else _LANES)
 
 
 def _tile(size: int, limit: int) -> int:

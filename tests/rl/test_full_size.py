@@ -9,6 +9,7 @@ import pytest
 
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.layers.lora import split
 from maxqwen.layers.weight import named_weights
 from maxqwen.metrics import PhaseTimer
 from maxqwen.ops.backends import chosen_backends
@@ -21,6 +22,7 @@ ONE_CARD = ["mesh.expert=1", "rollout.device_fraction=0", "rollout.mesh.tensor=1
 CASES = {
     "0.8b": ("qwen35_0.8b_gsm8k", "Qwen3.5-0.8B", 24, [], 40),
     "35b_four_layers": ("qwen35_35b_gsm8k", "Qwen3.5-35B-A3B", 4, ONE_CARD, 110),
+    "35b_lora": ("qwen35_35b_gsm8k", "Qwen3.5-35B-A3B", 40, [*ONE_CARD, "lora.rank=8"], 110),
 }
 
 
@@ -45,7 +47,7 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
 
     @jax.jit
     def corners(model):
-        return {name: weight[(slice(32),) * weight.ndim] for name, weight in named_weights(model).items()}
+        return {name: weight[(slice(32),) * weight.ndim] for name, weight in named_weights(split(model)[0]).items()}
 
     before, timer = jax.device_get(corners(job.policy.learner.model)), PhaseTimer()
     with CompilationCounter() as compilations:
