@@ -20,7 +20,7 @@ test-slow: install $(PEERS)
 	$(PYTEST) -m slow -n 2 --dist worksteal
 
 test-peers: install $(PEERS)
-	$(PYTEST) -m 'peers and not slow'
+	$(PYTEST) -m 'peers and not slow' -n 2 --dist loadfile
 
 test-gpu:
 	$(MAKE) install EXTRAS=cuda

@@ -70,7 +70,9 @@ def read_run_config(folder: Path) -> Config:
 
 
 def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    if changes := [f"{key} was {value} and is {now[key]}" for key, value in saved.items() if now[key] != value]:
+    if changes := [
+        f"{key} was {was} and is {now.get(key, 'unset')}" for key, was in saved.items() if now.get(key) != was
+    ]:
         raise UserError(
             f"{folder} holds a different run: {'; '.join(changes)}. Undo that to resume, or set another output_dir"
         )

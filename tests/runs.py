@@ -16,7 +16,7 @@ QUICKSTART = recipes_dir() / "quickstart"
 CHECKSUM = ["environment.name=tests.runs:checksum", "environment.max_turns=1"]
 
 
-def command(*arguments, module="maxqwen.rl.train", devices=1, optimised=True):
+def command(*arguments, module="maxqwen.rl.train", devices=1, optimised=False):
     """A run of a few steps is over sooner if its programs are not optimised."""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | ({"XLA_FLAGS": ""} if optimised else {})
     return {"args": [sys.executable, "-m", module, *map(str, arguments)], "env": environment, "text": True}

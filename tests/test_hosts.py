@@ -41,7 +41,7 @@ def start(model, folder, *overrides, processes=2, devices=2):
     try:
         for number in range(processes):
             settings = f"model.path={model}", f"output_dir={folder}", *overrides
-            options = command(*JOB, *settings, devices=devices, optimised=False)
+            options = command(*JOB, *settings, devices=devices)
             options["env"] |= {"JAX_COORDINATOR_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
             options["env"] |= {"JAX_NUM_PROCESSES": str(processes), "JAX_PROCESS_ID": str(number)}
             # A file, since a pipe that nobody is reading would fill and hold up every host.
@@ -72,7 +72,7 @@ def wait_for_step(hosts, step):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("alone")
-    run(*JOB, f"model.path={model}", f"output_dir={folder}", "steps=4", optimised=False)
+    run(*JOB, f"model.path={model}", f"output_dir={folder}", "steps=4")
     return folder
 
 

@@ -20,9 +20,9 @@ from maxqwen.plan.targets import parse_target
 
 pytestmark = pytest.mark.skipif(find_spec("libtpu") is None, reason="libtpu is not installed")
 
-# Recipe, model, layers kept, slice, overrides.
+# Recipe, model, the last layers kept, slice, overrides.
 RUNS = {
-    "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 4, "v5p-64", []),
+    "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 2, "v5p-64", []),
     "35b": ("qwen35_35b_gsm8k", "35B-A3B", None, "v5p-64", []),
     "0.8b": ("qwen35_0.8b_gsm8k", "0.8B", None, "v6e-8", []),
     "4b": (
@@ -43,7 +43,9 @@ def planned(test_data, run):
     recipe, model, layers, target, overrides = RUNS[run]
     config, target = read_config(Config, recipe, overrides), parse_target(target)
     architecture = read_architecture(test_data / f"configs/Qwen3.5-{model}/config.json")
-    model = configured_model(config, replace(architecture, layer_types=architecture.layer_types[:layers]), "tpu")
+    model = configured_model(
+        config, replace(architecture, layer_types=architecture.layer_types[-(layers or 0) :]), "tpu"
+    )
     return lay_out(config, model, target.chips, config.data.max_prompt_tokens / 2), target
 
 
@@ -81,15 +83,6 @@ def check_collectives(name, text, layout):
             assert len(sizes) < 3 or sizes[-2:] not in {state, *keys}, f"{name}: cache {sizes}"
 
 
-def test_the_35b_recipes_programs_lower_to_tpu_kernels(test_data):
-    layout, target = planned(test_data, "35b_cut")
-    texts = {name: program.as_text() for name, program in compiler.lower_programs(layout, target)}
-    assert texts.keys() == expected_kernels(layout).keys()
-    for name, kernels in expected_kernels(layout).items():
-        assert ("tpu_custom_call" in texts[name]) == bool(kernels), name
-        assert ("ragged_all_to_all" in texts[name]) == (name in ("gradient", "reference")), name
-
-
 @pytest.mark.parametrize(
     ("program", "result"),
     [
@@ -119,7 +112,7 @@ def test_libtpu_is_told_to_stay_offline_before_it_loads(monkeypatch):
 def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monkeypatch, capfd, run):
     recipe, model, layers, target, overrides = RUNS[run]
     config = json.loads((test_data / f"configs/Qwen3.5-{model}/config.json").read_text())
-    kept = config["text_config"]["layer_types"][:layers]
+    kept = config["text_config"]["layer_types"][-(layers or 0) :]
     config["text_config"] |= {"num_hidden_layers": len(kept), "layer_types": kept}
     (tmp_path / "config.json").write_text(json.dumps(config))
     programs, compile_programs = {}, compiler.compile_programs

@@ -12,7 +12,7 @@ from kernels_pallas.arrays import full_precision, pad_to, round_up
 from kernels_pallas.target import current_target
 
 _LANES = 128
-ROW_TILE = 256
+ROW_TILE: int | None = None  # replaces the choice below, to compare others
 
 
 @partial(jax.jit, static_argnames="transpose_rhs")
@@ -42,7 +42,11 @@ def rhs_gradient(
 
 def _row_tile(lhs: Array, groups: int) -> int:
     """A tile is multiplied once for every group that it touches, so small groups get small tiles."""
-    return min(round_up(len(lhs), 16), ROW_TILE if len(lhs) >= 2 * ROW_TILE * groups else _LANES)
+    # By the compiler's bundle counts, in docs/performance.md.
+    tile = ROW_TILE or (512 if "v6" in current_target().device_kind else 256)
+    while tile > _LANES and len(lhs) < 2 * tile * groups:
+        tile //= 2
+    return min(round_up(len(lhs), 16), tile)
 
 
 def _tile(size: int, limit: int) -> int:

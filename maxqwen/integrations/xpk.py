@@ -23,6 +23,7 @@ from maxqwen.integrations.xpk_job import job_command
 
 _XPK_PREFIXES = {"v5e": "v5litepod", "v5p": "v5p", "v6e": "v6e"}
 _NO_XPK = "xpk is not on the PATH; install it in an environment of its own: uv tool install xpk==1.16.0"
+_CHIPS_A_HOST = 4
 # Set before the plan imports jax, which must neither take this machine's accelerators nor ask the network about them.
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
 # Even in a dry run, xpk sends telemetry unless it is told not to.
@@ -46,7 +47,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = config_parser("maxqwen submit", "Starts a GRPO run on a GKE cluster, with xpk.")
+    parser = config_parser("maxqwen submit", "Starts an RL run on a GKE cluster, with xpk.")
     add = parser.add_argument
     name = _matching(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", "up to 40 of a-z, 0-9 and '-', with a letter first")
     word = _matching(r"[\w/][\w./:@-]*", "letters, digits and _ . / : @ -")
@@ -102,7 +103,12 @@ def _check_plan(config: Config, options: argparse.Namespace) -> None:
             f"model.path={config.model.path} is not on this machine, and the plan needs its config.json. "
             "Add --plan-model with a hub id or a folder that has the same one"
         )
-    plan = make_plan(config, parse_target(options.target))
+    target, fraction = parse_target(options.target), config.rollout.device_fraction
+    if target.chips > _CHIPS_A_HOST and round(target.chips * fraction) % _CHIPS_A_HOST and not options.pathways:
+        raise UserError(
+            f"rollout.device_fraction={fraction} must give the sampler whole hosts of {_CHIPS_A_HOST} chips"
+        )
+    plan = make_plan(config, target)
     print(plan, flush=True)
     if not plan.fits:
         raise RunError(f"the run does not fit on {options.target}, so it was not submitted")

@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from maxqwen import hosts
 from maxqwen.errors import RunError
 from maxqwen.model import Model
@@ -151,7 +153,10 @@ class Rollouts:
         rollout.version, rollout.witness = weights.version, weights.witness
         rollout.metrics |= self._engine.metrics() | {"time/rollout": time.perf_counter() - start}
         samples = (sample for group in rollout.groups for episode in group for sample in episode.samples)
-        if others := {int(version) for sample in samples for version in set(sample.versions)} - {-1, weights.version}:
+        if others := {int(version) for sample in samples for version in np.unique(sample.versions)} - {
+            -1,
+            weights.version,
+        }:
             raise RunError(
                 f"the sampler used the weights of step {min(others)}, not {weights.version}: a sync was skipped"
             )

@@ -1,6 +1,5 @@
 """Builds a run's parts from its config. Whatever can be refused is refused before any weights are fetched."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -21,7 +20,6 @@ from maxqwen.config.sources import absolute_paths, with_settings
 from maxqwen.data.conversations import ChatColumns
 from maxqwen.data.corpus import Corpus
 from maxqwen.errors import UserError
-from maxqwen.layers.weight import place
 from maxqwen.learner import Learner
 from maxqwen.mesh import (
     TRAINER_RULES,
@@ -34,7 +32,7 @@ from maxqwen.mesh import (
     row_sharding,
     shaped_rows,
 )
-from maxqwen.model import Execution, Model
+from maxqwen.model import configured_model, placed_for_training
 from maxqwen.ops.backends import chosen_backends
 from maxqwen.sft.footprint import check_fits
 from maxqwen.sft.loss import cross_entropy
@@ -48,10 +46,10 @@ class Job:
         self.config = config
         self.origin = Origin(config.model, config.seed)
         self.mesh = build_mesh(config.mesh, jax.devices())
-        self.model = self._build_model()  # not yet on the mesh
+        self.model = configured_model(config, self.origin.architecture, jax.devices()[0].platform)
         check_divides(self.model.architecture, self.mesh, TRAINER_RULES)
         check_fits(self.model, config, self.mesh)
-        self.shapes = place(self.model, self.mesh, TRAINER_RULES)
+        self.shapes = placed_for_training(self.model, self.mesh)
         self._rows_per_pass = rows_per_pass(config, batch_shards(self.mesh))
         self._describe()
         self.tokenizer = load_tokenizer(self.origin.tokenizer)
@@ -61,16 +59,10 @@ class Job:
         self.learner = Learner(self.shapes, self.mesh, cross_entropy, config.optimizer, config.steps)
         self._score = jax.jit(cross_entropy, out_shardings=NamedSharding(self.mesh, P()))
 
-    def _build_model(self) -> Model:
-        config = self.config
-        dtype: str = config.model.compute_dtype
-        if dtype == "auto":
-            dtype = "float32" if self.mesh.devices.flat[0].platform == "cpu" else "bfloat16"
-        return Model(self.origin.architecture, Execution(dtype, config.model.kernels, config.trainer.remat))
-
     def _load_weights(self, restore: Callable[[dict[str, Any]], dict[str, Any]] | None) -> None:
         if restore:
-            self.learner.restore(restore(self.learner.state_shapes()))
+            first = self.origin.weights(self.shapes) if self.config.lora.rank else None
+            self.learner.restore(restore(self.learner.state_shapes()), first)
         else:
             self.learner.start(self.origin.weights(self.shapes))
 
@@ -128,9 +120,10 @@ class Job:
             WEIGHTS_KEY: self.origin.check(self.shapes),
             "the model's parameter count": memory.parameter_count(self.shapes),
             "data.train": f"{count} conversations for SFT (sft.sequence_length={length})",
+            "lora": self.config.lora.summary,
             "seed": self.config.seed,
         }
-        return defaultdict(lambda: "unset", identity)
+        return identity
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""

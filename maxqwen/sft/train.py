@@ -28,7 +28,7 @@ def train(config: Config) -> Job:
         if last < config.steps:
             raise Stopped(f"stopped by a signal; step {last} is saved, and the same command continues")
         if config.steps:
-            job.origin.export(job.learner.model, run.folder / "export")
+            job.origin.export_run(job.learner.model, run.folder)
             curves = f"tensorboard --logdir {run.folder / 'tensorboard'}"
             logging.info("The model is in %s. For the curves: %s", run.folder / "export", curves)
     return job

@@ -35,7 +35,7 @@ def test_eval_refuses_to_do_nothing_or_to_overwrite(tmp_path):
 @pytest.mark.slow
 def test_a_multi_turn_task_trains_adapters_that_resume_export_evaluate_and_chat(tmp_path):
     def maxqwen(*arguments):
-        return run(*arguments, module="maxqwen", optimised=False).stdout
+        return run(*arguments, module="maxqwen").stdout
 
     maxqwen("init", tmp_path, "--multi-turn")
     config, folder = tmp_path / "rl.yml", tmp_path / "runs/rl"
@@ -65,7 +65,7 @@ def test_a_multi_turn_task_trains_adapters_that_resume_export_evaluate_and_chat(
 @pytest.mark.slow
 def test_the_starters_sft_config_runs_also_with_adapters(tmp_path):
     init.main([str(tmp_path)])
-    run(tmp_path / "sft.yml", "steps=3", "lora.rank=4", "eval.limit=20", module="maxqwen.sft.train", optimised=False)
+    run(tmp_path / "sft.yml", "steps=3", "lora.rank=4", "eval.limit=20", module="maxqwen.sft.train")
     rows = read_metrics(tmp_path / "runs/sft")
     [name] = [name for name in rows[0] if name.endswith("/loss")]
     assert rows[-1][name] < rows[0][name] and (tmp_path / "runs/sft/adapter/adapter_config.json").exists()

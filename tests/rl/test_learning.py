@@ -9,7 +9,7 @@ from tests.runs import QUICKSTART, read_metrics, run
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_quickstart_learns(tmp_path, seed):
-    run("quickstart", f"seed={seed}", f"output_dir={tmp_path}")
+    run("quickstart", f"seed={seed}", f"output_dir={tmp_path}", optimised=True)
     rows = read_metrics(tmp_path)
     assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
 
@@ -19,7 +19,7 @@ def test_quickstart_learns(tmp_path, seed):
 def test_every_objective_learns(tmp_path, objective):
     # Two updates a step, or no ratio would differ from 1.
     settings = [f"rl.objective={objective}", "rl.updates_per_step=2", "rl.kl_beta=0", "steps=15", "eval.every=0"]
-    run("quickstart", *settings, f"output_dir={tmp_path}")
+    run("quickstart", *settings, f"output_dir={tmp_path}", optimised=True)
     rows = read_metrics(tmp_path)
     print(objective, rows[0]["eval/test/accuracy"], rows[-1]["eval/test/accuracy"])
     assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2

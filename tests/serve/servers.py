@@ -166,7 +166,7 @@ class Served:
 
 @contextmanager
 def process(log, *arguments, module="maxqwen", token=TOKEN, devices=1):
-    options = command(*arguments, module=module, devices=devices)
+    options = command(*arguments, module=module, devices=devices, optimised=True)
     options["env"]["MAXQWEN_TOKEN"] = token
     with log.open("w") as output, subprocess.Popen(**options, stdout=output, stderr=output) as child:
         try:

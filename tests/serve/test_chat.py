@@ -149,5 +149,5 @@ def test_what_cannot_be_loaded_is_named(monkeypatch, arguments, message):
 
 @pytest.mark.slow
 def test_the_command_answers():
-    result = run("chat", MODEL, "--prompt", QUESTION, "--temperature=0", *LIMITS, module="maxqwen", optimised=False)
+    result = run("chat", MODEL, "--prompt", QUESTION, "--temperature=0", *LIMITS, module="maxqwen")
     assert result.stdout == greedy(MESSAGES)[1] + "\n"

@@ -15,7 +15,7 @@ from maxqwen.sft.train import main
 from tests.runs import QUICKSTART, command, read_metrics, run
 from tests.sft.support import settings, tokenizer
 
-SFT = {"module": "maxqwen.sft.train"}
+SFT = {"module": "maxqwen.sft.train", "optimised": True}
 SOLUTIONS = QUICKSTART / "solutions_test.jsonl"
 LITTLE = (f"data.train={SOLUTIONS}", "data.eval=null")
 
