@@ -35,7 +35,7 @@ QWEN35_35B_FOUR_LAYERS: dict[str, Any] = _COMMON | {
 }
 
 
-def on_one_device(config: dict[str, Any], **execution: str) -> tuple[Any, Any]:
+def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
     """The model's shapes, computing in bf16, and their mesh."""
     import jax
 

@@ -1,4 +1,4 @@
-"""Post-training for Qwen3.5 in JAX. What `__all__` names is public; the modules behind them are not."""
+"""Post-training for Qwen3.5 in JAX. What `__all__` names is public; of the modules, only `integrations.tunix` is."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

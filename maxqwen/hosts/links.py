@@ -8,7 +8,8 @@ import threading
 import time
 import traceback
 from dataclasses import dataclass
-from multiprocessing.connection import AuthenticationError, Client, Connection, Listener, wait
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener, wait
 from typing import Any, NoReturn
 
 from jax._src.distributed import global_state
@@ -45,7 +46,8 @@ def connect(name: str) -> Star:
         hub = Client((host, port), authkey=secret)
         hub.send_bytes(encode(index))
         return Star(index, size, [hub])
-    secret, peers = secrets.token_bytes(32), {}
+    secret = secrets.token_bytes(32)
+    peers: dict[int, Connection] = {}
     interface = "127.0.0.1" if host in ("127.0.0.1", "localhost") else ""
     with Listener((interface, 0), backlog=size, authkey=secret) as listener:
         store.key_value_set_bytes(key, encode([listener.address[1], secret]))

@@ -112,7 +112,7 @@ class Job:
 
         def prepare() -> Published:
             model = self.policy.learner.model if self.trains else None
-            witness = self.policy.rounded(model) if self.trains and self.config.rl.max_staleness else None
+            witness = self.policy.rounded(model) if model is not None and self.config.rl.max_staleness else None
             return Published(version, self.programs.sync.prepare(model), witness)
 
         self.rollouts.publish(prepare)

@@ -77,7 +77,7 @@ class Policy:
         """The summed loss is divided by `count`. `version` is the number of steps that the weights have had."""
         rl, batches, updates = self._config.rl, self._prepare(groups), []
         for number in range(rl.updates_per_step):
-            masked, logged = batches, {}
+            masked, logged = batches, dict[str, float]()
             if self._config.masks_second_moment and (number or rl.max_staleness):
                 masked, logged = self._mask_second_moment(batches)
             gradient = self.learner.accumulate(masked)

@@ -86,7 +86,8 @@ class Tasks:
 
     def evaluation_sets(self, train_commit: str | None) -> dict[str, ProblemSet]:
         """By their sources."""
-        data, sets = self._data, {}
+        data = self._data
+        sets: dict[str, ProblemSet] = {}
         for name, spec in data.eval_sources:
             one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, spec)}) == 1
             pinned = data.eval_revision.get(spec) if isinstance(data.eval_revision, dict) else data.eval_revision

@@ -88,7 +88,7 @@ def _evaluate(job: Job, run: Run, step: int, timer: PhaseTimer) -> dict[str, flo
         return {}
     with timer("eval"):
         results = job.evaluate()
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, groups in results.items():
         run.samples(step, [group[0].record() for group in groups[:4]], f"samples/eval/{name}")
         metrics |= evaluation_metrics(name, groups)

@@ -124,7 +124,8 @@ def _publish_on_disk(write: _Writer, folder: Path) -> None:
 
 
 def _write_weights(model: Model, folder: Path, shards: Shards | None) -> Iterator[str]:
-    weight_map, total_bytes = {}, 0
+    weight_map: dict[str, str] = {}
+    total_bytes = 0
     for file, values in _gather_files(model, shards):
         for name in [name for name, value in values.items() if value is None]:
             assert shards

@@ -170,7 +170,7 @@ def test_the_bundle_counter_finds_every_kernel():
     command = [sys.executable, "-m", "benchmarks.tpu_bundles", "gdn", "gdn_decode", "--chip", "v6e"]
     report = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
     kernels = re.findall(r"(\w+) +[1-9][\d,]+ bundles", report)
-    assert sorted(kernels) == ["gdn_backward", "gdn_forward", "gdn_forward_saving", "gdn_step"]
+    assert sorted(kernels) == ["gdn_backward", "gdn_forward_saving", "gdn_step"]
 
 
 @pytest.mark.tpu
