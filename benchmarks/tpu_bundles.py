@@ -113,7 +113,7 @@ def main() -> None:
             module = import_module(f"kernels_pallas.{path}")
             for chip in args.chip or _TOPOLOGIES:
                 for tile in work.choices if args.tiles else [getattr(module, constant)]:
-                    print(f"{name}, {chip}, {constant}={tile}", flush=True)
+                    print(f"{name}, {chip}, {constant}={tile or 'as shipped'}", flush=True)
                     with mock.patch.object(module, constant, tile):
                         _report(chip, work, "tpu", Path(dumps))
                 if args.xla:

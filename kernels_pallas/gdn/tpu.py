@@ -17,7 +17,7 @@ from kernels_pallas.target import current_target
 
 # A head is a chain of dependent products, so a grid step takes several to hide their latency. This many value heads
 # of 128 in bf16; fewer if they are larger. Twice as many save under a tenth of the bundles on v5p and v6e.
-HEADS_PER_STEP = 8
+HEADS_PER_STEP: int | None = None  # replaces the choice by chip, to compare others
 _VMEM_LIMIT_BYTES = 32 << 20
 
 type Shaped = Array | jax.ShapeDtypeStruct
@@ -99,7 +99,9 @@ def _launch(
     """Runs the kernel over (row, group of heads, chunk). The first input is q and the last is shaped as the state."""
     q, (batch, heads, key_size, value_size) = inputs[0], inputs[-1].shape
     chunks, head_bytes = q.shape[1] // CHUNK, key_size * value_size * q.dtype.itemsize
-    groups = count_groups(q.shape[2] // key_size, heads, HEADS_PER_STEP * 2 * LANES**2 // head_bytes)
+    # By the compiler's bundle counts, in docs/performance.md.
+    per_step = HEADS_PER_STEP or (16 if "v6" in current_target().device_kind else 8)
+    groups = count_groups(q.shape[2] // key_size, heads, per_step * 2 * LANES**2 // head_bytes)
 
     def chunk(step: Array) -> Array:
         return chunks - 1 - step if reverse else step

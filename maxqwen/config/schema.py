@@ -32,7 +32,9 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     train: str = Field(
-        default="openai/gsm8k", min_length=1, description="A file or hub data set of questions and answers."
+        default="openai/gsm8k",
+        min_length=1,
+        description="A file or hub data set: problems for RL, conversations for SFT.",
     )
     eval: str | tuple[str, ...] | dict[str, str] | None = Field(
         default="openai/gsm8k",
@@ -47,7 +49,8 @@ class DataConfig(Section):
     answer_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
     instruction: str = Field(default=DEFAULT_INSTRUCTION, description="Follows each question, after a blank line.")
     thinking: bool | None = Field(
-        default=None, description="The chat template's `enable_thinking`; null keeps its default."
+        default=None,
+        description="The chat template's `enable_thinking`; null keeps its default, or in SFT follows each reply.",
     )
     max_prompt_tokens: int = Field(default=512, ge=1, description="Longest rendered prompt.")
     long_prompts: Literal["error", "skip"] = Field(
@@ -240,7 +243,7 @@ class SFTConfig(Section):
 
 class EvalConfig(Section):
     every: int = Field(default=100, ge=0, description="Steps between evaluations; 0 for only the first and the last.")
-    limit: int | None = Field(default=None, ge=1, description="Use only this many problems, from the top.")
+    limit: int | None = Field(default=None, ge=1, description="Use only this many rows of each set, from the top.")
     samples: int = Field(default=1, ge=1, description="Completions for each problem.")
     temperature: float | None = Field(
         default=None, ge=0, description="0 is greedy; null is greedy for one sample and `rollout.temperature` for more."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import Config, DataConfig
 
 # Each source that may be on the hub, and the key that pins it.
 _PINS = (
@@ -36,7 +36,7 @@ def map_sources(config: Config, rename: Callable[[str, str], str]) -> Config:
     return config
 
 
-def absolute_paths(config: Config) -> Config:
+def _absolute_paths(config: Config) -> Config:
     """So that the run's own config.yml works from any directory. What is on the hub must be pinned already."""
     pins = {f"{section}.{source}": getattr(getattr(config, section), pin) for section, source, pin in _PINS}
 
@@ -55,3 +55,21 @@ def keep_pins(config: Config, earlier: Config) -> Config:
         if getattr(now, revision) is None and getattr(now, source) == getattr(then, source):
             config = with_settings(config, section, **{revision: getattr(then, revision)})
     return config
+
+
+def eval_revision(data: DataConfig, source: str, train_commit: str | None) -> str | None:
+    """An unpinned set that is another split of the training set is read at that one's commit."""
+    pinned = data.eval_revision.get(source) if isinstance(data.eval_revision, dict) else data.eval_revision
+    one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, source)}) == 1
+    return pinned or (train_commit if one_set else None)
+
+
+def resolved(
+    config: Config, model: str | None, tokenizer: str | None, train: str | None, evals: dict[str, str | None]
+) -> Config:
+    """With hub sources pinned to these commits, and local ones named from the root."""
+    tokenizer = tokenizer if config.model.tokenizer else None
+    config = with_settings(config, "model", revision=model, tokenizer_revision=tokenizer)
+    commits = {source: commit for source, commit in evals.items() if commit}
+    pins = commits.get(config.data.eval) if isinstance(config.data.eval, str) else commits or None
+    return _absolute_paths(with_settings(config, "data", revision=train, eval_revision=pins))

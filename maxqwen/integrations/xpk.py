@@ -41,6 +41,8 @@ def main(argv: list[str] | None = None) -> None:
     tpu_type = _tpu_type(options.target)
     xpk_checks.check_output_dir(config.output_dir, options.storage, pathways=options.pathways)
     xpk_checks.check_sources(config)
+    if config.sft != type(config.sft)():
+        raise UserError(f"{options.config} sets sft.*, and submit starts only RL runs")
     arguments = _xpk_arguments(config, options, tpu_type)
     _check_plan(config, options)
     _run_xpk(arguments, dry_run=options.dry_run)

@@ -11,7 +11,7 @@ from absl import logging
 from maxqwen import hosts, memory
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import absolute_paths, with_settings
+from maxqwen.config.sources import resolved
 from maxqwen.mesh import describe
 from maxqwen.model import configured_model
 from maxqwen.ops.backends import chosen_backends
@@ -62,13 +62,8 @@ class Job:
         return placement
 
     def resolved_config(self) -> Config:
-        """With hub sources pinned to their commits, and local ones named from the root."""
-        origin = self.origin
-        tokenizer_commit = origin.tokenizer.commit if self.config.model.tokenizer else None
-        config = with_settings(self.config, "model", revision=origin.source.commit, tokenizer_revision=tokenizer_commit)
-        commits = {spec: problems.commit for spec, problems in self.eval_sets.items() if problems.commit}
-        pins = commits.get(config.data.eval) if isinstance(config.data.eval, str) else commits or None
-        return absolute_paths(with_settings(config, "data", revision=self._train_set.commit, eval_revision=pins))
+        origin, evals = self.origin, {source: problems.commit for source, problems in self.eval_sets.items()}
+        return resolved(self.config, origin.source.commit, origin.tokenizer.commit, self._train_set.commit, evals)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from absl import logging
 from maxqwen import hosts
 from maxqwen.chat import Tokenizer
 from maxqwen.config.schema import Config
+from maxqwen.config.sources import eval_revision
 from maxqwen.data import Problem, ProblemSet, load_problems
 from maxqwen.environment import Message
 from maxqwen.errors import UserError
@@ -89,11 +90,8 @@ class Tasks:
         data = self._data
         sets: dict[str, ProblemSet] = {}
         for name, spec in data.eval_sources:
-            one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, spec)}) == 1
-            pinned = data.eval_revision.get(spec) if isinstance(data.eval_revision, dict) else data.eval_revision
-            problems, _ = self._load(
-                spec, "test", pinned or (train_commit if one_set else None), self._config.eval.limit
-            )
+            revision = eval_revision(data, spec, train_commit)
+            problems, _ = self._load(spec, "test", revision, self._config.eval.limit)
             problems = replace(problems, name=name or problems.name)
             if spec in sets or any(problems.name == other.name for other in sets.values()):
                 raise UserError(

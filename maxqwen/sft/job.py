@@ -16,7 +16,7 @@ from maxqwen import memory
 from maxqwen.batch import Batch, Sample
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import absolute_paths, with_settings
+from maxqwen.config.sources import eval_revision, resolved
 from maxqwen.data.conversations import ChatColumns
 from maxqwen.data.corpus import Corpus
 from maxqwen.errors import UserError
@@ -91,9 +91,7 @@ class Job:
         """By their names."""
         data, sets = self.config.data, {}
         for name, spec in data.eval_sources:
-            one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, spec)}) == 1
-            pinned = data.eval_revision.get(spec) if isinstance(data.eval_revision, dict) else data.eval_revision
-            revision = pinned or (self.train_set.corpus.commit if one_set else None)
+            revision = eval_revision(data, spec, self.train_set.corpus.commit)
             stream = self._open(spec, "test", revision, self.config.eval.limit)
             if (name := name or stream.corpus.name) in sets:
                 raise UserError(
@@ -104,13 +102,8 @@ class Job:
         return sets
 
     def resolved_config(self) -> Config:
-        """With hub sources pinned to their commits, and local ones named from the root."""
-        origin = self.origin
-        tokenizer_commit = origin.tokenizer.commit if self.config.model.tokenizer else None
-        config = with_settings(self.config, "model", revision=origin.source.commit, tokenizer_revision=tokenizer_commit)
-        commits = {each.corpus.spec: each.corpus.commit for each in self.eval_sets.values() if each.corpus.commit}
-        pins = commits.get(config.data.eval) if isinstance(config.data.eval, str) else commits or None
-        return absolute_paths(with_settings(config, "data", revision=self.train_set.corpus.commit, eval_revision=pins))
+        origin, evals = self.origin, {each.corpus.spec: each.corpus.commit for each in self.eval_sets.values()}
+        return resolved(self.config, origin.source.commit, origin.tokenizer.commit, self.train_set.corpus.commit, evals)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
