@@ -4,8 +4,8 @@
 RESTART_CODE = 143
 
 _OUT_OF_MEMORY = (
-    "the device ran out of memory. Lower trainer.rows_per_device or rollout.slots, or use more devices; "
-    "the same command then continues from the last checkpoint"
+    "the device ran out of memory. Use more devices, or lower trainer.rows_per_device or rollout.slots (in serve and "
+    "chat, --slots or the limits on tokens). The same training command then continues from the last checkpoint"
 )
 
 

@@ -41,7 +41,9 @@ def resident_bytes(model: Model, config: Config, trainer: AbstractMesh, sampler:
     caches = 0 if remote else cache_bytes(model, sampler, config.slots, slot_length(config.longest_sample))
     training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference, frozen=frozen)
     frozen_again *= not config.shares_frozen_weights
-    return training, Counter(engine=(1 + overlaps) * engine, caches=caches, frozen=frozen_again)
+    # Beside those in use: the next weights, and the base of a delta.
+    engine *= 1 + overlaps + (config.sync.mode == "delta")
+    return training, Counter(engine=engine, caches=caches, frozen=frozen_again)
 
 
 @lru_cache  # A plan's search for settings that fit asks about the same few meshes hundreds of times.
