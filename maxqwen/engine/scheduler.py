@@ -9,6 +9,8 @@ from jaxtyping import Float, Int, UInt32
 
 from maxqwen.engine import Completion, Request
 
+Decode = Callable[[Sequence[int]], str]
+
 
 class SlotTable(NamedTuple):
     """What the decode program needs to know of each slot, besides its cache."""
@@ -23,7 +25,7 @@ class SlotTable(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, slots: int, stop_ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(self, slots: int, stop_ids: Sequence[int], decode: Decode) -> None:
         self._slots, self._stop_ids, self._decode = slots, stop_ids, decode
         self._waiting: deque[tuple[Request, range]] = deque()
         self.running: dict[int, tuple[Request, Completion]] = {}
@@ -46,7 +48,7 @@ class Scheduler:
             slots, free = free[: len(indices)], free[len(indices) :]
             for slot, index in zip(slots, indices, strict=True):
                 self.running[slot] = request, Completion(request.id, index, version)
-                self._seeds[slot] = np.random.SeedSequence(request.seed, spawn_key=(index,)).generate_state(2)
+                self._seeds[slot] = sample_seed(request, index)
             admitted.append((request, slots))
         return admitted
 
@@ -74,7 +76,7 @@ class Scheduler:
             before = len(completion.tokens)
             completion.tokens += tokens[slot, : counts[slot]].tolist()
             completion.logprobs += logprobs[slot, : counts[slot]].tolist()
-            end = self._end_of_stop_string(completion.tokens, before, request)
+            end = end_of_stop_string(completion.tokens, before, request, self._decode)
             if experts is not None:
                 completion.experts.append(experts[slot, : end - before if end else counts[slot]])
             if end:
@@ -86,22 +88,27 @@ class Scheduler:
             finished.append(self.running.pop(slot)[1])
         return finished
 
-    def _end_of_stop_string(self, tokens: list[int], checked: int, request: Request) -> int | None:
-        """The fewest tokens, more than `checked`, whose last completes a stop string outside reasoning."""
-        if not (stops := request.sampling.stop):
-            return None
-        # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
-        start = max(0, checked - max(len(stop.encode()) for stop in stops) - 1)
-        opening = "<think>" if request.reasoning_prefilled else ""
 
-        def hits(end: int) -> int:
-            text = self._decode(tokens[start:end])
-            return sum(text.count(stop) for stop in stops)
+def sample_seed(request: Request, index: int) -> np.ndarray:
+    return np.random.SeedSequence(request.seed, spawn_key=(index,)).generate_state(2)
 
-        if hits(len(tokens)):
-            for end in range(checked + 1, len(tokens) + 1):
-                if hits(end) > hits(end - 1):
-                    text = opening + self._decode(tokens[:end])
-                    if text.rfind("<think>") <= text.rfind("</think>"):
-                        return end
+
+def end_of_stop_string(tokens: list[int], checked: int, request: Request, decode: Decode) -> int | None:
+    """The fewest tokens, more than `checked`, whose last completes a stop string outside reasoning."""
+    if not (stops := request.sampling.stop):
         return None
+    # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
+    start = max(0, checked - max(len(stop.encode()) for stop in stops) - 1)
+    opening = "<think>" if request.reasoning_prefilled else ""
+
+    def hits(end: int) -> int:
+        text = decode(tokens[start:end])
+        return sum(text.count(stop) for stop in stops)
+
+    if hits(len(tokens)):
+        for end in range(checked + 1, len(tokens) + 1):
+            if hits(end) > hits(end - 1):
+                text = opening + decode(tokens[:end])
+                if text.rfind("<think>") <= text.rfind("</think>"):
+                    return end
+    return None

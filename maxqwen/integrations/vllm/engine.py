@@ -15,7 +15,6 @@ from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Capacity, Completion, Request, Sampling
 from maxqwen.engine.checks import check_request, check_weights
 from maxqwen.engine.native import sampler_shapes
-from maxqwen.engine.scheduler import Scheduler
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import lower_forward
 from maxqwen.integrations.vllm.replica import Replica, check_plugin
@@ -40,7 +39,7 @@ class VllmEngine:
         self._capacity = replace(capacity, slots=-(-capacity.slots // mesh.shape["data"]))
         meshes = [Mesh(devices[None], mesh.axis_names) for devices in mesh.devices]
         self._setups = [Setup(architecture, execution, own, self._capacity) for own in meshes]
-        self._stop_ids, self._stop_strings = stop_ids, Scheduler(0, stop_ids, decode)
+        self._stop_ids, self._decode = stop_ids, decode
         self.replicas: list[Replica] = []
         self._waiting: deque[tuple[Request, int]] = deque()
         self._version: int | None = None
@@ -62,7 +61,7 @@ class VllmEngine:
         check_weights(weights, self.shapes)
         if starting := not self.replicas:
             logging.info("Starting vLLM: %d replica(s) of %d slots", len(self._setups), self._capacity.slots)
-            self.replicas = [Replica(setup, self._stop_ids, self._stop_strings) for setup in self._setups]
+            self.replicas = [Replica(setup, self._stop_ids, self._decode) for setup in self._setups]
         for replica, setup in zip(self.replicas, self._setups, strict=True):
             replica.load(_shards_on(setup.mesh, weights))
         if starting:

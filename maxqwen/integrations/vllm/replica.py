@@ -16,7 +16,7 @@ from vllm.v1.executor import Executor
 from vllm.v1.request import Request as VllmRequest
 
 from maxqwen.engine import Completion, Request
-from maxqwen.engine.scheduler import Scheduler
+from maxqwen.engine.scheduler import Decode, end_of_stop_string, sample_seed
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import ARCHITECTURE
 from maxqwen.integrations.vllm.runner import Rollout, Worker
@@ -75,8 +75,8 @@ def vllm_config(setup: Setup) -> VllmConfig:
 
 
 class Replica:
-    def __init__(self, setup: Setup, stop_ids: tuple[int, ...], stop_strings: Scheduler) -> None:
-        self._setup, self._stop_ids, self._stop_strings = setup, stop_ids, stop_strings
+    def __init__(self, setup: Setup, stop_ids: tuple[int, ...], decode: Decode) -> None:
+        self._setup, self._stop_ids, self._decode = setup, stop_ids, decode
         config = vllm_config(setup)
         self.core = EngineCore(config, Executor.get_class(config), log_stats=False)
         self.worker: Worker = self.core.model_executor.driver_worker.worker
@@ -103,7 +103,7 @@ class Replica:
         experts = None
         if moe := architecture.moe:
             experts = np.zeros((len(request.prompt) + limit, len(architecture.layer_types), moe.top_k), np.int16)
-        seed = np.random.SeedSequence(request.seed, spawn_key=(index,)).generate_state(2)
+        seed = sample_seed(request, index)
         self.rollouts[name] = Rollout(request, Completion(request.id, index, version), seed, experts)
         ending = SamplingParams(max_tokens=limit, stop_token_ids=list(self._stop_ids), detokenize=False)
         self.core.add_request(VllmRequest(name, [int(token) for token in request.prompt], ending, None))
@@ -117,7 +117,7 @@ class Replica:
                 raise RunError(f"vLLM gave up on request {request.id}: {reason}")
             checked = len(completion.tokens)
             completion.tokens += output.new_token_ids
-            if self._stop_strings._end_of_stop_string(completion.tokens, checked, request):
+            if end_of_stop_string(completion.tokens, checked, request, self._decode):
                 self.core.abort_requests([output.request_id])
             elif reason is None:
                 continue
