@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from absl import flags
 from etils import epath
 from jax.sharding import Mesh
 
@@ -99,9 +100,13 @@ class Checkpoints:
 
 
 def _among(mesh: Mesh) -> ocp.options.MultiprocessingOptions:
-    members = {device.process_index for device in mesh.devices.flat}
-    active = None if len(members) == jax.process_count() else members
-    return ocp.options.MultiprocessingOptions(primary_host=jax.devices()[0].process_index, active_processes=active)
+    members = {hosts.index_of(device) for device in mesh.devices.flat}
+    if len(members) == hosts.count():
+        return ocp.options.MultiprocessingOptions(primary_host=jax.devices()[0].process_index)
+    # A barrier among some hosts takes the coordinator's numbers for them, which on TPU are not `process_index`.
+    flags.FLAGS.mark_as_parsed()
+    flags.FLAGS.experimental_orbax_use_distributed_process_id = True
+    return ocp.options.MultiprocessingOptions(primary_host=hosts.index_of(jax.devices()[0]), active_processes=members)
 
 
 def _first_line(error: Exception) -> str:

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 
-from maxqwen import files
 from maxqwen.config.schema import LoRAConfig, ModelConfig
 from maxqwen.hub import hub_id, resolve_model
 from maxqwen.layers import lora
@@ -35,7 +34,7 @@ class SavedModel:
 
 
 def find_model(config: ModelConfig, seed: int = 0) -> SavedModel:
-    """Of a run, it is the export, or else the newest checkpoint. No weights are fetched yet."""
+    """A finished run gives its export, and any other its newest checkpoint. No weights are fetched yet."""
     source = resolve_model(config.path, config.revision)
     if "config.json" not in source.files and SETTINGS_FILE in source.files:
         adapter = SavedAdapter(source)
@@ -43,21 +42,25 @@ def find_model(config: ModelConfig, seed: int = 0) -> SavedModel:
         return SavedModel(origin, adapter.config, partial(_with_adapter, origin, adapter))
     if "config.json" not in source.files and "config.yml" in source.files and not hub_id(config.path):
         run = run_path(config.path)
-        export = run / "export"
-        if not (export / "config.json").exists():
+        export, trained = run / "export", read_run_config(run)
+        # A run that was continued with more steps still has its earlier export.
+        if not (export / "config.json").exists() or _is_unfinished(run, trained.steps):
             from maxqwen.export import read_checkpoint  # Orbax takes seconds to import.
 
-            trained = read_run_config(run)
             origin = Origin(trained.model, trained.seed)
             return SavedModel(
                 origin, trained.lora if trained.lora.rank else None, partial(read_checkpoint, run, origin)
             )
-        checkpoints = () if files.is_remote(run) else run.glob("checkpoints/*")
-        if any(checkpoint.stat().st_mtime > export.stat().st_mtime for checkpoint in checkpoints):
-            logging.warning("%s is older than the run's last checkpoint, which `maxqwen export` writes out.", export)
-        config = config.model_copy(update={"path": str(export)})
+        # The merged export of a LoRA run has lost what rounding to its dtype loses.
+        export = run / "adapter" if trained.lora.rank and trained.model.init == "pretrained" else export
+        return find_model(config.model_copy(update={"path": str(export), "init": "pretrained", "revision": None}))
     origin = Origin(config, seed)
     return SavedModel(origin, None, lambda shapes: (origin.weights(shapes), 0))
+
+
+def _is_unfinished(run: Path, steps: int) -> bool:
+    saved = [int(folder.name) for folder in run.glob("checkpoints/*") if folder.name.isdigit()]
+    return bool(saved) and max(saved) < steps
 
 
 def _with_adapter(origin: Origin, adapter: SavedAdapter, shapes: Model) -> tuple[Model, int]:

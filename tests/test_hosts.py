@@ -132,10 +132,13 @@ def test_sampling_overlaps_across_hosts_and_a_signal_to_one_saves_all(started, t
 
 
 @pytest.mark.slow
-def test_a_sampler_with_more_hosts_than_the_trainer(started, alone, tmp_path):
-    with started(tmp_path, "rollout.device_fraction=0.667", "steps=2", processes=3, devices=1) as hosts:
-        finish(hosts)
-    assert_same_metrics(tmp_path, alone, 2)
+def test_trainer_and_sampler_may_have_unequal_numbers_of_hosts(started, alone, model, tmp_path):
+    for fraction, steps in ((0.667, 1), (0.333, 4)):
+        with started(
+            tmp_path, f"rollout.device_fraction={fraction}", f"steps={steps}", processes=3, devices=1
+        ) as hosts:
+            finish(hosts)
+    assert_same_export(tmp_path, alone, model)
 
 
 @pytest.mark.slow
@@ -153,7 +156,7 @@ class Foreign:
 
 def test_hosts_exchange_arrays_and_our_dataclasses_and_nothing_else():
     sample = Sample(*np.arange(10.0).reshape(5, 2), experts=np.ones((2, 0, 3), np.int16))
-    [copy, text] = decode(encode([sample, {1: "half \ud83d"}]))
-    assert repr(copy) == repr(sample) and text == {1: "half \ud83d"}
+    [copy, text] = decode(encode([sample, {1: "half \ud83d", 2: -(10**30)}]))
+    assert repr(copy) == repr(sample) and text == {1: "half \ud83d", 2: -(10**30)}
     with pytest.raises(ValueError, match="hosts do not exchange"):
         decode(encode(Foreign(1)))

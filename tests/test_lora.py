@@ -138,8 +138,7 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
 
 
 def test_the_35b_keeps_one_copy_of_its_frozen_weights(test_data):
-    settings = ["lora.rank=16", "mesh.expert=1", "rollout.device_fraction=0", "rollout.mesh.tensor=1"]
-    config = read_config(Config, "qwen35_35b_gsm8k", settings)
+    config = read_config(Config, "qwen35_35b_gsm8k_lora")
     model = configured_model(config, read_architecture(test_data / "configs/Qwen3.5-35B-A3B/config.json"), "gpu")
     needs = memory.total_bytes(model, config)
     assert memory.parameter_count(model) == 34_660_610_688 and needs["reference"] == 0

@@ -176,3 +176,18 @@ def test_a_dry_run_plans_for_a_named_target_and_fails_where_the_run_would(test_d
         train.main([*arguments, "rollout.slots=1000000"])
     with pytest.raises(UserError, match="--target goes with --dry-run"):
         train.main(["quickstart", "--target", "v5p-64"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "target"),
+    [
+        ("qwen35_4b_math_m2po", "Qwen3.5-4B", "h200-8"),
+        ("qwen3_1.7b_math_m2po", "Qwen3-1.7B", "h200-8"),
+        ("qwen3_8b_math_m2po", "Qwen3-8B", "h200-8"),
+        ("qwen35_35b_gsm8k_lora", "Qwen3.5-35B-A3B", "h200"),
+    ],
+)
+def test_the_other_recipes_pass_a_dry_run(test_data, capsys, recipe, model, target):
+    sources = [f"model.path={test_data}/configs/{model}", f"model.tokenizer={QUICKSTART}/model"]
+    train.main([recipe, *sources, f"data.train={QUICKSTART}/test.jsonl", "--dry-run", "--target", target])
+    assert "Fits" in capsys.readouterr().out

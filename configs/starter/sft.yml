@@ -3,4 +3,6 @@ base_config: quickstart_sft
 output_dir: ${here}/runs/sft
 
 data:
-  train: ${here}/sft.jsonl
+  train: ${here}/solutions_train.jsonl
+  eval:
+    test: ${here}/solutions_test.jsonl

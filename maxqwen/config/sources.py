@@ -50,6 +50,11 @@ def _absolute_paths(config: Config) -> Config:
 
 def keep_pins(config: Config, earlier: Config) -> Config:
     """Unpinned hub sources stay at the commits that the run began with, even if the hub has moved on."""
+    pins = earlier.data.eval_revision
+    pins = pins if isinstance(pins, dict) else {source: pins for _, source in earlier.data.eval_sources if pins}
+    kept = {source: pins[source] for _, source in config.data.eval_sources if source in pins}
+    if kept and config.data.eval_revision is None and not isinstance(config.data.eval, str):
+        config = with_settings(config, "data", eval_revision=kept)
     for section, source, revision in _PINS:
         now, then = getattr(config, section), getattr(earlier, section)
         if getattr(now, revision) is None and getattr(now, source) == getattr(then, source):

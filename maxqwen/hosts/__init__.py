@@ -14,6 +14,7 @@ from maxqwen.hosts.startup import start_distributed
 # Every host must use a channel in the same order, so each thread has its own.
 Channel = Literal["main", "rollout"]
 _stars: dict[str, Star] = {}
+_process_indices: list[int] = []  # jax's number for each host
 
 
 @contextmanager
@@ -24,14 +25,19 @@ def joined() -> Iterator[None]:
         return
     _stars.update({name: connect(name) for name in ("main", "rollout", "lifeline")})
     lifeline = Lifeline(_stars["lifeline"])
+    stopped = None
     try:
-        yield
-    except Stopped:
+        _process_indices[:] = gather(jax.process_index())
+        try:
+            yield
+        except Stopped as error:
+            stopped = error
+        gather(None)  # A sampler's host may wait here through a long export.
         lifeline.part(_stars["main"])
-        raise
     except BaseException as error:
         lifeline.fail(error)
-    lifeline.part(_stars["main"])
+    if stopped:
+        raise stopped
 
 
 def count() -> int:
@@ -40,6 +46,10 @@ def count() -> int:
 
 def index() -> int:
     return _stars["main"].index if _stars else 0
+
+
+def index_of(device: Any) -> int:
+    return _process_indices.index(device.process_index)
 
 
 def leads(mesh: Mesh | None = None) -> bool:

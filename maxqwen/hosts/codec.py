@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-_ARRAY, _DATACLASS = 1, 2
+_ARRAY, _DATACLASS, _LARGE_INTEGER = 1, 2, 3
 
 
 def encode(value: Any) -> bytes:
@@ -21,12 +21,16 @@ def decode(data: bytes) -> Any:
 def _to_plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, int):
+        return msgpack.ExtType(_LARGE_INTEGER, hex(value).encode())
     if isinstance(value, np.ndarray):
         return msgpack.ExtType(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
     return msgpack.ExtType(_DATACLASS, encode([type(value).__module__, type(value).__name__, vars(value)]))
 
 
 def _from_plain(code: int, data: bytes) -> Any:
+    if code == _LARGE_INTEGER:
+        return int(data, 16)
     if code == _ARRAY:
         dtype, shape, content = decode(data)
         return np.frombuffer(content, dtype).reshape(shape)

@@ -30,6 +30,10 @@ def start_distributed() -> bool:
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**options)
+    except ValueError as error:
+        if options or launched:
+            raise UserError(f"jax could not find the run's other hosts: {error}") from None
+        return False  # A TPU host that belongs to no cluster.
     except jax.errors.JaxRuntimeError as error:
         raise RunError(f"the run's hosts could not reach one another: {str(error).splitlines()[0]}") from None
     logging.info("Host %d of %d", jax.process_index(), jax.process_count())

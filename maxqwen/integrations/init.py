@@ -8,7 +8,7 @@ from pathlib import Path
 from maxqwen.config.reader import recipes_dir
 from maxqwen.errors import UserError
 
-_ROWS = {"train.jsonl": 500, "test.jsonl": 100, "sft.jsonl": 500}
+_ROWS = {"train.jsonl": 500, "test.jsonl": 100, "solutions_train.jsonl": 500, "solutions_test.jsonl": 100}
 
 
 def starter_files(multi_turn: bool) -> dict[str, str]:

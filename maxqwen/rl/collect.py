@@ -68,7 +68,8 @@ class _Game:
 
     def play(self, groups: list[list[_Player]]) -> None:
         for player in itertools.chain(*groups):
-            self._calls.add(partial(self._tasks.start, player.problem), partial(self._started, player))
+            start = partial(self._tasks.start, player.problem, partial(setattr, player, "environment"))
+            self._calls.add(start, partial(self._started, player))
         self._until_idle()
         for group in groups:
             # Episodes that open alike share one request, and so one reading of their prompt.

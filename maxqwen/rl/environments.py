@@ -33,15 +33,15 @@ class Environments:
         # Then a prompt costs nothing to make, and has no effect on anything.
         self.asks_questions = not inspect.isclass(self._code)
 
-    def start(self, problem: Problem) -> tuple[Any, list[Message]]:
-        """The environment of a new episode, and its first messages."""
+    def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, list[Message]]:
+        """The environment of a new episode, and its first messages. `keep` gets it before a reset that may fail."""
         question = [{"role": "user", "content": "\n\n".join(filter(None, [problem.question, self._instruction]))}]
         if self._code is None:
             return _Maths(problem.answer, self._reward), list(question)
         task = copy.deepcopy(problem.row)
         if self.asks_questions:
             return _Judged(self._code, task), list(question)
-        environment = self._code()
+        keep(environment := self._code())
         return environment, _checked_messages(_awaited(environment.reset(task)), "reset")
 
 

@@ -14,6 +14,10 @@ from maxqwen.errors import RunError
 from maxqwen.rl.objectives import OBJECTIVES
 
 
+class EpisodesFailed(RunError):
+    """Most of them did. Every host raises this at the same point."""
+
+
 @dataclass
 class Episode:
     origin: str
@@ -60,7 +64,9 @@ def count_failures(groups: Sequence[Group]) -> int:
         origin = next(episode.origin for episode in episodes if episode.failure == cause)
         summary = f"{causes.total()} of {len(episodes)} episodes failed, most often with {cause}, as on {origin}"
         if 2 * causes.total() > len(episodes):
-            raise RunError(f"{summary}. Mend the environment; the same command continues from the last checkpoint")
+            raise EpisodesFailed(
+                f"{summary}. Mend the environment; the same command continues from the last checkpoint"
+            )
         logging.warning("%s.", summary)
     return causes.total()
 

@@ -76,7 +76,8 @@ class Rollouts:
 
     def ready(self) -> list[Rollout]:
         """The later steps that are already sampled, on every host."""
-        return list(self._ready)[: min(hosts.gather(len(self._ready)))]
+        ready = list(self._ready)
+        return ready[: min(hosts.gather(len(ready)))]
 
     def with_newest[T](self, errand: Callable[[], T]) -> T:
         """Runs `errand` with the newest weights in the engine, once the step that is being sampled is done."""

@@ -64,7 +64,9 @@ class WeightSync:
             hosts.gather(jax.block_until_ready(weights) is None)
             weights = self._to_other_hosts(weights, shapes)
         elif self._staging != mesh:
-            weights = jax.device_put(weights, shardings_of(shapes))
+            # Meshes on the same chips may order them differently, and the staged copy must not stay beside the new.
+            same_devices = set(mesh.devices.flat) == set(self._staging.devices.flat)
+            weights = jax.device_put(weights, shardings_of(shapes), donate=same_devices)
         return jax.block_until_ready(weights)
 
     def _to_other_hosts(self, staged: Model, shapes: Model) -> Model:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +32,8 @@ class Tasks:
         # A group's episodes mostly open alike.
         self._opening = functools.lru_cache(maxsize=256)(self._render_opening)
 
-    def start(self, problem: Problem) -> tuple[Any, Conversation]:
-        environment, messages = self.environments.start(problem)
+    def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, Conversation]:
+        environment, messages = self.environments.start(problem, keep)
         tools = getattr(environment, "tools", None)
         render = functools.partial(self._tokenizer.render, thinking=self._data.thinking, tools=tools)
         return environment, Conversation(
@@ -67,10 +67,12 @@ class Tasks:
         """Starts an episode just to see its prompt."""
 
         def look() -> Prompt:
-            environment, conversation = self.start(problem)
-            if hasattr(environment, "close"):
-                close(environment)
-            return conversation.prompt
+            made: list[Any] = []
+            try:
+                return self.start(problem, made.append)[1].prompt
+            finally:
+                if made and hasattr(made[0], "close"):
+                    close(made[0])
 
         outcomes: list[Outcome] = []
         calls = Calls(0 if self.environments.asks_questions else 1, self._config.environment.timeout)

@@ -9,7 +9,7 @@ from maxqwen.command import config_parser, parse_config, run_command, stop_reque
 from maxqwen.config.schema import Config
 from maxqwen.errors import Stopped, UserError
 from maxqwen.metrics import PhaseTimer
-from maxqwen.rl.episodes import training_samples
+from maxqwen.rl.episodes import EpisodesFailed, training_samples
 from maxqwen.rl.evaluate import evaluation_metrics
 from maxqwen.rl.feed import Rollout
 from maxqwen.rl.job import Job
@@ -71,13 +71,21 @@ def _run_steps(job: Job, run: Run) -> int:
             metrics["time/sampler_idle_share"] = job.rollouts.idle_share()
             run.samples(step, [episode.record() for episode in rollout.groups[0]], "samples/train")
             stop = any(hosts.gather(bool(signals)))
+            failure = None
             if due(step, config.eval.every) and (not stop or step == config.steps):
-                metrics |= _evaluate(job, run, step, timer)
+                try:
+                    metrics |= _evaluate(job, run, step, timer)
+                except EpisodesFailed as error:
+                    failure = error
             times = timer.pop()
             times["time/trainer_idle_share"] = times["time/wait"] / times["time/step"]
             run.scalars(step, metrics | times | {"compilations": compilations.pop()})
-            if job.trains and (due(step, config.checkpoint.every) or stop):
-                run.save(step, job.policy.learner.state(), _progress(job, run, rollout))
+            if due(step, config.checkpoint.every) or stop or failure:
+                if job.trains:
+                    run.save(step, job.policy.learner.state(), _progress(job, run, rollout))
+                hosts.gather(None)  # A host that left now would die of a late SIGTERM, and end the save with it.
+            if failure:
+                raise failure
             if stop:
                 return step
     return config.steps

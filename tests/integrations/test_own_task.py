@@ -17,7 +17,7 @@ def test_init_writes_a_task_that_can_be_moved_and_never_overwrites(tmp_path, opt
     init.main([str(tmp_path / "first"), *options])
     folder = (tmp_path / "first").rename(tmp_path / "my task")
     assert Job(read_config(Config, str(folder / "rl.yml"))).config.output_dir == f"{folder}/runs/rl"
-    assert read_config(Config, str(folder / "sft.yml")).data.train == f"{folder}/sft.jsonl"
+    assert read_config(Config, str(folder / "sft.yml")).data.train == f"{folder}/solutions_train.jsonl"
     (folder / "environment.py").unlink()
     (folder / "rl.yml").write_text("mine")
     with pytest.raises(UserError, match=r"already has rl\.yml"):

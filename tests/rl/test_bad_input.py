@@ -95,3 +95,5 @@ def test_a_resume_keeps_the_commits_that_the_run_began_with():
     )
     now = keep_pins(read_config(Config, "qwen35_0.8b_gsm8k", ["data.revision=mine", "data.eval=other/set"]), earlier)
     assert (now.model.revision, now.data.revision, now.data.eval_revision) == ("aaa", "mine", None)
+    more = keep_pins(read_config(Config, "qwen35_0.8b_gsm8k", ["data.eval=[openai/gsm8k, other/set]"]), earlier)
+    assert more.data.eval_revision == {"openai/gsm8k": "c"}

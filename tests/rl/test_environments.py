@@ -1,4 +1,5 @@
 import itertools
+import re
 import shutil
 import textwrap
 import threading
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 
 from maxqwen import Reply, StepResult
+from maxqwen.data import Problem
+from maxqwen.engine import Sampling
 from maxqwen.errors import RunError, UserError
 from maxqwen.rl.episodes import rollout_metrics, training_samples
 from maxqwen.rl.evaluate import evaluation_metrics
 from maxqwen.rl.tasks import Tasks
-from tests.rl.scripted import config_with, play, tokenizer_of
+from tests.rl.scripted import ScriptedEngine, collector_for, config_with, play, tokenizer_of
 from tests.runs import QUICKSTART
 
 END = "<|im_end|>"
@@ -187,16 +190,19 @@ def test_a_failure_costs_its_episode_and_a_majority_stops_the_run(using, caplog,
 
 
 def test_resets_may_fail_or_differ_within_a_group(using):
-    numbers = itertools.count()
+    numbers, closed = itertools.count(), []
 
     class Varied(Endless):
+        def close(self):
+            closed.append(self)
+
         def reset(self, task):
             number = next(numbers)
             return [{"role": "user", "content": ["a", "b", "a", "many " * 4000][number]}]
 
     [group], engine = play(lambda *_: END, using(Varied), "environment.workers=1", "environment.max_turns=1", size=5)
     assert [request.samples for request in engine.requests] == [2, 1] and len({r.seed for r in engine.requests}) == 2
-    assert "data.max_prompt_tokens" in group[3].failure and "IndexError" in group[4].failure
+    assert "data.max_prompt_tokens" in group[3].failure and "IndexError" in group[4].failure and len(closed) == 5
 
 
 def test_a_class_takes_rows_with_any_columns_and_is_tried_before_the_run(using, tmp_path):
@@ -231,3 +237,17 @@ def test_a_mistake_in_naming_the_code_is_explained(tmp_path, monkeypatch, code, 
     (tmp_path / "task.py").write_text(code)
     with pytest.raises(UserError, match=message):
         Tasks(config_with(f"environment.name={name}"), tokenizer_of(), 999)
+
+
+@pytest.mark.parametrize(
+    ("name", "replies", "rewards"),
+    [("judge", ["Rome"], {"correct": 1, "brief": 0.1}), ("Guess", ["3", "7"], {"miss": -0.1, "correct": 1})],
+)
+def test_the_manuals_examples_work(tmp_path, name, replies, rewards):
+    page = (QUICKSTART.parents[1] / "docs/environments.md").read_text()
+    (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    script, config = iter(replies), config_with(f"environment.name={tmp_path}/manual.py:{name}")
+    collector = collector_for(ScriptedEngine(lambda *_: f"</think>{next(script)}{END}"), config)
+    problem = Problem("Where?", "", "test:1", {"capital": "Rome", "secret": 7})
+    [[episode]] = collector.collect([problem], 1, Sampling(9), (0,))
+    assert episode.rewards == rewards

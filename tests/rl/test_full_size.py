@@ -22,7 +22,7 @@ ONE_CARD = ["mesh.expert=1", "rollout.device_fraction=0", "rollout.mesh.tensor=1
 CASES = {
     "0.8b": ("qwen35_0.8b_gsm8k", "Qwen3.5-0.8B", 24, [], 40),
     "35b_four_layers": ("qwen35_35b_gsm8k", "Qwen3.5-35B-A3B", 4, ONE_CARD, 110),
-    "35b_lora": ("qwen35_35b_gsm8k", "Qwen3.5-35B-A3B", 40, [*ONE_CARD, "lora.rank=8"], 110),
+    "35b_lora": ("qwen35_35b_gsm8k_lora", "Qwen3.5-35B-A3B", 40, [], 110),
 }
 
 

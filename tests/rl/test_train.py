@@ -118,6 +118,21 @@ def test_resuming_as_another_run_is_refused_and_loses_nothing(six_steps, tmp_pat
         assert (tmp_path / "run" / file).read_bytes() == (six_steps[0] / file).read_bytes()
 
 
+def fails_in_evaluation(reply, task):
+    if task["question"] in (QUICKSTART / "test.jsonl").read_text():
+        raise ConnectionError("the judge is away")
+    return len(reply)
+
+
+@pytest.mark.slow
+def test_an_evaluation_that_fails_saves_the_step_before_it(tmp_path):
+    arguments = (*SMALL, f"output_dir={tmp_path}", f"environment.name={__name__}:fails_in_evaluation")
+    run(*arguments, "steps=1", "data.eval=null")
+    errors = run(*arguments, "steps=9", "checkpoint.every=0", code=1).stderr
+    assert "test was added after step 0" in errors and "20 of 20 episodes failed" in errors
+    assert Checkpoints(tmp_path).steps == [1, 3] and read_metrics(tmp_path)[-1]["step"] == 3
+
+
 def test_a_folder_in_use_is_refused(tmp_path):
     with run_folder.exclusive(tmp_path), pytest.raises(UserError, match="another run is writing"):
         train(configure(SMALL, tmp_path))

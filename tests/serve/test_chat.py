@@ -1,5 +1,4 @@
 import io
-import os
 import shutil
 import signal
 import sys
@@ -110,10 +109,10 @@ def assert_same(got, want):
     assert all(np.array_equal(got[name], want[name].astype(got[name].dtype)) for name in want)
 
 
-def test_a_run_gives_its_export_or_else_its_newest_checkpoint(tmp_path, caplog):
+def test_a_run_gives_its_export_or_else_its_newest_checkpoint(tmp_path):
     first, config = load("dense"), read_config(Config, "quickstart", [f"model.path={GOLDENS / 'dense'}"])
     write_config(tmp_path, config)
-    with pytest.raises(UserError, match="neither an export nor a checkpoint"):
+    with pytest.raises(UserError, match="no checkpoint yet"):
         loaded(tmp_path)
     checkpoints, origin = Checkpoints(tmp_path, keep=2), {WEIGHTS_KEY: Origin(config.model, 0).check(first)}
     for step in (9, 10):
@@ -123,9 +122,9 @@ def test_a_run_gives_its_export_or_else_its_newest_checkpoint(tmp_path, caplog):
     assert_same(weights, trained)
     assert version == 10 and weights.head.dtype == "bfloat16" and len(weights.head.devices()) == 2
     shutil.copytree(GOLDENS / "dense", tmp_path / "export")
-    os.utime(tmp_path / "export", (0, 0))
+    assert loaded(tmp_path)[1] == 10, "the run has steps to go, so the export is an earlier one"
+    write_config(tmp_path, config.model_copy(update={"steps": 10}))
     assert_same(loaded(tmp_path)[0], first)
-    assert "older than the run's last checkpoint" in caplog.text
 
 
 def test_a_hub_id_loads(hub):  # noqa: F811
