@@ -47,4 +47,4 @@ def two_layers(folder):
 
 def checksum(reply, task):
     """A reward that varies within a group whatever the model writes, for weights that could earn no other."""
-    return sum(reply.encode()) % 7
+    return sum(reply.encode()) % 1009 / 1009
