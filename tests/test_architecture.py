@@ -53,6 +53,7 @@ def test_the_name_table_covers_a_release_exactly(test_data, name):
         ({"layer_types": ["sliding_attention"] * 4}, "'sliding_attention' is not supported"),
         ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads=3"),
         ({"hidden_size": "16"}, "hidden_size must be a positive whole number"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number"),
         ({"num_experts_per_tok": 9}, "exceeds num_experts"),
         ({"vocab_size": ...}, "'vocab_size' is missing"),
     ],

@@ -1,6 +1,7 @@
 """A model's shape, read from its Hugging Face `config.json`."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +105,7 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
         moe=_moe(text) if moe else None,
         mlp_width=_size(text, "shared_expert_intermediate_size" if moe else "intermediate_size"),
         mlp_bias=model_type == "llama" and bool(text.get("mlp_bias")),
-        norm_eps=float(text.get("rms_norm_eps", 1e-6)),
+        norm_eps=_number(text, "rms_norm_eps", 1e-6),
         zero_centered_norms=qwen35,
         tied_embeddings=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
         multimodal=text is not config,
@@ -116,6 +117,13 @@ def _size(text: dict[str, Any], key: str, default: int | None = None) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"{key} must be a positive whole number, not {value!r}")
     return value
+
+
+def _number(text: dict[str, Any], key: str, default: float | None = None) -> float:
+    value = text[key] if default is None else text.get(key, default)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"{key} must be a positive number, not {value!r}")
+    return float(value)
 
 
 def _multiple(text: dict[str, Any], key: str, of_key: str) -> tuple[int, int]:
@@ -171,9 +179,9 @@ def _rope(text: dict[str, Any], head_size: int, qwen35: bool) -> RopeShape:
     scaling_keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
     return RopeShape(
         channels=int(head_size * rope.get("partial_rotary_factor", 0.25)) if qwen35 else head_size,
-        theta=float(rope.get("rope_theta", 10_000)),
+        theta=_number(rope, "rope_theta", 10_000),
         sections=tuple(rope.get("mrope_section", (11, 11, 10))) if qwen35 else (0, 0, 0),
-        llama3_scaling=tuple(float(rope[key]) for key in scaling_keys) if kind == "llama3" else None,
+        llama3_scaling=tuple(_number(rope, key) for key in scaling_keys) if kind == "llama3" else None,
     )
 
 
