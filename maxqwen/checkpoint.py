@@ -105,7 +105,7 @@ def _among(mesh: Mesh) -> ocp.options.MultiprocessingOptions:
         return ocp.options.MultiprocessingOptions(primary_host=jax.devices()[0].process_index)
     # A barrier among some hosts takes the coordinator's numbers for them, which on TPU are not `process_index`.
     flags.FLAGS.mark_as_parsed()
-    flags.FLAGS.experimental_orbax_use_distributed_process_id = True
+    flags.FLAGS["experimental_orbax_use_distributed_process_id"].value = True
     return ocp.options.MultiprocessingOptions(primary_host=hosts.index_of(jax.devices()[0]), active_processes=members)
 
 
