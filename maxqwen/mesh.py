@@ -141,7 +141,7 @@ def put(tree: Any, sharding: NamedSharding) -> Any:
 def fetch(tree: Any) -> Any:
     """Whole arrays on the host. All hosts that hold a part must call it together."""
     return jax.device_get(
-        jax.tree.map(lambda x: x if x.is_fully_addressable else _replicator(x.sharding.mesh)(x), tree)
+        jax.tree.map(lambda x: x if getattr(x, "is_fully_addressable", True) else _replicator(x.sharding.mesh)(x), tree)
     )
 
 

@@ -94,7 +94,7 @@ def test_resident_bytes_are_those_of_the_real_arrays():
     config = read_config(Config, "quickstart", overrides)
     job = Job(config)
     job._load_weights(None)
-    job.sync(job.policy.learner.model, 0)
+    job.programs.sync(job.policy.learner.model, 0)
 
     def held(tree):
         return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
