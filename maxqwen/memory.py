@@ -51,10 +51,10 @@ def _weight_bytes(model: Model, mesh: AbstractMesh, dtype: str, *, sampling: boo
     """Of what trains, and of what is frozen."""
     shapes = place(model, mesh, SAMPLER_RULES, dtype) if sampling else placed_for_training(model, mesh, dtype)
     trained, frozen = lora.split(shapes)
-    return _shard_bytes(trained), _shard_bytes(frozen)
+    return shard_bytes(trained), shard_bytes(frozen)
 
 
-def _shard_bytes(shapes: Model | None) -> int:
+def shard_bytes(shapes: Model | None) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 

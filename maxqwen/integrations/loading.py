@@ -1,11 +1,9 @@
 """What `maxqwen chat` and `maxqwen serve` share: a model folder, hub id or run folder as an engine with its weights."""
 
 import argparse
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from absl import logging
 
 from maxqwen import memory
@@ -61,7 +59,7 @@ def load_engine(options: argparse.Namespace, slots: int, devices: Sequence[Any])
 
 def check_fits(engine: NativeEngine, name: str, remedy: str) -> None:
     mesh, capacity, device = engine.mesh, engine.capacity, engine.mesh.devices.flat[0]
-    weights = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(engine.shapes))
+    weights = memory.shard_bytes(engine.shapes)
     length = capacity.max_prompt_tokens + capacity.max_new_tokens
     caches = memory.cache_bytes(engine.shapes, mesh.abstract_mesh, capacity.slots, length)
     available = memory.host_bytes() / mesh.size if device.platform == "cpu" else memory.device_bytes(device)

@@ -7,7 +7,7 @@ from maxqwen.config.schema import Config
 from maxqwen.data import ProblemSet, PromptOrder
 from maxqwen.engine import Sampling
 from maxqwen.rl.collect import Collector
-from maxqwen.rl.episodes import Group, is_uniform, rollout_metrics
+from maxqwen.rl.episodes import Group, is_uniform, rollout_metrics, survivors
 from maxqwen.rl.objectives import OBJECTIVES, length_penalty
 
 _TRAINING_STREAM = 0
@@ -66,7 +66,7 @@ class Feed:
 
     def _penalise_length(self, groups: list[Group], metrics: dict[str, float]) -> None:
         limit, stretch = self._config.rollout.max_new_tokens, self._config.rl.overlong_tokens
-        episodes = [episode for group in groups for episode in group if not episode.failure]
+        episodes = [episode for group in survivors(groups) for episode in group]
         penalties = [length_penalty(max(episode.lengths), limit, stretch) for episode in episodes]
         for episode, penalty in zip(episodes, penalties, strict=True):
             episode.rewards["overlong"] = episode.rewards.get("overlong", 0) + penalty

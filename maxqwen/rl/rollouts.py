@@ -24,7 +24,7 @@ class Published(NamedTuple):
 
 
 class Rollouts:
-    """Steps are sampled in order, each whole on the newest weights at its start. Only `_work` touches the engine."""
+    """Steps are sampled in order, each whole on the newest weights at its start. One thread uses the engine."""
 
     def __init__(self, collector: Collector, feed: Feed, max_staleness: int, last_step: int) -> None:
         self._engine, self._cancelled, self._feed = collector.engine, collector.cancelled, feed
