@@ -47,5 +47,5 @@ def _row(title: str, lengths: list[int], **filters: Any) -> Row:
 ROWS = {
     "full": _row("256 sequences of 256 new tokens", [256] * 32),
     "filtered": _row("the same with top-k 20 and top-p 0.95", [256] * 32, top_k=20, top_p=0.95),
-    "spread": _row("1,024 sequences of 64 to 2,048 new tokens", np.linspace(2048, 64, 128, dtype=int).tolist()),
+    "spread": _row("512 sequences of 64 to 2,048 new tokens", np.linspace(2048, 64, 64, dtype=int).tolist()),
 }

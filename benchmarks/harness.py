@@ -107,7 +107,9 @@ def measure(side: Side, tolerance: float) -> dict[str, Any]:
 
     estimate = seconds_per_call(1)
     calls = max(1, round(_SAMPLE_SECONDS / estimate))
-    times = [seconds_per_call(calls) for _ in range(max(3, min(_SAMPLES, int(_TIMING_SECONDS / estimate))))]
+    times = [estimate] if calls == 1 else []
+    while len(times) < max(3, min(_SAMPLES, int(_TIMING_SECONDS / estimate))):
+        times.append(seconds_per_call(calls))
     return {
         "status": "ok",
         "ms": 1e3 * statistics.median(times),

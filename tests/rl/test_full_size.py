@@ -2,18 +2,23 @@
 
 import gc
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
+from maxqwen.batch import pack
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.layers.lora import split
-from maxqwen.layers.weight import named_weights
+from maxqwen.layers.weight import map_weights, named_weights
 from maxqwen.metrics import PhaseTimer
+from maxqwen.model import Model
 from maxqwen.ops.backends import chosen_backends
+from maxqwen.rl.episodes import training_samples
 from maxqwen.rl.job import Job
+from maxqwen.rl.policy import score
 from maxqwen.rl.train import take_step
 from maxqwen.runtime import CompilationCounter, configure_jax
 from tests.runs import CHECKSUM
@@ -24,6 +29,21 @@ CASES = {
     "35b_four_layers": ("qwen35_35b_gsm8k", "Qwen3.5-35B-A3B", 4, ONE_CARD, 110),
     "35b_lora": ("qwen35_35b_gsm8k_lora", "Qwen3.5-35B-A3B", 40, [], 110),
 }
+
+
+def errors_against_fp32(job, rollout):
+    """Of the sampler, and of bf16 with no kernel and no cache. Only before the adapters have left zero."""
+    frozen, sample = job.policy.learner.frozen, training_samples(rollout.groups, job.config)[0][0][0]
+    weights, [batch] = named_weights(frozen), pack([sample], 1, job.config.row_length)
+    scored = batch.layout.live & (batch.versions >= 0)
+
+    def plain(dtype):
+        execution = replace(frozen.execution, dtype=dtype, kernels="xla", lora=None)
+        model = map_weights(lambda name, _: weights[name], Model(frozen.architecture, execution, scanned=False))
+        return np.asarray(jax.jit(lambda model, batch: score(model, batch, 1.0, replay=True)[0])(model, batch))
+
+    exact = plain("float32")
+    return [np.abs(other - exact)[scored].mean() for other in (batch.sampler_logprobs, plain("bfloat16"))]
 
 
 @pytest.mark.gpu
@@ -50,13 +70,20 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
         return {name: weight[(slice(32),) * weight.ndim] for name, weight in named_weights(split(model)[0]).items()}
 
     before, timer = jax.device_get(corners(job.policy.learner.model)), PhaseTimer()
-    steps = []
+    steps, rollouts = [], []
     with CompilationCounter() as compilations:
         for step in (1, 2, 3):
-            steps.append(take_step(job, step, timer)[0] | timer.pop() | {"compilations": compilations.pop()})
+            metrics, rollout = take_step(job, step, timer)
+            steps.append(metrics | timer.pop() | {"compilations": compilations.pop()})
+            rollouts.append(rollout)
             print(step, json.dumps(steps[-1]), flush=True)
     print(f"peak {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB")
     after = corners(job.policy.learner.model)
     assert [name for name in before if np.array_equal(after[name], before[name])] == []
     assert [metrics["compilations"] for metrics in steps[1:]] == [0, 0]
-    assert all(metrics["grad_norm"] > 0 and metrics["policy/logprob_gap"] < 0.02 for metrics in steps)
+    assert all(metrics["grad_norm"] > 0 for metrics in steps)
+    if job.config.lora.rank:
+        sampler, rounding = errors_against_fp32(job, rollouts[0])
+        print(f"from FP32: the sampler {sampler:.4f}, plain bf16 {rounding:.4f}")
+        assert sampler < 1.25 * rounding
+    assert max(metrics["policy/logprob_gap"] for metrics in steps) < 0.02
