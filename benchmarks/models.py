@@ -59,17 +59,27 @@ def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
     return place(Model(parse_architecture(config), Execution("bfloat16", **execution)), mesh, TRAINER_RULES), mesh
 
 
-def plain_logprobs(model: Any, tokens: Any) -> Any:
-    """Each next token's log-prob with no custom kernel or quantization, to check a benchmark's results against."""
+def plain_logprobs(model: Any, tokens: Any, experts: Any = None) -> Any:
+    """Each next token's log-prob with no custom kernel or quantization, to check a benchmark's results against.
+
+    An MoE needs the `experts` that those results used, since rounding makes it pick others.
+    """
     import dataclasses
 
     import jax
     import optax
 
+    from maxqwen.batch import Layout
     from maxqwen.layers.weight import map_weights, named_weights
     from maxqwen.model import Model
 
     weights = named_weights(model)
     plain = Model(model.architecture, dataclasses.replace(model.execution, kernels="xla", quantization=None))
-    loss = jax.jit(lambda m, t: optax.softmax_cross_entropy_with_integer_labels(m.logits(t[:, :-1]), t[:, 1:]))
-    return -loss(map_weights(lambda name, _: weights[name], plain), tokens)
+
+    @jax.jit
+    def loss(model: Model, tokens: jax.Array, experts: jax.Array | None) -> jax.Array:
+        ones = jax.numpy.ones_like(tokens[:, 1:])
+        hidden, _, _ = model(tokens[:, :-1], Layout(ones, ones.cumsum(1) - 1), experts=experts)
+        return optax.softmax_cross_entropy_with_integer_labels(model.project(hidden), tokens[:, 1:])
+
+    return -loss(map_weights(lambda name, _: weights[name], plain), tokens, experts)

@@ -23,8 +23,8 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
     from maxqwen.weights.random import random_weights
 
     def loss(model: Any, batch: Any) -> tuple[Any, Any]:
-        logprobs = score(model, batch, 1.0)[0]
-        return -logprobs.sum(), ({}, logprobs)
+        logprobs, _, routing = score(model, batch, 1.0)
+        return -logprobs.sum(), ({}, (logprobs, routing))
 
     shapes, mesh = on_one_device(config, **{"remat": "elementwise"} | execution)
     learner = Learner(shapes, mesh, loss, OptimizerConfig(), total_updates=1)
@@ -32,7 +32,6 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
     scored = (batches[0].versions[0] >= 0) & batches[0].layout.live[0]
     scored &= batches[0].layout.positions[0] < len(first_sample) - 1
     scored &= batches[0].layout.segment_ids[0] == 1
-    expected = np.asarray(plain_logprobs(learner.model, first_sample[None]))[0, -scored.sum() :]
     batches = jax.device_put(batches, row_sharding(mesh))
 
     def run() -> Any:
@@ -40,7 +39,13 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
         learner.update(gradient, count=1)
         return gradient.outputs[0]
 
-    return Case(run, lambda logprobs: float(np.abs(np.asarray(logprobs)[0, scored] - expected).mean()))
+    def error(output: Any) -> float:
+        logprobs, routing = jax.device_get(output)
+        experts = routing and np.moveaxis(routing.experts, 0, 2)[:1, : len(first_sample) - 1]
+        expected = np.asarray(plain_logprobs(random_weights(shapes, seed=0), first_sample[None], experts))
+        return float(np.abs(logprobs[0, scored] - expected[0, -scored.sum() :]).mean())
+
+    return Case(run, error)
 
 
 def _samples(count: int, prompt: np.ndarray, length: int) -> list[Any]:

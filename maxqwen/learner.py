@@ -23,9 +23,12 @@ from maxqwen.model import Model
 # (model, batch) -> (the batch's summed loss, (more sums by name, anything that the caller wants back))
 Loss = Callable[[Model, Any], tuple[jax.Array, tuple[dict[str, jax.Array], Any]]]
 
+# Programs take these, since the device would wait while Python walks a model's modules.
+Weights = dict[str, jax.Array]
+
 
 class Gradient(NamedTuple):
-    total: Model
+    total: Weights
     sums: dict[str, np.ndarray]  # over all batches, "loss" among them
     outputs: list[Any]  # one for each batch
 
@@ -33,17 +36,18 @@ class Gradient(NamedTuple):
 class Learner:
     def __init__(self, shapes: Model, mesh: Mesh, loss: Loss, config: OptimizerConfig, total_updates: int) -> None:
         self.mesh = mesh
-        self._shapes, self._frozen_shapes = shapes, _ = lora.split(shapes)
+        self._trained_shapes, self._frozen_shapes = shapes, _ = lora.split(shapes)
+        self._shapes = named_weights(shapes)
         self.frozen: Model | None = None  # under LoRA, the model with its adapters off
         self._rate = partial(learning_rate, config, total_updates)
-        layout, scalar = shardings_of(shapes), NamedSharding(mesh, P())
-        moments_layout = optax.ScaleByAdamState(scalar, named_weights(layout), named_weights(layout))
-        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, shapes), out_shardings=layout)
+        layout, scalar = named_weights(shardings_of(shapes)), NamedSharding(mesh, P())
+        moments_layout = optax.ScaleByAdamState(scalar, layout, layout)
+        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self._shapes), out_shardings=layout)
         self.accumulate_program = jax.jit(
-            partial(_accumulate, loss), donate_argnums=2, out_shardings=(layout, scalar, None)
+            partial(_accumulate, loss, shapes), donate_argnums=2, out_shardings=(layout, scalar, None)
         )
         self.update_program = jax.jit(
-            partial(_update, config), donate_argnums=(0, 1), out_shardings=(layout, moments_layout, scalar)
+            partial(_update, config, shapes), donate_argnums=(0, 1), out_shardings=(layout, moments_layout, scalar)
         )
         self._count_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=scalar)
 
@@ -58,12 +62,13 @@ class Learner:
         """Takes the model over: its buffers are donated to the first update."""
         with jax.set_mesh(self.mesh):
             count = put(np.zeros((), np.int32), NamedSharding(self.mesh, P()))
-            self.moments = optax.ScaleByAdamState(count, named_weights(self._zeros()), named_weights(self._zeros()))
-        self._trained, self.frozen = lora.split(model)
+            self.moments = optax.ScaleByAdamState(count, self._zeros(), self._zeros())
+        trained, self.frozen = lora.split(model)
+        self._trained = named_weights(trained)
 
     @property
     def model(self) -> Model:
-        return lora.join(self._trained, self.frozen)
+        return lora.join(_as_model(self._trained_shapes, self._trained), self.frozen)
 
     def accumulate(self, batches: Iterable[Any]) -> Gradient:
         sums, outputs = [], []
@@ -73,6 +78,7 @@ class Learner:
                 total, batch_sums, output = self.accumulate_program(self._trained, self.frozen, total, batch)
                 sums.append(batch_sums)
                 outputs.append(output)
+        self.moments.count.copy_to_host_async()  # for `update`
         added = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *jax.device_get(sums))
         return Gradient(total, added, outputs)
 
@@ -92,16 +98,15 @@ class Learner:
 
     # What a checkpoint holds: plain dictionaries, so that the format does not follow optax's or flax's classes.
     def state_shapes(self) -> dict[str, Any]:
-        weights = named_weights(self._shapes)
-        return {"weights": weights, "mu": weights, "nu": weights, "count": self._count_shape}
+        return {"weights": self._shapes, "mu": self._shapes, "nu": self._shapes, "count": self._count_shape}
 
     def state(self) -> dict[str, Any]:
-        return {"weights": named_weights(self._trained), **self.moments._asdict()}
+        return {"weights": self._trained, **self.moments._asdict()}
 
     def restore(self, state: dict[str, Any], first: Model | None = None) -> None:
         """A checkpoint holds only what trains. Under LoRA, the rest comes from the `first` model."""
         self.frozen = lora.split(first)[1]
-        self._trained = map_weights(lambda name, _: state["weights"][name], self._shapes)
+        self._trained = state["weights"]
         self.moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
 
 
@@ -115,30 +120,37 @@ def learning_rate(config: OptimizerConfig, total_updates: int, done: int) -> flo
     return float(config.learning_rate * (1 + np.cos(np.pi * (done - warmup) / (total_updates - warmup))) / 2)
 
 
+def _as_model(shapes: Model, weights: Weights) -> Model:
+    return map_weights(lambda name, _: weights[name], shapes)
+
+
 def _accumulate(
-    loss: Loss, trained: Model, frozen: Model | None, total: Model, batch: Any
-) -> tuple[Model, dict[str, jax.Array], Any]:
-    differentiated = jax.value_and_grad(lambda trained: loss(lora.join(trained, frozen), batch), has_aux=True)
-    (value, (sums, output)), gradient = differentiated(trained)
+    loss: Loss, shapes: Model, trained: Weights, frozen: Model | None, total: Weights, batch: Any
+) -> tuple[Weights, dict[str, jax.Array], Any]:
+    def of_trained(trained: Weights) -> Any:
+        return loss(lora.join(_as_model(shapes, trained), frozen), batch)
+
+    (value, (sums, output)), gradient = jax.value_and_grad(of_trained, has_aux=True)(trained)
     return jax.tree.map(jnp.add, total, gradient), sums | {"loss": value}, output
 
 
 def _update(
     config: OptimizerConfig,
-    model: Model,
+    shapes: Model,
+    trained: Weights,
     moments: optax.ScaleByAdamState,
-    total: Model,
+    total: Weights,
     count: jax.Array,
     rate: jax.Array,
-) -> tuple[Model, optax.OptState, jax.Array]:
+) -> tuple[Weights, optax.OptState, jax.Array]:
     norm = optax.tree.norm(total) / count
-    gradient = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm) / count, named_weights(total))
+    gradient = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm) / count, total)
     direction, new_moments = optax.scale_by_adam(config.beta1, config.beta2).update(gradient, moments)
 
     def step(name: str, weight: nnx.Param) -> jax.Array:
         decay = config.weight_decay if weight.kind in MATRICES else 0
-        return weight[...] - rate * (direction[name] + decay * weight[...])
+        return trained[name] - rate * (direction[name] + decay * trained[name])
 
     # A gradient that is not finite changes nothing, so that the state before it can still be saved.
-    updated = map_weights(step, model), new_moments
-    return *jax.tree.map(partial(jnp.where, jnp.isfinite(norm)), updated, (model, moments)), norm
+    updated = named_weights(map_weights(step, shapes)), new_moments
+    return *jax.tree.map(partial(jnp.where, jnp.isfinite(norm)), updated, (trained, moments)), norm

@@ -29,7 +29,7 @@ from maxqwen.mesh import SAMPLER_RULES, TOKENS, TRAINER_RULES, axis_size, constr
 from maxqwen.ops import einsum
 from maxqwen.ops.context import split_by_token
 
-_REMAT_POLICIES = {"full": None, "elementwise": jax.checkpoint_policies.save_only_these_names("matmul")}
+_REMAT_POLICIES = {"full": None, "elementwise": jax.checkpoint_policies.save_only_these_names("matmul", "attention")}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from absl import logging
 _GPU_FLAGS = {
     "xla_gpu_enable_triton_gemm": "false",  # cuBLAS alone is as fast, and compiles sooner
     "xla_gpu_dot_merger_threshold_mb": "0",  # merging matmuls copies their weights at every decode step
+    "xla_gpu_enable_dynamic_slice_fusion": "false",  # it computes twice each matmul that the layer scan keeps
     "xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL",  # otherwise the host reads each loop's condition
 }
 

@@ -136,7 +136,8 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
     def gradient(shapes, model):
         policy = Policy(shapes, mesh_of(), config, packed(8))
         policy.learner.start(model)
-        return jax.device_get(named_weights(policy.learner.accumulate(policy._prepare(GROUPS)).total.unrolled()))
+        total = policy.learner.accumulate(policy._prepare(GROUPS)).total
+        return jax.device_get(named_weights(map_weights(lambda name, _: total[name], lora.split(shapes)[0]).unrolled()))
 
     whole = load("merged", root=tmp_path)
     ours, of_merged = gradient(shapes, model), gradient(placed_for_training(whole, mesh_of()), whole)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.arrays import pad_to
@@ -88,8 +89,9 @@ def _attend_bands(scale: float, q: Array, k: Array, v: Array, bands: list[Band])
 
 def _forward(scale: float, q: Array, k: Array, v: Array, bands: list[Band]) -> tuple[Array, Any]:
     results = [_call(cudnn._dot_product_attention_fwd_p, scale, band, q, k, v, is_training=True) for band in bands]
-    out = _merge(bands, [out for out, _ in results])
-    return out, (q, k, v, bands, [log_sums for _, log_sums in results], out)
+    # Under this name, a policy of jax.checkpoint can keep them.
+    out, log_sums = checkpoint_name((_merge(bands, [out for out, _ in results]), [s for _, s in results]), "attention")
+    return out, (q, k, v, bands, log_sums, out)
 
 
 def _backward(scale: float, saved: Any, grad: Array) -> tuple[Array | None, ...]:

@@ -7,7 +7,7 @@ from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.engine.runner import FORK_WIDTH
 from maxqwen.memory import cache_bytes, resident_bytes
 from maxqwen.mesh import batch_shards, exchange_shards
-from maxqwen.ops.logprobs import TILE_TOKENS
+from maxqwen.ops.logprobs import KEPT_TILES, TILE_TOKENS
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.roofline import weights_used
 
@@ -27,9 +27,11 @@ def estimate_working_bytes(layout: RunLayout) -> dict[str, int]:
     logits = layout.slots * shape.vocab_size // sampler.shape["tensor"] * _FP32
     # The compiler casts the whole stack of weights at once, ahead of the loop over layers.
     rounded = training["weights"] * size / _FP32 if size < _FP32 else 0
+    kept = min(layout.pass_tokens, KEPT_TILES * TILE_TOKENS) if config.trainer.remat == "elementwise" else 0
+    softmax = kept * shape.vocab_size // layout.trainer.shape["tensor"] * size
     working = {
-        # A pass's own gradient is whole before it is added to the step's.
-        "gradient": training["weights"] + rounded + _activations(layout, size),
+        # A pass's own gradient is whole before it is added to the step's. The kept softmax is gone by then.
+        "gradient": max(training["weights"], softmax) + rounded + _activations(layout, size),
         # Over several chips, the weights are gathered as stacks and then copied out layer by layer.
         "sync": sampling["engine"] * min(2, layout.trainer.size),
         "prefill": staging + chunk * max(_layer_widths(shape, sampler)) * _FP32,

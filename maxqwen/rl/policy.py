@@ -140,7 +140,9 @@ class Policy:
 def score(model: Model, batch: Batch, temperature: float, replay: bool = False) -> tuple[Array, Array, Routing | None]:
     """The log-prob and entropy at each sampled token."""
     hidden, routing = model.hidden_states(batch, replay=replay)
-    logprobs, entropy = token_logprobs(hidden, model.head, batch.targets, _sampled(batch), temperature)
+    logprobs, entropy = token_logprobs(
+        hidden, model.head, batch.targets, _sampled(batch), temperature, model.execution.remat
+    )
     return logprobs, entropy, routing
 
 

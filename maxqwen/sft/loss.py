@@ -11,7 +11,7 @@ from maxqwen.ops.logprobs import token_logprobs
 def cross_entropy(model: Model, batch: Batch, mtp_weight: float = 0) -> tuple[Array, tuple[dict[str, Array], None]]:
     trained = batch.loss_weights > 0
     hidden, routing = model.hidden_states(batch)
-    loss = -token_logprobs(hidden, model.head, batch.targets, trained, 1.0)[0].sum()
+    loss = -token_logprobs(hidden, model.head, batch.targets, trained, 1.0, model.execution.remat)[0].sum()
     sums = {"trained": trained.sum()} | ({"load": routing.load} if routing else {})
     if mtp_weight:
         segments = batch.layout.segment_ids

@@ -8,10 +8,10 @@ from maxqwen.ops.logprobs import token_logprobs
 from tests.models import error, mesh_of
 
 
-@jax.jit
-def with_gradients(hidden, head, targets, wanted, weights):
+@jax.jit(static_argnames="remat")
+def with_gradients(hidden, head, targets, wanted, weights, remat="full"):
     def total(hidden, head):
-        logprobs, entropy = token_logprobs(hidden, head, targets, wanted, 0.7)
+        logprobs, entropy = token_logprobs(hidden, head, targets, wanted, 0.7, remat)
         return (logprobs * weights).sum(), (logprobs, entropy)
 
     gradients, values = jax.grad(total, (0, 1), has_aux=True)(hidden, head)
@@ -19,8 +19,10 @@ def with_gradients(hidden, head, targets, wanted, weights):
 
 
 @pytest.mark.parametrize("axes", [{}, {"fsdp": 2, "tensor": 4}], ids=str)
+@pytest.mark.parametrize("remat", ["full", "elementwise"])
 @pytest.mark.parametrize("share", [0.0, 0.001, 0.6, 1.0])
-def test_values_and_gradients_equal_float64(axes, share):
+def test_values_and_gradients_equal_float64(axes, remat, share, monkeypatch):
+    monkeypatch.setattr("maxqwen.ops.logprobs.KEPT_TILES", 2)  # of 5 or 3
     rng = np.random.default_rng(0)
     hidden, head = 3 * rng.normal(size=(2, 2500, 8)), rng.normal(size=(40, 8))
     targets, weights = rng.integers(40, size=(2, 2500)), rng.normal(size=(2, 2500))
@@ -34,9 +36,19 @@ def test_values_and_gradients_equal_float64(axes, share):
         np.einsum("btv,bth->vh", logit_gradient, hidden),
     )
     with jax.set_mesh(mesh_of(**axes)):
-        results = with_gradients(np.where(wanted[..., None], hidden, np.nan), head, targets, wanted, weights)
+        results = with_gradients(np.where(wanted[..., None], hidden, np.nan), head, targets, wanted, weights, remat)
     for got, want in zip(results, expected, strict=True):
         assert error(got, want) < 1e-4 if share else not np.asarray(got).any()
+
+
+@pytest.mark.parametrize("remat", ["full", "elementwise"])
+def test_a_nearly_certain_token_keeps_its_small_gradient_in_bf16(remat):
+    """Its probability rounds to 1 in bf16, and the gradient is what is missing from that."""
+    head, targets = np.eye(16, dtype=np.float32), np.arange(16)[None]
+    ones = np.ones((1, 16), np.float32)
+    *_, hidden_gradient, _ = with_gradients(jnp.bfloat16(7 * head[None]), head, targets, ones > 0, ones, remat)
+    expected = (head - np.exp(log_softmax(10.0 * head, axis=-1))) / 0.7
+    np.testing.assert_allclose(np.float32(hidden_gradient[0]), expected, rtol=0.01)
 
 
 def test_the_full_logits_never_exist():

@@ -54,6 +54,7 @@ def test_on_a_mesh_small_integers_give_the_exact_product_and_gradients(axes, qua
 def loss_curve(test_data, quantization, steps=200):
     overrides = [f"model.path={test_data}/configs/Qwen3.5-0.8B", "model.init=random", "data.eval=null"]
     overrides += [f"model.tokenizer={test_data}/tokenizer", f"data.train={test_data}/gsm8k/train.jsonl"]
+    overrides += ["optimizer.learning_rate=5e-5"]  # At 3e-4 the loss has spikes, after which the curves part.
     job = Job(settings(*overrides, f"model.quantization={quantization}", "sft.sequence_length=1024", f"steps={steps}"))
     job.start()
     data = job.train_set.steps(job.train_set.start)
