@@ -1,6 +1,7 @@
-"""What the Hopper kernels for matrix products and attention share."""
+"""What the Hopper kernels share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from kernels_pallas.hopper_interpreter import interpret
 from kernels_pallas.target import current_target
+
+type Ref = Any
 
 SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _INTERPRETED_CORES = 4
@@ -45,6 +49,39 @@ def hopper_kernel(body: Callable[..., None], **options: Any) -> Callable[..., An
         interpret=plgpu.InterpretGPUParams() if current_target().platform == "cpu" else None,
         **options,
     )
+
+
+def launch(
+    body: Callable[..., None],
+    name: str,
+    outputs: Any,
+    scratch: Any = (),
+    *,
+    blocks: int,
+    warpgroups: int,
+) -> Callable[..., Any]:
+    """As `hopper_kernel`, but nothing orders a warpgroup's four warps except the barriers that `body` asks for."""
+    kernel = plgpu.kernel(
+        body,
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            reduction_scratch_bytes=8192,  # Enough to sum 64 columns over the warps in one go.
+            unsafe_no_auto_barriers=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+    )
+    return partial(interpret, kernel) if current_target().platform == "cpu" else kernel
+
+
+def span(index: Array | int, size: int) -> Any:
+    return pl.ds(index * size, size)
 
 
 def row_numbers(shape: tuple[int, ...]) -> Array:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.arrays import round_up
 from kernels_pallas.gdn import can_defer
 from kernels_pallas.gdn.deferred import DeferredState, defer
 from maxqwen.config.architecture import GDN, Architecture
@@ -55,7 +56,7 @@ def cache_specs(architecture: Architecture) -> Cache:
 
 def slot_length(tokens: int) -> int:
     """The capacity of a cache for decoding, in the kernels' whole blocks."""
-    return -(-tokens // 128) * 128
+    return round_up(tokens, 128)
 
 
 def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> Cache:

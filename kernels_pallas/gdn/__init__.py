@@ -7,22 +7,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.backends import default_backend
 from kernels_pallas.gdn.deferred import DeferredState
-from kernels_pallas.target import current_target
 
 NORM_EPSILON = 1e-6
 
 # Imported on use: each accelerator's Pallas dialect takes a while to load.
 _SCAN_MODULES = {"reference": "reference", "xla": "chunked", "tpu": "tpu", "gpu": "gpu"}
 _STEP_MODULES = {"reference": "reference", "xla": "reference", "tpu": "decode_tpu", "gpu": "decode_gpu"}
-
-
-def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here. Hopper's kernels multiply in bf16, so FP32 inputs go to XLA."""
-    target = current_target()
-    if target.platform == "tpu":
-        return "tpu"
-    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
 
 
 def gated_delta_rule(

@@ -11,9 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kernels_pallas.arrays import pad_to
-from kernels_pallas.gdn import gpu_tiles as t
 from kernels_pallas.gdn.deferred import DeferredState
-from kernels_pallas.gdn.gpu_tiles import Ref
+from kernels_pallas.hopper import Ref, launch, span
 
 _CHANNELS = 64  # Of a state's value channels, a block takes this many.
 
@@ -34,7 +33,7 @@ def step(
     q, k, v = (pad_to(x, 1, 1, 32) for x in (q, k, v))
     channels = _channels(v)
     state_ref = jax.new_ref(pad_to(state.astype(jnp.float32), 1, 1, 32, 32))
-    output = t.launch(
+    output = launch(
         partial(_kernel, channels=channels),
         "gdn_step",
         jax.ShapeDtypeStruct(v.shape, v.dtype),
@@ -51,7 +50,7 @@ def deferred_step(
     *arrays, counts = state
     refs, (waiting, key_size) = [jax.new_ref(array) for array in arrays], state.keys.shape[2:]
     channels = _channels(v)
-    output, counts = t.launch(
+    output, counts = launch(
         partial(_deferred_kernel, channels=channels),
         "gdn_deferred_step",
         (jax.ShapeDtypeStruct(v.shape, v.dtype), jax.ShapeDtypeStruct(counts.shape, counts.dtype)),
@@ -79,7 +78,7 @@ class _Block:
         (_, heads, value_size), block = v.shape, lax.axis_index("block")
         parts = value_size // channels
         self.head = row, head = lax.div(block, parts * heads), lax.rem(lax.div(block, parts), heads)
-        key_head, self.part = lax.div(head, heads // k.shape[1]), t.span(lax.rem(block, parts), channels)
+        key_head, self.part = lax.div(head, heads // k.shape[1]), span(lax.rem(block, parts), channels)
         self._q, self._k = q.at[row, key_head], k.at[row, key_head]
         self._v, self._output = v.at[row, head, self.part], outputs.at[row, head, self.part]
         self._shape = k.shape[2], channels

@@ -18,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kernels_pallas.gdn import gpu_tiles as t
-from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD, Factor, Ref
-from kernels_pallas.hopper import core_count
+from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD, Factor
+from kernels_pallas.hopper import Ref, core_count, launch, operand_tiles, span
 
 _SMALL_BETA = 2.0**-7
 
@@ -84,16 +84,16 @@ def input_gradients(
     chunks, tables = len(q) // CHUNK, operands.table
     like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
     scratch = _Shared(
-        qk=t.tiles(2, 2, CHUNK, HEAD),
+        qk=operand_tiles(2, 2, CHUNK, HEAD),
         head=Operands(
-            states=t.tiles(1, HEAD, HEAD),
-            d_states=t.tiles(1, HEAD, HEAD),
-            errors=t.tiles(1, HEAD, CHUNK),
-            d_output=t.tiles(1, CHUNK, HEAD),
-            d_v=t.tiles(1, CHUNK, HEAD),
+            states=operand_tiles(1, HEAD, HEAD),
+            d_states=operand_tiles(1, HEAD, HEAD),
+            errors=operand_tiles(1, HEAD, CHUNK),
+            d_output=operand_tiles(1, CHUNK, HEAD),
+            d_v=operand_tiles(1, CHUNK, HEAD),
             table=plgpu.SMEM((2, len(Factor), CHUNK), jnp.float32),
         ),
-        pairs=_Pairs(*(t.tiles(1, CHUNK, CHUNK) for _ in range(3))),
+        pairs=_Pairs(*(operand_tiles(1, CHUNK, CHUNK) for _ in range(3))),
         qk_loaded=plgpu.Barrier(num_arrivals=2, num_barriers=2),
         qk_read=plgpu.Barrier(num_arrivals=2),
         qk_finished=plgpu.Barrier(num_arrivals=2, num_barriers=2),
@@ -105,7 +105,7 @@ def input_gradients(
         pairs_released=plgpu.Barrier(num_arrivals=2),
     )
     blocks = min(core_count(), chunks * q.shape[1] // HEAD)
-    (d_q, d_k), sums = t.launch(
+    (d_q, d_k), sums = launch(
         partial(_kernel, blocks=blocks, query_scale=query_scale),
         "gdn_gradients",
         ((like_q, like_q), jax.ShapeDtypeStruct((len(tables), len(_Sum), CHUNK), jnp.float32)),
@@ -149,7 +149,7 @@ class _Step(NamedTuple):
 
 def _follow_queries(d_q: Array, step: _Step) -> Array:
     head, read = step.head, step.rows(Factor.READ_Q)
-    quarters = [(t.span(i, CHUNK), t.span(j, CHUNK)) for i in range(2) for j in range(2)]
+    quarters = [(span(i, CHUNK), span(j, CHUNK)) for i in range(2) for j in range(2)]
     plgpu.barrier_wait(step.shared.rest_loaded)
     through = reduce(operator.add, (head.states[quarter] * head.d_states[quarter] for quarter in quarters))
     through = t.pin(through.astype(jnp.float32).sum(1))
@@ -253,7 +253,7 @@ def _kernel(
 
     def qk_window(turn: Array | int) -> tuple[Any, Any]:
         item = block + turn * blocks
-        return t.span(lax.div(item, key_heads), CHUNK), t.span(lax.rem(item, key_heads), HEAD)
+        return span(lax.div(item, key_heads), CHUNK), span(lax.rem(item, key_heads), HEAD)
 
     def fetch_qk(turn: Array | int) -> None:
         for role, source in enumerate(qk):
@@ -277,8 +277,8 @@ def _kernel(
 
     def move(count: Array) -> None:
         index, turn = head_index(count), lax.div(count, ratio)
-        by_token = t.span(lax.div(index, heads), CHUNK), t.span(lax.rem(index, heads), HEAD)
-        by_state = t.span(index, HEAD)
+        by_token = span(lax.div(index, heads), CHUNK), span(lax.rem(index, heads), HEAD)
+        by_state = span(index, HEAD)
         windows = Operands(index, by_state, by_state, by_token, by_state, by_token)
         pl.when(count > 0)(partial(plgpu.barrier_wait, shared.head_released))
         for name, source, window, target in zip(Operands._fields, operands, windows, head_buffers(count), strict=True):

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 
 from kernels_pallas.gdn import NORM_EPSILON
 from kernels_pallas.gdn import gpu_tiles as t
-from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD, Factor, Ref
-from kernels_pallas.hopper import core_count
+from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD, Factor
+from kernels_pallas.hopper import Ref, core_count, launch, operand_tiles, span
 
 _WARPGROUPS = 3  # Each works alone; three hide the latency of the inverse's chain of small products.
 _HEADROOM = 1024.0  # Lifts the FP16 scores clear of underflow when beta is tiny.
@@ -75,18 +75,18 @@ def prepare(
         jax.ShapeDtypeStruct((items * ratio, len(Factor), CHUNK), jnp.float32),
     )
     scratch = _Shared(
-        q=t.tiles(_WARPGROUPS, CHUNK, HEAD),
-        k=t.tiles(_WARPGROUPS, CHUNK, HEAD),
+        q=operand_tiles(_WARPGROUPS, CHUNK, HEAD),
+        k=operand_tiles(_WARPGROUPS, CHUNK, HEAD),
         gates=Gates(*(plgpu.SMEM((_WARPGROUPS, 2, *x.shape[1:]), jnp.float32) for x in gates)),
         loaded=plgpu.Barrier(num_arrivals=2 + len(gates), num_barriers=_WARPGROUPS),
         exchange=plgpu.SMEM((_WARPGROUPS, 3, CHUNK), jnp.float32),
         exchanged=plgpu.Barrier(num_barriers=_WARPGROUPS),
-        triangles=t.tiles(_WARPGROUPS, 2, CHUNK, CHUNK, dtype=jnp.float16),
-        mixers=t.tiles(_WARPGROUPS, 2 * CHUNK, CHUNK),
+        triangles=operand_tiles(_WARPGROUPS, 2, CHUNK, CHUNK, dtype=jnp.float16),
+        mixers=operand_tiles(_WARPGROUPS, 2 * CHUNK, CHUNK),
     )
     blocks = min(core_count(), pl.cdiv(items, _WARPGROUPS))
     body = partial(_kernel, blocks=blocks, query_scale=query_scale)
-    return t.launch(body, "gdn_prepare", outputs, [scratch], blocks=blocks, warpgroups=_WARPGROUPS)(q, k, gates)
+    return launch(body, "gdn_prepare", outputs, [scratch], blocks=blocks, warpgroups=_WARPGROUPS)(q, k, gates)
 
 
 def _kernel(
@@ -99,7 +99,7 @@ def _kernel(
     def fetch(own: _Shared, turn: Array | int) -> None:
         item = first + turn * workers
         chunk = lax.div(item, key_heads)
-        window = t.span(chunk, CHUNK), t.span(lax.rem(item, key_heads), HEAD)
+        window = span(chunk, CHUNK), span(lax.rem(item, key_heads), HEAD)
         sources = q.at[window], k.at[window], gates.log2_decay.at[item], gates.beta.at[item], gates.marks.at[chunk]
 
         @pl.when(item < items)
@@ -126,7 +126,7 @@ def _kernel(
             summed[...] = t.select(visible, t.per_column(log2_decays.at[head])).sum(1)
             t.meet(own.exchanged)
             _fill_mixers(own, key_head, t.pair_decay(summed), betas.at[head])
-            plgpu.copy_smem_to_gmem(own.mixers, mixers.at[t.span(index, 2 * CHUNK)])
+            plgpu.copy_smem_to_gmem(own.mixers, mixers.at[span(index, 2 * CHUNK)])
             for name, value in _factors(key_head, marks, summed, betas.at[head]).items():
                 tables[index, name] = value
 

@@ -18,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kernels_pallas.gdn import gpu_tiles as t
-from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD, Factor, Ref
-from kernels_pallas.hopper import core_count
+from kernels_pallas.gdn.gpu_tiles import CHUNK, HEAD, Factor
+from kernels_pallas.hopper import Ref, core_count, launch, operand_tiles, span
 
 _CHANNELS = 64
 _FACTORS = Factor.K_SCALE + 1  # The sweeps read the table's first rows only.
@@ -108,16 +108,16 @@ def sweep(
         errors=jax.ShapeDtypeStruct((rows, CHUNK), jnp.bfloat16) if for_gradients and not reverse else None,
     )
     staging = Results(
-        values=t.tiles(workers, CHUNK, _CHANNELS),
-        states=results.states and t.tiles(workers, _CHANNELS, HEAD),
-        errors=results.errors and t.tiles(workers, _CHANNELS, CHUNK),
+        values=operand_tiles(workers, CHUNK, _CHANNELS),
+        states=results.states and operand_tiles(workers, _CHANNELS, HEAD),
+        errors=results.errors and operand_tiles(workers, _CHANNELS, CHUNK),
     )
     stages = 2 if workers == 2 and for_gradients else 3  # As many as fit.
     ring = _Inputs(
-        q=t.tiles(stages, CHUNK, HEAD),
-        k=t.tiles(stages, CHUNK, HEAD),
-        values=t.tiles(stages, CHUNK, workers * _CHANNELS),
-        mixers=t.tiles(stages, 2 * CHUNK, CHUNK),
+        q=operand_tiles(stages, CHUNK, HEAD),
+        k=operand_tiles(stages, CHUNK, HEAD),
+        values=operand_tiles(stages, CHUNK, workers * _CHANNELS),
+        mixers=operand_tiles(stages, 2 * CHUNK, CHUNK),
         table=plgpu.SMEM((stages, _FACTORS, CHUNK), jnp.float32),
     )
     barriers = _Barriers(
@@ -126,7 +126,7 @@ def sweep(
         staged=plgpu.Barrier(num_arrivals=workers, num_barriers=2),
         sent=plgpu.Barrier(num_barriers=2),
     )
-    return t.launch(
+    return launch(
         partial(_kernel, batch=batch, reverse=reverse),
         "gdn_sweep_backward" if reverse else "gdn_sweep_forward",
         (results, jax.ShapeDtypeStruct((sequences, HEAD, HEAD), jnp.float32)),
@@ -160,12 +160,12 @@ def _kernel(
 
     def fetch(step: Array) -> None:
         slot, chunk = lax.rem(step, stages), chunk_at(step)
-        tokens, key_head = t.span(chunk, CHUNK), t.span(lax.div(head, ratio), HEAD)
+        tokens, key_head = span(chunk, CHUNK), span(lax.div(head, ratio), HEAD)
         sources = _Inputs(
             q=inputs.q.at[tokens, key_head],
             k=inputs.k.at[tokens, key_head],
-            values=inputs.values.at[tokens, t.span(head * (2 // workers) + part, workers * _CHANNELS)],
-            mixers=inputs.mixers.at[t.span(chunk * heads + head, 2 * CHUNK)],
+            values=inputs.values.at[tokens, span(head * (2 // workers) + part, workers * _CHANNELS)],
+            mixers=inputs.mixers.at[span(chunk * heads + head, 2 * CHUNK)],
             table=inputs.table.at[chunk * heads + head, :_FACTORS],
         )
         for source, slots in zip(sources, ring, strict=True):
@@ -175,8 +175,8 @@ def _kernel(
         plgpu.commit_smem()
         for worker, name in product(range(workers), names):
             chunk, half = chunk_at(step), head * 2 + part + worker
-            by_token = t.span(chunk, CHUNK), t.span(half, _CHANNELS)
-            window = by_token if name == "values" else t.span(chunk * heads * 2 + half, _CHANNELS)
+            by_token = span(chunk, CHUNK), span(half, _CHANNELS)
+            window = by_token if name == "values" else span(chunk * heads * 2 + half, _CHANNELS)
             if (target := getattr(results, name)) is not None:
                 plgpu.copy_smem_to_gmem(getattr(staging, name).at[worker], target.at[window])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -204,12 +204,12 @@ def _kernel(
     def advance(step: Array, carry: Array) -> Array:
         slot = lax.rem(step, stages)
         chunk = _Inputs(*(slots.at[slot] for slots in ring))
-        chunk = chunk._replace(values=chunk.values.at[:, t.span(warpgroup, _CHANNELS)])
+        chunk = chunk._replace(values=chunk.values.at[:, span(warpgroup, _CHANNELS)])
         plgpu.barrier_wait(barriers.loaded.at[slot])
 
         @pl.when(chunk.table[Factor.PADDED, 0] != 0)
         def _() -> None:
-            share = t.span(warpgroup, HEAD // workers)
+            share = span(warpgroup, HEAD // workers)
             t.clear_padding(chunk.table.at[Factor.K_SCALE], chunk.q.at[:, share], chunk.k.at[:, share], chunk.values)
             t.meet(barriers.cleared)
 
@@ -231,7 +231,7 @@ def _kernel(
     def _() -> None:
         if workers == 2:
             plgpu.set_max_registers(232, action="increase")
-        window = sequence, slice(None), t.span(part + warpgroup, _CHANNELS)
+        window = sequence, slice(None), span(part + warpgroup, _CHANNELS)
         if first_carry is None:
             carry = jnp.zeros((_CHANNELS, HEAD), jnp.float32)
         else:

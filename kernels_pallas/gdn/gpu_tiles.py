@@ -1,23 +1,16 @@
 """What the Hopper kernels of the delta rule share: tile sizes, register layouts, and asynchronous products."""
 
-from collections.abc import Callable
 from enum import IntEnum
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax._src.pallas.mosaic_gpu import primitives
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from kernels_pallas.gdn.gpu_interpreter import interpret
-from kernels_pallas.target import current_target
-
-type Ref = Any
+from kernels_pallas.hopper import Ref
 
 CHUNK = 64  # Tokens a step: the height of one warpgroup's matrix product.
 HEAD = 128
@@ -40,45 +33,6 @@ class Factor(IntEnum):
     BETA = 8
     START = 9  # Where in the chunk this token's segment starts.
     LOG2_DECAY = 10  # Summed from START to this token.
-
-
-def launch(
-    body: Callable[..., None],
-    name: str,
-    outputs: Any,
-    scratch: Any = (),
-    *,
-    blocks: int,
-    warpgroups: int,
-) -> Callable[..., Any]:
-    """Nothing orders a warpgroup's four warps but the barriers that `body` asks for."""
-    kernel = plgpu.kernel(
-        body,
-        out_type=outputs,
-        scratch_types=scratch,
-        grid=(blocks,),
-        grid_names=("block",),
-        num_threads=warpgroups,
-        thread_name="warpgroup",
-        kernel_name=name,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=8192,  # Enough to sum 64 columns over the warps in one go.
-            unsafe_no_auto_barriers=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
-    )
-    return partial(interpret, kernel) if current_target().platform == "cpu" else kernel
-
-
-def tiles(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Any:
-    """Shared memory in the arrangement that the tensor cores read."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
-def span(index: Array | int, size: int) -> Any:
-    return pl.ds(index * size, size)
 
 
 def start_products(*operands: tuple[Ref, Ref]) -> list[Array]:

@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.arrays import pad_to
 from kernels_pallas.gdn import tpu_chunk
 from kernels_pallas.gdn.chunked import forget_at_restarts, split_cumsum
 from kernels_pallas.gdn.tpu_chunk import CHUNK, Norms
@@ -49,23 +50,19 @@ def scan(
     state = jnp.zeros((batch, heads, key_size, value_size)) if state is None else state
 
     def flat(x: Array) -> Array:
-        x = _pad(x.astype(dtype), (1, CHUNK, 1, LANES))
+        x = pad_to(x.astype(dtype), 1, CHUNK, 1, LANES)
         return x.reshape(*x.shape[:2], -1)
 
     def gate(x: Array) -> Array:
         x = x if live is None else jnp.where(live[..., None], x, 0)
-        return _pad(x.astype(jnp.float32), (1, CHUNK, 1)).reshape(batch, -1, CHUNK, heads).mT
+        return pad_to(x.astype(jnp.float32), 1, CHUNK, 1).reshape(batch, -1, CHUNK, heads).mT
 
     gates = jnp.stack([*split_cumsum(gate(forget_at_restarts(g, runs))), gate(beta), gate(jnp.ones(g.shape))], axis=-2)
-    state = _pad(state.astype(jnp.float32), (1, 1, LANES, LANES))
+    state = pad_to(state.astype(jnp.float32), 1, 1, LANES, LANES)
     norms = (key_size**-0.5, 1.0) if normalize else (None, None)
     output, state = _scan(norms, flat(q), flat(k), flat(v), gates, state)
     output = output.reshape(*output.shape[:2], heads, -1)[:, :length, :, :value_size]
     return output.astype(v.dtype), state[..., :key_size, :value_size]
-
-
-def _pad(x: Array, multiples: Sequence[int]) -> Array:
-    return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

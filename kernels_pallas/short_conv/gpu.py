@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.arrays import pad_to
-from kernels_pallas.gdn.gpu_tiles import Ref, launch, span
+from kernels_pallas.hopper import Ref, launch, span
 
 _TOKENS, _GROUPS, _CHANNELS = 64, 4, 128  # of a block: a group to each warp, four channels to each lane
 _AHEAD = 8  # tokens loaded before the first of them is used

@@ -3,8 +3,9 @@
 from typing import Any
 
 import jax
+import numpy as np
 
-from maxqwen.engine import Capacity, Request
+from maxqwen.engine import Capacity, Completion, Request
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import Model
@@ -41,3 +42,8 @@ def check_request(request: Request, capacity: Capacity, vocab_size: int) -> None
             raise ValueError(f"request {request.id} has {count} {what}; the engine takes 1 to {limit}")
     if not 0 <= min(request.prompt) <= max(request.prompt) < vocab_size:
         raise ValueError(f"request {request.id} has a token outside the model's vocabulary")
+
+
+def check_finite(completions: list[Completion], version: int) -> None:
+    if not all(np.isfinite(completion.logprobs).all() for completion in completions):
+        raise RunError(f"the sampler's logits are not finite with the weights of step {version}")

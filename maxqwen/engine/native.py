@@ -9,7 +9,7 @@ from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Capacity, Completion, Request
-from maxqwen.engine.checks import WeightCheck, check_request
+from maxqwen.engine.checks import WeightCheck, check_finite, check_request
 from maxqwen.engine.runner import BURST, Arrays, Runner
 from maxqwen.engine.scheduler import Scheduler
 from maxqwen.errors import RunError
@@ -89,8 +89,7 @@ class NativeEngine:
         if not self._scheduler.running:
             return []
         finished = self._scheduler.record(*self.runner.decode(self._arrays, self._scheduler.table(), most_tokens))
-        if not all(np.isfinite(completion.logprobs).all() for completion in finished):
-            raise RunError(f"the sampler's logits are not finite with the weights of step {version}")
+        check_finite(finished, version)
         return finished
 
     def metrics(self) -> dict[str, float]:

@@ -38,7 +38,7 @@ class Burst(NamedTuple):
 
 
 def prefill_rows(slots: int, shards: int) -> int:
-    return -(-min(max(slots // 8, 1), 16) // shards) * shards
+    return round_up(min(max(slots // 8, 1), 16), shards)
 
 
 class Runner:
@@ -87,7 +87,7 @@ class Runner:
         lengths = np.zeros(self.prefill_rows, np.int32)
         lengths[: len(prompts)] = [len(prompt) for prompt in prompts]
         # At least one chunk, so that the first call compiles the program whatever its prompts.
-        tokens = np.zeros((self.prefill_rows, -(-max(int(lengths.max()), 1) // self._chunk) * self._chunk), np.int32)
+        tokens = np.zeros((self.prefill_rows, round_up(max(int(lengths.max()), 1), self._chunk)), np.int32)
         for row, prompt in enumerate(prompts):
             tokens[row, : len(prompt)] = prompt
         positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)

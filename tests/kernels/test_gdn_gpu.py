@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import PartitionSpec as P
 
 from kernels_pallas.gdn import gated_delta_rule, gated_delta_step, gpu_tiles, normalized_delta_rule
+from kernels_pallas.hopper import launch, operand_tiles
 from kernels_pallas.target import current_target
 from tests.kernels.gdn_cases import (
     CASES,
@@ -155,8 +156,8 @@ def test_idle_rows_are_skipped():
 
 def interpret(body):
     x = jnp.ones((64, 64), jnp.bfloat16)
-    scratch = gpu_tiles.tiles(64, 64), plgpu.Barrier()
-    return np.asarray(gpu_tiles.launch(body, "faulty", jax.typeof(x), scratch, blocks=1, warpgroups=1)(x))
+    scratch = operand_tiles(64, 64), plgpu.Barrier()
+    return np.asarray(launch(body, "faulty", jax.typeof(x), scratch, blocks=1, warpgroups=1)(x))
 
 
 def test_the_interpreter_exposes_missing_waits():

@@ -7,14 +7,13 @@ from dataclasses import fields, replace
 from functools import partial
 
 import jax
-import numpy as np
 from absl import logging
 from jax.sharding import Mesh
 from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Capacity, Completion, Request, Sampling
-from maxqwen.engine.checks import WeightCheck, check_request
+from maxqwen.engine.checks import WeightCheck, check_finite, check_request
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import lower_forward
@@ -98,8 +97,7 @@ class VllmEngine:
                 break
             replica.add(*self._waiting.popleft(), self._version)
         finished = [completion for some in self._threads.map(Replica.step, self.replicas) for completion in some]
-        if not all(np.isfinite(completion.logprobs).all() for completion in finished):
-            raise RunError(f"the sampler's logits are not finite with the weights of step {self._version}")
+        check_finite(finished, self._version)
         return finished
 
     def metrics(self) -> dict[str, float]:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tpu_inference.kernels.ragged_paged_attention.v3.kernel import get_kv_cache_shape
 
+from kernels_pallas.arrays import round_up
 from maxqwen.cache import GDN_SPECS, slot_length
 from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.engine import Capacity
@@ -43,9 +44,9 @@ class Setup:
     @property
     def step_tokens(self) -> dict[str, int]:
         """Every step is padded to one of two lengths, so that there are two programs."""
-        decode = _round_up(self.rows, _TOKEN_MULTIPLE)
+        decode = round_up(self.rows, _TOKEN_MULTIPLE)
         prompts = prefill_rows(self.capacity.slots, 1) * self.chunk
-        return {"decode": decode, "prefill": decode + _round_up(prompts, _TOKEN_MULTIPLE)}
+        return {"decode": decode, "prefill": decode + round_up(prompts, _TOKEN_MULTIPLE)}
 
     @property
     def max_length(self) -> int:
@@ -69,7 +70,7 @@ class Setup:
 
     @property
     def head_size(self) -> int:
-        return _round_up(self.architecture.attention.head_size, _LANES)
+        return round_up(self.architecture.attention.head_size, _LANES)
 
     def caches(self) -> list[Any]:
         """The shapes that vLLM allocates: pages for an attention layer, a tail and a state for a GDN layer."""
@@ -88,7 +89,3 @@ class Setup:
 
     def shaped(self, shape: tuple[int, ...], dtype: Any = jnp.int32, spec: Any = P()) -> jax.ShapeDtypeStruct:  # noqa: B008
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -1,4 +1,4 @@
-"""Runs the delta rule's Mosaic GPU kernels on CPU, in NumPy.
+"""Runs the Mosaic GPU kernels of the delta rule and its convolution on CPU, in NumPy.
 
 Pallas's own interpreter blocks one of XLA's threads for every waiting warpgroup, so these kernels hang it on a machine
 with few cores. Here the warpgroups are coroutines. Asynchronous work happens at its least convenient moment (loads
