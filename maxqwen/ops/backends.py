@@ -19,6 +19,16 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
     return (chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)) | {"log-probs": "xla"}
 
 
+def describe_backends(backends: dict[str, str]) -> str:
+    line, target = (
+        "Backends: " + ", ".join(f"{name}: {backend}" for name, backend in backends.items()),
+        current_target(),
+    )
+    if target.platform != "gpu" or target.is_hopper:
+        return line
+    return f"{line}. The kernels are for Hopper, so the {target.device_kind} runs slower XLA code; experts stay sparse"
+
+
 def describe_quantization(quantization: str, backends: dict[str, str]) -> str:
     """Which products run in 8 bits under the ambient mesh, and which only round their operands so."""
     target = current_target()

@@ -14,7 +14,7 @@ from maxqwen.config.sources import resolved
 from maxqwen.identity import describe_run
 from maxqwen.mesh import describe
 from maxqwen.model import configured_model
-from maxqwen.ops.backends import chosen_backends
+from maxqwen.ops.backends import chosen_backends, describe_backends
 from maxqwen.rl.collect import Collector
 from maxqwen.rl.episodes import Group
 from maxqwen.rl.evaluate import evaluate
@@ -62,7 +62,7 @@ class Job:
         sampler = f"{'its own' if config.rollout.device_fraction else 'the same'} {describe(meshes[1])}"
         logging.info("Trainer on %s; sampler on %s", describe(meshes[0]), ", ".join(config.rollout.servers) or sampler)
         backends = chosen_backends(model.architecture, dtype, config.model.kernels)
-        logging.info("Backends: %s", ", ".join(f"{name}: {backend}" for name, backend in backends.items()))
+        logging.info("%s", describe_backends(backends))
         return placement
 
     def resolved_config(self) -> Config:

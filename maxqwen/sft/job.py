@@ -34,7 +34,7 @@ from maxqwen.mesh import (
     shaped_rows,
 )
 from maxqwen.model import configured_model, placed_for_training
-from maxqwen.ops.backends import chosen_backends, describe_quantization
+from maxqwen.ops.backends import chosen_backends, describe_backends, describe_quantization
 from maxqwen.runtime import compiling
 from maxqwen.sft.footprint import check_fits
 from maxqwen.sft.loss import cross_entropy
@@ -69,7 +69,7 @@ class Job:
         count = f"{memory.parameter_count(self.model):,}"
         logging.info("Model: %s, %s %s, %s, on %s", config.model.path, count, weights, dtype, describe(self.mesh))
         backends = chosen_backends(self.model.architecture, dtype, config.model.kernels)
-        logging.info("Backends: %s", ", ".join(f"{name}: {backend}" for name, backend in backends.items()))
+        logging.info("%s", describe_backends(backends))
         if config.model.quantization:
             logging.info("%s", describe_quantization(config.model.quantization, backends))
         if config.sft.mtp_weight and config.lora.rank:

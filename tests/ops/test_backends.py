@@ -1,0 +1,13 @@
+import pytest
+
+from maxqwen.ops.backends import chosen_backends, describe_backends
+from tests.kernels.backends import targeting
+from tests.models import shapes_of
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("NVIDIA H200", "gpu"), ("NVIDIA A100-SXM4-80GB", "xla")])
+def test_the_log_says_when_a_gpu_gets_no_kernels(kind, backend):
+    with targeting("cuda", kind):
+        line = describe_backends(chosen_backends(shapes_of("moe").architecture, "bfloat16", "auto"))
+    assert f"grouped matmul: {backend}" in line and f"GDN scan: {backend}" in line
+    assert (f"{kind} runs slower" in line) == (backend == "xla")
