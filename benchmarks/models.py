@@ -59,8 +59,8 @@ def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
     return place(Model(parse_architecture(config), Execution("bfloat16", **execution)), mesh, TRAINER_RULES), mesh
 
 
-def plain_logprobs(model: Any, tokens: Any, experts: Any = None) -> Any:
-    """Each next token's log-prob with no custom kernel or quantization, to check a benchmark's results against.
+def plain_logprobs(model: Any, tokens: Any, experts: Any = None, quantization: str | None = None) -> Any:
+    """Each next token's log-prob with no custom kernel, to check a benchmark's results against.
 
     An MoE needs the `experts` that those results used, since rounding makes it pick others.
     """
@@ -74,7 +74,7 @@ def plain_logprobs(model: Any, tokens: Any, experts: Any = None) -> Any:
     from maxqwen.model import Model
 
     weights = named_weights(model)
-    plain = Model(model.architecture, dataclasses.replace(model.execution, kernels="xla", quantization=None))
+    plain = Model(model.architecture, dataclasses.replace(model.execution, kernels="xla", quantization=quantization))
 
     @jax.jit
     def loss(model: Model, tokens: jax.Array, experts: jax.Array | None) -> jax.Array:

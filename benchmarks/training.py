@@ -42,8 +42,17 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
     def error(output: Any) -> float:
         logprobs, routing = jax.device_get(output)
         experts = routing and np.moveaxis(routing.experts, 0, 2)[:1, : len(first_sample) - 1]
-        expected = np.asarray(plain_logprobs(random_weights(shapes, seed=0), first_sample[None], experts))
-        return float(np.abs(logprobs[0, scored] - expected[0, -scored.sum() :]).mean())
+        first = random_weights(shapes, seed=0)
+
+        def plain(quantization: str | None) -> np.ndarray:
+            return np.asarray(plain_logprobs(first, first_sample[None], experts, quantization))[0, -scored.sum() :]
+
+        expected = plain(None)
+        distance = float(np.abs(logprobs[0, scored] - expected).mean())
+        if not shapes.execution.quantization:
+            return distance
+        # A deep random model magnifies 8-bit rounding. So this is the excess over an emulation that rounds as coarsely.
+        return distance / float(np.abs(plain("mxfp8") - expected).mean()) - 1
 
     return Case(run, error)
 
@@ -126,7 +135,6 @@ def _long(what: str, each: int) -> Row:
 
 def _against_bf16(rows: int, length: int) -> Row:
     fp8, bf16 = (Side(partial(_rows, QWEN35_4B, rows, length, quantization=each)) for each in ("fp8", None))
-    # E4M3 rounds 16 times as coarsely as bf16. Unrelated log-probs would differ by over 1.
     return Row(f"4B in FP8, {rows} × {length:,} tokens", fp8, {"bf16": bf16}, 0.25, tokens=rows * length)
 
 

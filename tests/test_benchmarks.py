@@ -12,6 +12,7 @@ import pytest
 import benchmarks
 from benchmarks.__main__ import _compare, main
 from benchmarks.harness import Case, Row, Side, measure, relative_error
+from benchmarks.plot import draw
 
 TOY = """
 import os
@@ -69,6 +70,15 @@ def test_the_share_is_of_the_nearer_ceiling():
     }
     row = Row("toy", Side(None), flops=400, bytes_moved=150)
     assert _compare(row, {"ours": {"status": "ok", "ms": 2000.0}}, ceilings)["share_of_ceiling"] == pytest.approx(0.75)
+
+
+def test_the_plot_has_a_bar_for_each_peer():
+    rows = {"a/x": {"ratios": {"one": 2.5, "two": 0.5}}, "a/alone": {"ratios": {}}}
+    [axes] = draw({"card": "a card", "rows": rows}).axes
+    bars = {label.get_text(): bar.get_width() for label, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)}
+    assert bars == {"a/x against one": 2.5, "a/x against two": 0.5}
+    with pytest.raises(ValueError, match="no row"):
+        draw({"card": "a card", "rows": {}})
 
 
 def test_every_module_of_rows_loads(capsys):
