@@ -1,6 +1,6 @@
 # Real weights on real data, at a size that a CPU can take. docs/results.md has what it gave.
 output_dir: runs/smollm2_gsm8k
-steps: 12
+steps: 64
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
