@@ -37,12 +37,12 @@ class Learner:
     def __init__(self, shapes: Model, mesh: Mesh, loss: Loss, config: OptimizerConfig, total_updates: int) -> None:
         self.mesh = mesh
         self._trained_shapes, self._frozen_shapes = shapes, _ = lora.split(shapes)
-        self._shapes = named_weights(shapes)
+        self._shapes = named = named_weights(shapes)
         self.frozen: Model | None = None  # under LoRA, the model with its adapters off
         self._rate = partial(learning_rate, config, total_updates)
         layout, scalar = named_weights(shardings_of(shapes)), NamedSharding(mesh, P())
         moments_layout = optax.ScaleByAdamState(scalar, layout, layout)
-        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self._shapes), out_shardings=layout)
+        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, named), out_shardings=layout)
         self.accumulate_program = jax.jit(
             partial(_accumulate, loss, shapes), donate_argnums=2, out_shardings=(layout, scalar, None)
         )
