@@ -39,7 +39,7 @@ def _generate(lengths: list[int], **filters: Any) -> Case:
 def _row(title: str, lengths: list[int], **filters: Any) -> Row:
     tokens = _GROUP * sum(lengths)
     live_kv = _GROUP * sum(length * (_PROMPT + length / 2) for length in lengths)
-    # The least that a full batch must move: weights once a step, each state read and written, and the live KV.
+    # Weights once a step, each state read and written, and the live KV. Deferring the write moves less than this.
     moved = tokens / _SLOTS * _WEIGHT_BYTES + tokens * 2 * _STATE_BYTES + live_kv * _KV_BYTES
     return Row(title, Side(partial(_generate, lengths, **filters)), tolerance=0.03, bytes_moved=moved, tokens=tokens)
 

@@ -51,8 +51,8 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
         distance = float(np.abs(logprobs[0, scored] - expected).mean())
         if not shapes.execution.quantization:
             return distance
-        # A deep random model magnifies 8-bit rounding. So this is the excess over an emulation that rounds as coarsely.
-        return distance / float(np.abs(plain("mxfp8") - expected).mean()) - 1
+        # A deep random model magnifies 8-bit rounding. So it must err about as much as an emulation that rounds so.
+        return abs(distance / float(np.abs(plain("mxfp8") - expected).mean()) - 1)
 
     return Case(run, error)
 

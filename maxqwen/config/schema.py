@@ -147,8 +147,8 @@ class TrainerConfig(Section):
     )
     remat: Literal["full", "elementwise"] = Field(
         default="full",
-        description="What the backward pass recomputes; `elementwise` keeps the results of matmuls and attention, and "
-        "the head's softmax for 8,192 tokens, in more memory.",
+        description="What the backward pass recomputes; `elementwise` keeps the results of matmuls, of cuDNN's "
+        "attention and of the head's softmax for 8,192 tokens, in more memory.",
     )
 
 

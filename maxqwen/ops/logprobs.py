@@ -24,7 +24,7 @@ def token_logprobs(
     temperature: float,
     remat: str = "full",
 ) -> tuple[Float[Array, "B T"], Float[Array, "B T"]]:
-    """Each wanted target's log-prob, and the entropy, which has no gradient. Other tokens get 0 and cost nothing.
+    """Each wanted target's log-prob, and the entropy, which has no gradient. Other tokens get 0 and take no matmul.
 
     With a `remat` of "elementwise", the first tiles keep their softmax, which spares the backward pass a matmul.
     """

@@ -51,9 +51,10 @@ def test_a_nearly_certain_token_keeps_its_small_gradient_in_bf16(remat):
     np.testing.assert_allclose(np.float32(hidden_gradient[0]), expected, rtol=0.01)
 
 
-def test_the_full_logits_never_exist():
+@pytest.mark.parametrize(("remat", "kept_tokens"), [("full", 0), ("elementwise", 8192)])
+def test_the_full_logits_never_exist(remat, kept_tokens):
     tokens, vocabulary = (8, 4096), 248_320
     floats = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*tokens, 64), (vocabulary, 64), tokens)]
     targets, wanted = jax.ShapeDtypeStruct(tokens, jnp.int32), jax.ShapeDtypeStruct(tokens, bool)
-    compiled = with_gradients.lower(*floats[:2], targets, wanted, floats[2]).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * np.prod(tokens) * vocabulary / 6
+    compiled = with_gradients.lower(*floats[:2], targets, wanted, floats[2], remat).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * (np.prod(tokens) / 6 + kept_tokens) * vocabulary
