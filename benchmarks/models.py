@@ -70,7 +70,7 @@ def plain_logprobs(model: Any, tokens: Any, experts: Any = None, quantization: s
     import optax
 
     from maxqwen.batch import Layout
-    from maxqwen.layers.weight import map_weights, named_weights
+    from maxqwen.layers.weight import named_weights, with_weights
     from maxqwen.model import Model
 
     weights = named_weights(model)
@@ -82,4 +82,4 @@ def plain_logprobs(model: Any, tokens: Any, experts: Any = None, quantization: s
         hidden, _, _ = model(tokens[:, :-1], Layout(ones, ones.cumsum(1) - 1), experts=experts)
         return optax.softmax_cross_entropy_with_integer_labels(model.project(hidden), tokens[:, 1:])
 
-    return -loss(map_weights(lambda name, _: weights[name], plain), tokens, experts)
+    return -loss(with_weights(plain, weights), tokens, experts)

@@ -12,7 +12,7 @@ from maxqwen.config.schema import MeshConfig
 from maxqwen.errors import UserError
 from maxqwen.identity import WEIGHTS
 from maxqwen.layers import lora
-from maxqwen.layers.weight import map_weights, named_weights
+from maxqwen.layers.weight import named_weights, with_weights
 from maxqwen.mesh import build_mesh
 from maxqwen.model import Model, configured_model, placed_for_training
 from maxqwen.run_folder import read_run_config, run_path
@@ -50,7 +50,7 @@ def read_checkpoint(
     weights = checkpoints.restore(step, {"weights": named_weights(trained)})["weights"]
     if frozen and rest is not None:
         rest = origin.weights(rest)
-    return lora.join(map_weights(lambda name, _: weights[name], trained), rest), step
+    return lora.join(with_weights(trained, weights), rest), step
 
 
 def main(argv: list[str] | None = None) -> None:

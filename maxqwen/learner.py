@@ -16,7 +16,7 @@ from jax.stages import Lowered
 from maxqwen.config.schema import OptimizerConfig
 from maxqwen.errors import RunError
 from maxqwen.layers import lora
-from maxqwen.layers.weight import MATRICES, map_weights, named_weights, shardings_of
+from maxqwen.layers.weight import MATRICES, map_weights, named_weights, shardings_of, with_weights
 from maxqwen.mesh import lower, put
 from maxqwen.model import Model
 
@@ -68,7 +68,7 @@ class Learner:
 
     @property
     def model(self) -> Model:
-        return lora.join(_as_model(self._trained_shapes, self._trained), self.frozen)
+        return lora.join(with_weights(self._trained_shapes, self._trained), self.frozen)
 
     def accumulate(self, batches: Iterable[Any]) -> Gradient:
         sums, outputs = [], []
@@ -120,15 +120,11 @@ def learning_rate(config: OptimizerConfig, total_updates: int, done: int) -> flo
     return float(config.learning_rate * (1 + np.cos(np.pi * (done - warmup) / (total_updates - warmup))) / 2)
 
 
-def _as_model(shapes: Model, weights: Weights) -> Model:
-    return map_weights(lambda name, _: weights[name], shapes)
-
-
 def _accumulate(
     loss: Loss, shapes: Model, trained: Weights, frozen: Model | None, total: Weights, batch: Any
 ) -> tuple[Weights, dict[str, jax.Array], Any]:
     def of_trained(trained: Weights) -> Any:
-        return loss(lora.join(_as_model(shapes, trained), frozen), batch)
+        return loss(lora.join(with_weights(shapes, trained), frozen), batch)
 
     (value, (sums, output)), gradient = jax.value_and_grad(of_trained, has_aux=True)(trained)
     return jax.tree.map(jnp.add, total, gradient), sums | {"loss": value}, output

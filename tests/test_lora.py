@@ -14,7 +14,7 @@ from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.native import NativeEngine, sampler_shapes
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
-from maxqwen.layers.weight import map_weights, named_weights
+from maxqwen.layers.weight import map_weights, named_weights, with_weights
 from maxqwen.model import Execution, Model, configured_model, placed_for_training
 from maxqwen.rl.conversation import _sample
 from maxqwen.rl.policy import Policy
@@ -137,7 +137,7 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
         policy = Policy(shapes, mesh_of(), config, packed(8))
         policy.learner.start(model)
         total = policy.learner.accumulate(policy._prepare(GROUPS)).total
-        return jax.device_get(named_weights(map_weights(lambda name, _: total[name], lora.split(shapes)[0]).unrolled()))
+        return jax.device_get(named_weights(with_weights(lora.split(shapes)[0], total).unrolled()))
 
     whole = load("merged", root=tmp_path)
     ours, of_merged = gradient(shapes, model), gradient(placed_for_training(whole, mesh_of()), whole)

@@ -1,6 +1,6 @@
 """Layers declare weights as shapes; values come later, straight into their shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -32,6 +32,11 @@ def map_weights[Tree](function: Callable[[str, nnx.Param], Any], tree: Tree) -> 
         return jax.tree.map(lambda _: value, weight)
 
     return jax.tree.map_with_path(replace, tree, is_leaf=_is_weight)
+
+
+def with_weights[Tree](shapes: Tree, weights: Mapping[str, Any]) -> Tree:
+    """Undoes `named_weights`."""
+    return map_weights(lambda name, _: weights[name], shapes)
 
 
 def named_weights(tree: Any) -> dict[str, Any]:

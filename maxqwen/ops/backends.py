@@ -20,10 +20,8 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
 
 
 def describe_backends(backends: dict[str, str]) -> str:
-    line, target = (
-        "Backends: " + ", ".join(f"{name}: {backend}" for name, backend in backends.items()),
-        current_target(),
-    )
+    line = "Backends: " + ", ".join(f"{name}: {backend}" for name, backend in backends.items())
+    target = current_target()
     if target.platform != "gpu" or target.is_hopper:
         return line
     return f"{line}. The kernels are for Hopper, so the {target.device_kind} runs slower XLA code; experts stay sparse"

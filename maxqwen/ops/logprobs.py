@@ -42,7 +42,8 @@ def token_logprobs(
         split = axis_size("tensor") > 1
         if split:
             targets = targets - len(head) * jax.lax.axis_index("tensor")
-        live_tiles, kept_tiles = -(-wanted.sum() // tile), min(tiles, KEPT_TILES) if remat == "elementwise" else 0
+        live_tiles = -(-wanted.sum() // tile)
+        kept_tiles = min(tiles, KEPT_TILES) if remat == "elementwise" else 0
         parts = _reduce_logits(compact(hidden), head, compact(targets), live_tiles, temperature, kept_tiles)
         target_logit, log_sum, mean_logit = (x.reshape(-1).at[places].get(mode="fill", fill_value=0) for x in parts)
         if split:
@@ -64,15 +65,13 @@ def _logits(hidden: Array, head: Array, temperature: float) -> Array:
 def _reduce_tile(hidden: Array, head: Array, targets: Array, temperature: float) -> tuple[Array, Array]:
     """The three results and the peak logit; and the softmax's numerators, of which the peak's is exactly 1."""
     logits = _logits(hidden, head, temperature)
-    target_logit = logits.at[jnp.arange(len(logits)), targets].get(
-        mode="fill", fill_value=0, wrap_negative_indices=False
-    )
+    own = logits.at[jnp.arange(len(logits)), targets]
+    target_logit = own.get(mode="fill", fill_value=0, wrap_negative_indices=False)
     peak = logits.max(-1)
     weights = jnp.exp(logits - peak[:, None])
     total = weights.sum(-1)
-    return jnp.stack([target_logit, peak + jnp.log(total), (weights * logits).sum(-1) / total, peak]), weights.astype(
-        head.dtype
-    )
+    results = [target_logit, peak + jnp.log(total), (weights * logits).sum(-1) / total, peak]
+    return jnp.stack(results), weights.astype(head.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))

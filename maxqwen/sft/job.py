@@ -140,13 +140,13 @@ class Job:
 
     def validate(self, stream: Stream, before_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
         """The mean loss over the set's trained tokens."""
-        parts, long_rows = [], 0
+        model, parts, long_rows = self.learner.model, [], 0
         with jax.set_mesh(self.mesh):
             for window in stream.once():
                 long_rows += len(window.too_long)
                 for batch in stream.batches(window.rows):
                     before_batch()
-                    loss, (sums, _) = self._score(self.learner.model, put(batch, row_sharding(self.mesh)))
+                    loss, (sums, _) = self._score(model, put(batch, row_sharding(self.mesh)))
                     parts.append((loss, sums["trained"]))
         if not parts:
             raise nothing_fits(stream.corpus, self.config.sft.sequence_length)

@@ -12,7 +12,7 @@ from maxqwen.batch import pack
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.layers.lora import split
-from maxqwen.layers.weight import map_weights, named_weights
+from maxqwen.layers.weight import named_weights, with_weights
 from maxqwen.metrics import PhaseTimer
 from maxqwen.model import Model
 from maxqwen.ops.backends import chosen_backends
@@ -40,7 +40,7 @@ def errors_against_fp32(job, rollout):
 
     def plain(dtype):
         execution = replace(frozen.execution, dtype=dtype, kernels="xla", lora=None)
-        model = map_weights(lambda name, _: weights[name], Model(frozen.architecture, execution, scanned=False))
+        model = with_weights(Model(frozen.architecture, execution, scanned=False), weights)
         return np.asarray(jax.jit(lambda model, batch: score(model, batch, 1.0, replay=True)[0])(model, batch))
 
     exact = plain("float32")

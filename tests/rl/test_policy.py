@@ -8,7 +8,7 @@ import pytest
 from maxqwen.batch import pack, pack_groups
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
-from maxqwen.layers.weight import map_weights
+from maxqwen.layers.weight import with_weights
 from maxqwen.mesh import batch_shards
 from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.rl.packing import choose_packer
@@ -37,7 +37,7 @@ def policy_for(name, mesh, packer, config=None, **execution):
 
 def gradient(policy, groups=GROUPS):
     result = policy.learner.accumulate(policy._prepare(groups))
-    return result.sums["loss"], map_weights(lambda name, _: result.total[name], policy.learner.model)
+    return result.sums["loss"], with_weights(policy.learner.model, result.total)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from maxqwen.engine.runner import BURST
 from maxqwen.engine.transfer import Snapshot
 from maxqwen.engine.wire import HEARTBEAT_SECONDS, Refusal
 from maxqwen.errors import RunError
-from maxqwen.layers.weight import map_weights, named_weights
+from maxqwen.layers.weight import named_weights, with_weights
 
 _STREAMING_BURST = 8
 
@@ -140,7 +140,7 @@ class Worker:
     def _swap(self) -> None:
         assert self._update
         (snapshot, done), self._update = self._update, None
-        self.engine.load(map_weights(lambda name, _: snapshot.weights[name], self.engine.shapes), snapshot.version)
+        self.engine.load(with_weights(self.engine.shapes, snapshot.weights), snapshot.version)
         self.snapshot = snapshot
         self.updating.release()
         done.set()
