@@ -9,6 +9,8 @@ from maxqwen import files
 from maxqwen.data.tables.row import Row, check_size, check_unique, is_blank
 from maxqwen.errors import UserError
 
+_BATCH_ROWS = 64  # all are unpacked before the first can be refused as too long
+
 
 def parquet_rows(path: epath.Path, name: str, max_chars: int) -> Iterator[Row]:
     import pyarrow
@@ -18,7 +20,7 @@ def parquet_rows(path: epath.Path, name: str, max_chars: int) -> Iterator[Row]:
     number = 0
     with files.reading(path), path.open("rb") as file:
         try:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024):
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=_BATCH_ROWS):
                 check_unique(batch.schema.names, name)
                 for index, field in enumerate(batch.schema):
                     if field.type == pyarrow.float32():  # Widened directly, 0.1 would become 0.10000000149.
