@@ -5,8 +5,8 @@ from functools import partial
 
 import jax
 import pytest
+from jax.sharding import AbstractDevice
 
-from kernels_pallas import target
 from maxqwen.batch import lay_out
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.reader import read_config
@@ -54,26 +54,18 @@ def test_the_recipe_compiles_for_v5p_32_and_fits(test_data, capfd):
     assert [shape for shape in moved_shapes(text) if shape[-3:-1] == (256, 2048) or shape[-2:] == (2**17, 2048)] == []
 
 
-@pytest.fixture(params=["NVIDIA B200", "NVIDIA H200"])
-def card(request, monkeypatch):
-    """Kernels are chosen as for this card. jax's caches of traces cannot tell."""
-    card = target.Target("gpu", request.param)
-    monkeypatch.setattr(target, "Target", lambda *_: card)
-    jax.clear_caches()
-    yield card
-    jax.clear_caches()
-
-
 @pytest.mark.slow
-def test_the_mxfp8_variant_lowers_for_16_gpus(test_data, card):
+@pytest.mark.parametrize(("card", "hopper"), [("NVIDIA B200", False), ("NVIDIA H200", True)])
+def test_the_mxfp8_variant_lowers_for_16_gpus(test_data, card, hopper):
     config = read_config(Config, "qwen35_35b_sft_128k_mxfp8", [])
     # Lowering needs 16 devices, but reads only their number.
-    mesh = build_mesh(config.mesh, tpu_devices("v5p:2x2x4"))
+    mesh = build_mesh(config.mesh, (jax.devices("cpu") * 16)[:16])
     shapes, batch = shapes_for(config, test_data, mesh)
     gradient = jax.grad(lambda *both: cross_entropy(*both, config.sft.mtp_weight)[0])
-    with jax.set_mesh(mesh):
+    cards = mesh.abstract_mesh.update(abstract_device=AbstractDevice(device_kind=card, num_cores=132, platform="cuda"))
+    with jax.set_mesh(mesh), jax.sharding.use_abstract_mesh(cards):
         traced = jax.jit(gradient, out_shardings=shardings_of(shapes)).trace(shapes, batch)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mhlo.num_partitions = 16" in text
     assert [part for part in ("__op$block_scaled_dot", "f8E8M0FNU", "ragged_all_to_all") if part not in text] == []
-    assert ("__cudnn$fmha" in text, "mosaic_gpu" in text) == (card.is_hopper, card.is_hopper)
+    assert ("__cudnn$fmha" in text, "mosaic_gpu" in text) == (hopper, hopper)
