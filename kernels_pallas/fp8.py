@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Float32
 
 from kernels_pallas.arrays import pad_to
@@ -47,6 +48,12 @@ def quantize(x: Float[Array, "... K"], quantization: str) -> Quantized:
     return Quantized(lax.optimization_barrier(values), scales)
 
 
+@jax.jit  # Called eagerly, the constraint refuses NumPy arrays.
+def row_major(x: Array) -> Array:
+    """For what is quantised along both axes. Otherwise XLA keeps a transposed copy of every layer's FP32 weights."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def quantized_matmul(x: Float[Array, "M K"], weight: Float[Array, "N K"], quantization: str) -> Float[Array, "M N"]:
     """`x @ weight.T`, summed in FP32. Both gradients are quantised products too."""
@@ -60,11 +67,12 @@ def quantized_matmul(x: Float[Array, "M K"], weight: Float[Array, "N K"], quanti
 
 
 def _forward(x: Array, weight: Array, quantization: str) -> tuple[Array, tuple[Array, Array]]:
+    x, weight = row_major(x), row_major(weight)
     return quantized_matmul(x, weight, quantization), (x, weight)
 
 
 def _backward(quantization: str, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    x, weight = saved
+    (x, weight), grad = saved, row_major(grad)
     return quantized_matmul(grad, weight.T, quantization), quantized_matmul(grad.T, x.T, quantization)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backends import default_backend, resolve
-from kernels_pallas.fp8 import quantize
+from kernels_pallas.fp8 import quantize, row_major
 from kernels_pallas.grouped_matmul.tiles import running_edges
 
 
@@ -70,7 +70,7 @@ def _multiply(
     multiply = partial(import_module(f"{__name__}.{backend}").multiply, edges=edges)
     if quantization is None:
         return multiply(lhs, rhs, transpose_rhs=transpose_rhs)
-    rhs = rhs if transpose_rhs else rhs.swapaxes(1, 2)
+    rhs = row_major(rhs) if transpose_rhs else row_major(rhs).swapaxes(1, 2)
     left, right = quantize(lhs, quantization), quantize(rhs, quantization)
     if (backend, quantization, lhs.dtype) != ("gpu", "fp8", jnp.bfloat16):
         return multiply(left.restored(lhs), right.restored(rhs), transpose_rhs=True)

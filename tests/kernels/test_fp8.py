@@ -107,3 +107,18 @@ def test_on_hopper_the_operands_reach_the_products_in_8_bits():
     grouped = backends.lower_for_hopper(product, *model_shapes(131_072, 256, 2048, 1024))
     calls = [line for line in grouped.splitlines() if "custom_call @mosaic_gpu" in line]
     assert sorted("f8E4M3FN>" in call for call in calls) == [False, True, True]
+
+
+def dense_layer(x, weight, quantization):
+    return quantized_matmul(x, weight[0], quantization)
+
+
+def expert_layer(x, weight, quantization):
+    return grouped_matmul(x, weight, jnp.full(len(weight), len(x) // len(weight)), quantization=quantization)
+
+
+@pytest.mark.parametrize("layer", [dense_layer, expert_layer])
+def test_numpy_arrays_need_no_jit(layer):
+    x, weight = np.ones((4, 32), np.float32), np.ones((2, 32, 32), np.float32)
+    value, gradient = jax.value_and_grad(lambda x: layer(x, weight, "fp8").sum())(x)
+    assert value == layer(x, weight, "fp8").sum() == 4 * 32 * 32 and (gradient == 32).all()

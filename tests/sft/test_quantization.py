@@ -1,17 +1,24 @@
+import re
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
+from benchmarks.models import QWEN35_4B, QWEN35_35B_FOUR_LAYERS, on_one_device
+from maxqwen.batch import lay_out
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, UNSPLIT
 from maxqwen.layers.weight import named_weights
+from maxqwen.mesh import lower, shaped_rows
 from maxqwen.ops.backends import describe_quantization
 from maxqwen.ops.quantized import quantized_linear
 from maxqwen.runtime import configure_jax
 from maxqwen.sft.job import Job
+from maxqwen.sft.loss import cross_entropy
 from tests.kernels.backends import targeting
 from tests.kernels.test_grouped_matmul import with_gradients
 from tests.models import mesh_of, shapes_of
+from tests.sft.mtp_cases import documents
 from tests.sft.support import settings
 
 
@@ -49,6 +56,21 @@ def test_on_a_mesh_small_integers_give_the_exact_product_and_gradients(axes, qua
         )
     for got, want in zip(results, (x @ weight.T, grad @ weight, np.einsum("bto,bti->oi", grad, x)), strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [QWEN35_4B, QWEN35_35B_FOUR_LAYERS], ids=["dense", "moe"])
+def test_the_stacked_fp32_weights_are_never_transposed(config):
+    shapes, mesh = on_one_device(config | {"num_hidden_layers": 12}, quantization="fp8")
+    (batch,) = lay_out([documents(9)], 1, 2048, 15)
+    program = lower(jax.jit(jax.grad(lambda *both: cross_entropy(*both)[0])), mesh, shapes, shaped_rows(batch, mesh))
+    text = program.compile({"xla_gpu_autotune_level": 0}).as_text()
+    results = [
+        (set(map(int, sizes.split(","))), op) for sizes, op in re.findall(r"f32\[([\d,]+)\]\S* ([\w-]+)\(", text)
+    ]
+    # Twelve layers are stacked in threes. The narrow matrices are not quantised.
+    on_stacks = {op for sizes, op in results if 3 in sizes and sum(size >= 512 for size in sizes) == 2}
+    assert "dynamic-update-slice" in on_stacks and "transpose" not in on_stacks
 
 
 def loss_curve(test_data, quantization, steps=200):
