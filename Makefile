@@ -27,9 +27,14 @@ test-slow: install $(PEERS)
 test-peers: install $(PEERS)
 	$(PYTEST) -m 'peers and not slow' -n 2 --dist loadfile
 
+# The small tests mostly compile, so they share the card. The full-size ones need its memory in one piece.
+SMALL_ON_GPU := tests/kernels tests/rl/test_learning.py
 test-gpu:
 	$(MAKE) install EXTRAS=cuda
-	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m gpu
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(PYTEST) -m gpu -n auto --maxprocesses 7 --dist worksteal $(SMALL_ON_GPU)
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 XLA_FLAGS=--xla_gpu_autotune_level=0 \
+		$(PYTEST) -m gpu -s $(SMALL_ON_GPU:%=--ignore=%)
 
 test-tpu:
 	$(MAKE) install EXTRAS=tpu

@@ -1,4 +1,6 @@
+import gc
 import re
+import time
 
 import jax
 import numpy as np
@@ -74,13 +76,18 @@ def test_the_stacked_fp32_weights_are_never_transposed(config):
 
 
 def loss_curve(test_data, quantization, steps=200):
+    gc.collect()  # An earlier job may still hold the card's memory.
     overrides = [f"model.path={test_data}/configs/Qwen3.5-0.8B", "model.init=random", "data.eval=null"]
     overrides += [f"model.tokenizer={test_data}/tokenizer", f"data.train={test_data}/gsm8k/train.jsonl"]
     overrides += ["optimizer.learning_rate=5e-5"]  # At 3e-4 the loss has spikes, after which the curves part.
     job = Job(settings(*overrides, f"model.quantization={quantization}", "sft.sequence_length=1024", f"steps={steps}"))
     job.start()
-    data = job.train_set.steps(job.train_set.start)
-    return np.array([job.update(next(data).batches)["loss"] for _ in range(steps)])
+    data, losses, began = job.train_set.steps(job.train_set.start), [], time.monotonic()
+    for step in range(steps):
+        losses.append(job.update(next(data).batches)["loss"])
+        if step % 20 == 0:
+            print(f"{quantization}: step {step}, loss {losses[-1]:.3f}, {time.monotonic() - began:.0f} s", flush=True)
+    return np.array(losses)
 
 
 @pytest.mark.gpu
