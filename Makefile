@@ -33,8 +33,7 @@ test-gpu:
 	$(MAKE) install EXTRAS=cuda
 	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
 		$(PYTEST) -m gpu -n auto --maxprocesses 7 --dist worksteal $(SMALL_ON_GPU)
-	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 XLA_FLAGS=--xla_gpu_autotune_level=0 \
-		$(PYTEST) -m gpu -s $(SMALL_ON_GPU:%=--ignore=%)
+	JAX_PLATFORMS=cuda,cpu XLA_FLAGS=--xla_gpu_autotune_level=0 $(PYTEST) -m gpu -s $(SMALL_ON_GPU:%=--ignore=%)
 
 test-tpu:
 	$(MAKE) install EXTRAS=tpu

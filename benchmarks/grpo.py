@@ -28,9 +28,7 @@ def _step() -> Case:
     from maxqwen.metrics import PhaseTimer
     from maxqwen.rl.job import Job
     from maxqwen.rl.train import take_step
-    from maxqwen.runtime import configure_jax
 
-    configure_jax()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(QWEN35_0_8B))
         settings = [f"model.path={folder}", "model.init=random", "model.tokenizer=${recipes}/quickstart/model"]

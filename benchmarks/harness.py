@@ -5,6 +5,7 @@ run as `NAME/variant`. Import jax, torch and the like inside the functions that 
 in an environment that lacks the other side's packages.
 """
 
+import os
 import re
 import statistics
 import sys
@@ -117,6 +118,7 @@ def measure(side: Side, tolerance: float) -> dict[str, Any]:
         "max_ms": 1e3 * max(times),
         "error": error,
         **report,
+        **device.settings,
         **case.notes,
         "versions": _versions(side.needs),
     }
@@ -132,6 +134,8 @@ def _versions(modules: tuple[str, ...]) -> dict[str, str]:
 class _JaxDevice:
     def __init__(self) -> None:
         jax = import_module("jax")
+        import_module("maxqwen.runtime").configure_jax()
+        self.settings = {"xla_flags": os.environ.get("XLA_FLAGS", "")}
         self._device = jax.devices()[0]
         self.name = self._device.device_kind
         self.wait = jax.block_until_ready
@@ -144,6 +148,7 @@ class _TorchDevice:
     def __init__(self) -> None:
         self._cuda = import_module("torch").cuda
         self.name = self._cuda.get_device_name()
+        self.settings: dict[str, str] = {}
 
     def wait(self, _: Any) -> None:
         self._cuda.synchronize()

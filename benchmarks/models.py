@@ -52,9 +52,7 @@ def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
     from maxqwen.layers.weight import place
     from maxqwen.mesh import TRAINER_RULES, build_mesh
     from maxqwen.model import Execution, Model
-    from maxqwen.runtime import configure_jax
 
-    configure_jax()
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
     return place(Model(parse_architecture(config), Execution("bfloat16", **execution)), mesh, TRAINER_RULES), mesh
 

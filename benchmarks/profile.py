@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks.harness import find_rows
+from maxqwen.runtime import configure_jax
 
 
 def kernel_times(run: Callable[[], Any]) -> tuple[Counter[str], Counter[str]]:
@@ -47,6 +48,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     # The profiler misses kernels that run inside a CUDA graph's loop.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer=FUSION,CUBLAS"
+    configure_jax()
     for name, row in find_rows([arguments.row]).items():
         case = row.ours.prepare()
         jax.block_until_ready(case.run())

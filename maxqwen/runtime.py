@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 from absl import logging
+from jax._src.xla_bridge import backends_are_initialized
 
 # docs/performance.md has what each was worth on an H200.
 _GPU_FLAGS = {
@@ -25,13 +26,24 @@ def configure_jax() -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
     if any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        flags = os.environ.get("XLA_FLAGS", "")
-        ours = (f"--{name}={value}" for name, value in _GPU_FLAGS.items() if name not in flags)
-        os.environ["XLA_FLAGS"] = " ".join([flags, *ours]).strip()
+        _add_gpu_flags()
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "maxqwen", "xla")
         jax.config.update("jax_compilation_cache_dir", str(folder))
         logging.info("Compiled programs are cached in %s", folder)
+
+
+def _add_gpu_flags() -> None:
+    flags = os.environ.get("XLA_FLAGS", "")
+    missing = " ".join(f"--{name}={value}" for name, value in _GPU_FLAGS.items() if name not in flags)
+    if missing and backends_are_initialized():
+        logging.warning(
+            "jax used a device before maxqwen could set XLA's flags, so GPU programs may be far slower. "
+            "Start Python with XLA_FLAGS='%s'",
+            f"{flags} {missing}".strip(),
+        )
+    else:
+        os.environ["XLA_FLAGS"] = f"{flags} {missing}".strip()
 
 
 @contextmanager

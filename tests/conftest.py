@@ -25,6 +25,10 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     # The tests' programs are tiny, and take far longer to optimise than to run.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "cuda" in os.environ["JAX_PLATFORMS"]:
+    from maxqwen.runtime import configure_jax
+
+    configure_jax()  # Collecting the tests already uses a device.
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from maxqwen.rl.episodes import training_samples
 from maxqwen.rl.job import Job
 from maxqwen.rl.policy import score
 from maxqwen.rl.train import take_step
-from maxqwen.runtime import CompilationCounter, configure_jax
+from maxqwen.runtime import CompilationCounter
 from tests.runs import CHECKSUM
 
 GAP = 0.02
@@ -51,7 +51,6 @@ def errors_against_fp32(job, rollout):
 @pytest.mark.parametrize("case", CASES)
 def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
     recipe, model, layers, overrides, gib = CASES[case]
-    configure_jax()
     gc.collect()
     if jax.devices()[0].memory_stats()["bytes_limit"] < gib * 2**30:
         pytest.skip(f"needs {gib} GiB of device memory")

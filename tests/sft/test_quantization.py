@@ -14,7 +14,6 @@ from maxqwen.layers.weight import named_weights
 from maxqwen.mesh import lower, shaped_rows
 from maxqwen.ops.backends import describe_quantization
 from maxqwen.ops.quantized import quantized_linear
-from maxqwen.runtime import configure_jax
 from maxqwen.sft.job import Job
 from maxqwen.sft.loss import cross_entropy
 from tests.kernels.backends import targeting
@@ -92,7 +91,6 @@ def loss_curve(test_data, quantization, steps=200):
 
 @pytest.mark.gpu
 def test_the_fp8_loss_follows_the_bf16_one(test_data):
-    configure_jax()
     bf16, fp8 = (loss_curve(test_data, quantization) for quantization in ("null", "fp8"))
     means = [curve.reshape(-1, 10).mean(1) for curve in (bf16, fp8)]
     print("means of 10 steps:", *np.round(means, 3), "worst step:", np.abs(fp8 / bf16 - 1).max(), sep="\n")
