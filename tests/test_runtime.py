@@ -35,10 +35,11 @@ def run(folder, script, **variables):
     "script",
     [
         "; ".join([*(f"import maxqwen.{module}" for module in COMMANDS), CONFIGURE]),
+        "from maxqwen.rl.train import main; main(['quickstart', '--dry-run'])",
         "from benchmarks.harness import *; measure(Side(lambda: Case(lambda: sum(range(9999)), lambda _: 0)), 1)",
         "os.environ['JAX_PLATFORMS'] = 'cuda,cpu'; import tests.conftest, tests.sft.test_quantization",
     ],
-    ids=["commands", "benchmarks", "gpu_tests"],
+    ids=["commands", "dry_run", "benchmarks", "gpu_tests"],
 )
 def test_the_flags_are_set_before_a_device_is_used(tmp_path, script):
     assert OURS in run(tmp_path, script)[0]

@@ -100,13 +100,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dry-run", action="store_true", help="show the config, a prompt and the plan, and stop")
     parser.add_argument("--target", help="with --dry-run: plan for this hardware (v5p-64, h100-8), not this machine")
     config, arguments = parse_config(parser, argv)
+    configure_jax()  # also for a dry run, which may ask a device for its memory
     if arguments.dry_run:
         from maxqwen.plan.dry_run import dry_run
 
         return dry_run(config, arguments.target)
     if arguments.target:
         raise UserError("--target goes with --dry-run; a run uses this machine's devices. See also maxqwen submit")
-    configure_jax()
     with hosts.joined():
         train(config)
 
