@@ -34,13 +34,13 @@ class _Work:
         return [q, k, v, -(10 ** (3 * g - 4)), beta, d_output], starts
 
 
-def _recurrence(inputs: Sequence[Any], starts: np.ndarray, state: Any, exp: Callable[[Any], Any]) -> tuple[Any, Any]:
+def _recurrence(inputs: Sequence[Any], starts: Any, state: Any, exp: Callable[[Any], Any]) -> tuple[Any, Any]:
     """One key head, token by token, in operators that NumPy, JAX and torch share."""
     q, k, v, g, beta = inputs
     q, k = ((x / ((x * x).sum(-1)[..., None] + 1e-6) ** 0.5)[..., None] for x in (q, k))
     outputs = []
     for t, start in enumerate(starts):
-        state = state * exp(g[t])[:, None, None] * float(not start)
+        state = state * exp(g[t])[:, None, None] * ~start
         state = state + k[t] * (beta[t][:, None] * (v[t] - (state * k[t]).sum(1)))[:, None]
         outputs.append((state * q[t]).sum(1) * _SIZE**-0.5)
     return outputs, state
@@ -83,8 +83,13 @@ def _jax_scan(work: _Work, backend: str) -> Case:
         return output, *pull_back(inputs[5])
 
     def window(inputs: list[np.ndarray], starts: np.ndarray, state: np.ndarray, d_output: np.ndarray) -> Any:
-        outputs, pull_back = jax.vjp(lambda *x: _recurrence(x, starts, state, jnp.exp)[0], *inputs)
-        return np.stack(outputs), *pull_back(list(d_output))
+        def token(state: jax.Array, inputs: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            *inputs, start = (x[None] for x in inputs)
+            (output,), state = _recurrence(inputs, start, state, jnp.exp)
+            return state, output
+
+        outputs, pull_back = jax.vjp(lambda *x: jax.lax.scan(token, state, (*x, starts))[1], *inputs)
+        return outputs, *pull_back(d_output)
 
     to_numpy = partial(np.asarray, dtype=np.float32)
     return Case(lambda: run(inputs, segment_ids), lambda results: _scan_error(results, work, to_numpy, window))
@@ -118,7 +123,7 @@ def _fla_scan(work: _Work) -> Case:
 
     def window(arrays: list[np.ndarray], starts: np.ndarray, state: np.ndarray, d_output: np.ndarray) -> Any:
         inputs = [torch.tensor(x, requires_grad=True) for x in arrays]
-        output = torch.stack(_recurrence(inputs, starts, torch.tensor(state), torch.exp)[0])
+        output = torch.stack(_recurrence(inputs, torch.tensor(starts), torch.tensor(state), torch.exp)[0])
         return output, *torch.autograd.grad(output, inputs, torch.tensor(d_output))
 
     return Case(run, lambda results: _scan_error(results, work, _from_torch, window))

@@ -106,9 +106,11 @@ def measure(side: Side, tolerance: float) -> dict[str, Any]:
     if not error <= tolerance:
         return {"status": "wrong", "reason": f"error {error:.3g} is over the tolerance of {tolerance:.3g}"}
 
-    estimate = seconds_per_call(1)
+    # The first call after the check can take 30 ms more, which would make a short call look like a long one.
+    singles = [seconds_per_call(1) for _ in range(3)]
+    estimate = statistics.median(singles)
     calls = max(1, round(_SAMPLE_SECONDS / estimate))
-    times = [estimate] if calls == 1 else []
+    times = singles if calls == 1 else []
     while len(times) < max(3, min(_SAMPLES, int(_TIMING_SECONDS / estimate))):
         times.append(seconds_per_call(calls))
     return {

@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import benchmarks
+from benchmarks import gdn, harness
 from benchmarks.__main__ import _compare, main
 from benchmarks.harness import Case, Row, Side, measure, relative_error
 from benchmarks.plot import draw
@@ -61,6 +63,25 @@ def test_a_nan_anywhere_is_wrong():
     ones = np.ones(3)
     case = Case(lambda: [ones, ones * np.nan, ones], lambda result: relative_error(result, [ones] * 3))
     assert measure(Side(lambda: case), tolerance=1.0)["status"] == "wrong"
+
+
+@pytest.mark.parametrize(("work_ms", "reported_ms"), [(1, 1 + 0.5 / 13), (2000, 2000.5)])
+def test_a_slow_second_call_does_not_change_how_calls_are_timed(monkeypatch, work_ms, reported_ms):
+    """On a made-up clock, where each wait for the device costs half a millisecond. 13 short calls share one."""
+    clock, delays = [], iter([5000, 30])
+    monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: sum(clock) / 1e3))
+    monkeypatch.setattr("jax.block_until_ready", lambda _: clock.append(0.5))
+    case = Case(lambda: clock.append(work_ms + next(delays, 0)), lambda _: 0)
+    assert measure(Side(lambda: case), tolerance=1.0)["ms"] == pytest.approx(reported_ms)
+
+
+@pytest.mark.slow
+def test_the_gdn_check_sees_each_wrong_gradient():
+    case = gdn._jax_scan(gdn._Work(1, 192, 32, mean_segment=40), "xla")
+    results, tolerance = case.run(), gdn.ROWS["packed"].tolerance
+    assert case.error(results) < tolerance
+    for wrong in range(6):
+        assert case.error([x * 1.05 if i == wrong else x for i, x in enumerate(results)]) > tolerance
 
 
 def test_the_share_is_of_the_nearer_ceiling():
