@@ -83,7 +83,7 @@ def _jax_scan(work: _Work, backend: str) -> Case:
         return output, *pull_back(inputs[5])
 
     def window(inputs: list[np.ndarray], starts: np.ndarray, state: np.ndarray, d_output: np.ndarray) -> Any:
-        def token(state: jax.Array, inputs: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def token(state: Any, inputs: Sequence[Any]) -> tuple[Any, jax.Array]:
             *inputs, start = (x[None] for x in inputs)
             (output,), state = _recurrence(inputs, start, state, jnp.exp)
             return state, output
