@@ -51,8 +51,8 @@ def _step() -> Case:
 
 _TRL = Side(
     partial(trl_step, QWEN35_0_8B, prompts=32, group=8, new_tokens=256, rows_per_pass=32),
-    ("torch", "transformers", "trl", "fla"),
-    "pip install trl flash-linear-attention tilelang",
+    ("torch", "transformers", "trl", "fla", "causal_conv1d"),
+    "pip install trl flash-linear-attention tilelang causal-conv1d",
 )
 _TITLE = "0.8B, 32 prompts × 8 completions of 256 tokens"
 ROWS = {"0.8b": Row(_TITLE, Side(_step), {"trl with transformers generation": _TRL}, 0.02, tokens=256 * 256)}

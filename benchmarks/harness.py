@@ -88,6 +88,7 @@ def measure(side: Side, tolerance: float) -> dict[str, Any]:
     if missing := [name for name in side.needs if find_spec(name) is None]:
         return {"status": "missing", "reason": f"needs {', '.join(missing)}: {side.install}"}
     device = _TorchDevice() if "torch" in side.needs else _JaxDevice()
+    versions = _versions(side.needs)  # First, since transformers takes a slow path if a kernel package fails to import.
     case = side.prepare()
 
     def seconds_per_call(calls: int) -> float:
@@ -122,7 +123,7 @@ def measure(side: Side, tolerance: float) -> dict[str, Any]:
         **report,
         **device.settings,
         **case.notes,
-        "versions": _versions(side.needs),
+        "versions": versions,
     }
 
 

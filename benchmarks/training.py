@@ -116,8 +116,9 @@ def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
 
 
 def _against_transformers(name: str, config: dict[str, Any], rows: int, length: int) -> Row:
-    install = "pip install transformers flash-linear-attention tilelang"
-    peer = Side(partial(_transformers, config, rows, length), ("torch", "transformers", "fla"), install)
+    needs = "torch", "transformers", "fla", "causal_conv1d"
+    install = "pip install transformers flash-linear-attention tilelang causal-conv1d"
+    peer = Side(partial(_transformers, config, rows, length), needs, install)
     ours = Side(partial(_rows, config, rows, length))
     return Row(f"{name}, {rows} × {length:,} tokens", ours, {"transformers+fla": peer}, 0.03, tokens=rows * length)
 

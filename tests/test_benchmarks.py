@@ -59,6 +59,13 @@ def test_a_wrong_or_crashed_side_fails_the_run(tmp_path):
     assert "ZeroDivisionError" in done.stderr
 
 
+def test_a_package_that_cannot_be_imported_stops_its_side_before_any_work(tmp_path, monkeypatch):
+    (tmp_path / "broken_kernels.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match="undefined symbol"):
+        measure(Side(lambda: pytest.fail("prepared"), ("broken_kernels",)), tolerance=1.0)
+
+
 def test_a_nan_anywhere_is_wrong():
     ones = np.ones(3)
     case = Case(lambda: [ones, ones * np.nan, ones], lambda result: relative_error(result, [ones] * 3))
