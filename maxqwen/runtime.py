@@ -35,15 +35,16 @@ def configure_jax() -> None:
 
 def _add_gpu_flags() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
-    missing = " ".join(f"--{name}={value}" for name, value in _GPU_FLAGS.items() if name not in flags)
+    missing = [f"--{name}={value}" for name, value in _GPU_FLAGS.items() if name not in flags]
+    wanted = " ".join([flags, *missing]).strip()
     if missing and backends_are_initialized():
         logging.warning(
             "jax used a device before maxqwen could set XLA's flags, so GPU programs may be far slower. "
             "Start Python with XLA_FLAGS='%s'",
-            f"{flags} {missing}".strip(),
+            wanted,
         )
     else:
-        os.environ["XLA_FLAGS"] = f"{flags} {missing}".strip()
+        os.environ["XLA_FLAGS"] = wanted
 
 
 @contextmanager
