@@ -49,12 +49,13 @@ def main(argv: list[str] | None = None) -> int:
     out = args.out or Path("runs/benchmarks.json")
     report: dict[str, Any] = {"date": f"{datetime.now(UTC):%Y-%m-%d}", "card": None, "versions": {}, "rows": {}}
     for name, row in rows.items():
-        sides = {side: _spawn(name, side, sys.executable if side == OURS else args.peer_python) for side in row.sides}
-        for result in sides.values():
+        sides = {}
+        for side in row.sides:
+            sides[side] = result = _spawn(name, side, sys.executable if side == OURS else args.peer_python)
             report["card"] = report["card"] or result.get("card")
             report["versions"] |= result.pop("versions", {})
-        report["rows"][name] = _compare(row, sides, report["rows"])
-        _write(out, report)  # after every row, so that an interrupted run keeps what it has
+            report["rows"][name] = _compare(row, sides, report["rows"])
+            _write(out, report)  # after every side, so that an interrupted run keeps what it has
     print(_table(report), f"Written to {out}", sep="\n")
     statuses = {(side, r["status"]) for row in report["rows"].values() for side, r in row["sides"].items()}
     return int(any(status != "ok" and (side == OURS or status != "missing") for side, status in statuses))

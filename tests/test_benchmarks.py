@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from benchmarks.harness import Case, Row, Side, measure, relative_error
 from benchmarks.plot import draw
 
 TOY = """
-import os
+import os, signal
 from benchmarks.harness import Case, Row, Side
 
 def side(error):
@@ -27,6 +28,7 @@ absent = Side(None, ("no_such_peer",), "pip install no-such-peer")
 ROWS = {
     "good": Row("good", side(0.0), {"peer": side(0.0), "absent": absent}, tokens=10),
     "bad": Row("bad", side(0.5), {"crash": Side(lambda: 1 / 0)}),
+    "cut": Row("cut", side(0.0), {"peer": Side(lambda: os.kill(os.getppid(), signal.SIGTERM))}),
 }
 """
 
@@ -57,6 +59,12 @@ def test_a_wrong_or_crashed_side_fails_the_run(tmp_path):
     assert [side["status"] for side in row["sides"].values()] == ["wrong", "failed"]
     assert not row["ratios"] and "ms" not in row["sides"]["ours"]
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_run_stopped_during_the_peer_keeps_our_side(tmp_path):
+    done, row = run_toy(tmp_path, "toy/cut")
+    assert done.returncode == -signal.SIGTERM
+    assert {name: side["status"] for name, side in row["sides"].items()} == {"ours": "ok"}
 
 
 def test_a_package_that_cannot_be_imported_stops_its_side_before_any_work(tmp_path, monkeypatch):
