@@ -42,6 +42,7 @@ class Execution:
     lora: LoRAConfig | None = None
     quantization: str | None = None
     mtp: bool = False  # whether the multi-token prediction layer is loaded
+    unroll_layers: bool = False  # whether training compiles every layer, and not a loop over periods
 
 
 class Model(nnx.Module):
@@ -88,12 +89,14 @@ class Model(nnx.Module):
         x = self._embed(tokens)
         depth = len(self.architecture.layer_types)
         inputs = [(cache and cache[n], None if experts is None else experts[:, :, n]) for n in range(depth)]
-        if self.scanned or scan:
-            x, outputs = self._scan_periods(x, layout, inputs)
-        else:
-            # Under a jit of its own, each kind of block is traced and lowered once. XLA inlines the calls.
-            call = jax.jit(lambda block, *arguments: block(*arguments))
+        # Under a jit of its own, each kind of block is traced and lowered once. XLA inlines the calls.
+        call = jax.jit(lambda block, *arguments: block(*arguments))
+        if not (self.scanned or scan):
             x, outputs = _run_blocks([call] * depth, list(self.layers), x, layout, inputs)
+        elif self.execution.unroll_layers:
+            x, outputs = self._unroll_periods(call, x, layout, inputs)
+        else:
+            x, outputs = self._scan_periods(x, layout, inputs)
         caches, routings = zip(*outputs, strict=True)
         return self.norm(x), cache and caches, _stack(routings)
 
@@ -111,6 +114,20 @@ class Model(nnx.Module):
         stacked = blocks, [_stack(inputs[position::period]) for position in range(period)]
         x, outputs = jax.lax.scan(lambda x, each: _run_blocks(calls, each[0], x, layout, each[1]), x, stacked)
         return x, [jax.tree.map(itemgetter(n // period), outputs[n % period]) for n in range(len(inputs))]
+
+    def _unroll_periods(self, call: Any, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
+        def at_turn(turn: int) -> Any:
+            # Sliced inside the checkpoint, a weight is rounded as it is read. Outside, it would be copied first.
+            def sliced(block: Block, *arguments: Any) -> Any:
+                return call(jax.tree.map(itemgetter(turn), block) if self.scanned else block, *arguments)
+
+            # What follows from the layout alone is small, and all layers may share it.
+            apart = True, True, False, True, True
+            return jax.checkpoint(sliced, policy=_REMAT_POLICIES[self.execution.remat], prevent_cse=apart)
+
+        period = len(self.layers)
+        calls = [at_turn(n // period) for n in range(len(inputs))]
+        return _run_blocks(calls, list(self.layers) * (len(inputs) // period), x, layout, inputs)
 
     def hidden_states(self, batch: Batch, *, replay: bool = False) -> tuple[Float[Array, "B T H"], Routing | None]:
         """A shared prefix is computed once; its keys, values and state are forked to the rows that continue it."""
@@ -178,7 +195,8 @@ def configured_model(config: Config, architecture: Architecture, platform: str) 
     dtype = resolve_dtype(config.model.compute_dtype, platform)
     adapters = config.lora if config.lora.rank else None
     kernels, quantization, mtp = config.model.kernels, config.model.quantization, config.sft.mtp_weight > 0
-    model = Model(architecture, Execution(dtype, kernels, config.trainer.remat, adapters, quantization, mtp))
+    remat, unroll = config.trainer.remat, config.trainer.unroll_layers
+    model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))
     if adapters and lora.split(model)[1] is None:
         raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
     return model

@@ -34,8 +34,10 @@ def origin_of(name):
 
 
 @functools.cache
-def fresh(name="moe", mesh=None, config=LORA):
-    shapes = placed_for_training(Model(origin_of(name).architecture, Execution(lora=config)), mesh or mesh_of())
+def fresh(name="moe", mesh=None, config=LORA, **execution):
+    shapes = placed_for_training(
+        Model(origin_of(name).architecture, Execution(lora=config, **execution)), mesh or mesh_of()
+    )
     return shapes, origin_of(name).weights(shapes)
 
 
@@ -128,8 +130,9 @@ def test_engine_and_trainer_agree_and_only_adapters_train_or_move(trainer, sampl
 
 
 @pytest.mark.slow
-def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp_path):
-    shapes, first = fresh()
+@pytest.mark.parametrize("unroll_layers", [False, True])
+def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp_path, unroll_layers):
+    shapes, first = fresh(unroll_layers=unroll_layers)
     model, config = trained(first), config_with(rl={"kl_beta": 0})
     origin_of("moe").export(model, tmp_path / "merged")
 

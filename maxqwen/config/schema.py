@@ -150,6 +150,11 @@ class TrainerConfig(Section):
         description="What the backward pass recomputes; `elementwise` keeps the results of matmuls, of cuDNN's "
         "attention and of the head's softmax for 8,192 tokens, in more memory.",
     )
+    unroll_layers: bool = Field(
+        default=False,
+        description="Compile every layer instead of looping over them. Slower to compile, but on a GPU it spares the "
+        "loop's copies of what `remat` keeps. The gradient and the checkpoints are the same.",
+    )
 
 
 class OptimizerConfig(Section):

@@ -32,6 +32,7 @@ _MAXTEXT_NAMES = {
     "lora.rank": "lora_rank enable_lora",
     "lora.alpha": "lora_alpha",
     "trainer.remat": "remat_policy",
+    "trainer.unroll_layers": "scan_layers",
     "trainer.rows_per_device": "per_device_batch_size gradient_accumulation_steps micro_batch_size "
     "train_micro_batch_size",
     "optimizer.weight_decay": "adam_weight_decay",

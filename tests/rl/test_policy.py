@@ -10,6 +10,7 @@ from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import with_weights
 from maxqwen.mesh import batch_shards
+from maxqwen.model import configured_model
 from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.rl.packing import choose_packer
 from maxqwen.rl.policy import Policy
@@ -78,6 +79,28 @@ def test_a_shared_prompt_gives_the_unshared_loss_and_gradients(axes):
         "moe", mesh, lambda groups: pack_groups(groups, 2 * batch_shards(mesh), 64, 300), remat="elementwise"
     )
     assert_same(gradient(policy), on_one_device("moe"))
+
+
+@pytest.mark.parametrize(
+    ("axes", "shared"),
+    [
+        ({}, False),
+        pytest.param({}, True, marks=pytest.mark.slow),
+        pytest.param({"fsdp": 2, "expert": 2, "tensor": 2}, False, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_unrolled_layers_give_the_loop_s_loss_and_gradients(axes, shared):
+    packer = (lambda groups: pack_groups(groups, 2, 64, 128)) if shared else packed(8)
+    policy = policy_for("moe", mesh_of(**axes), packer, remat="elementwise", unroll_layers=True)
+    assert_same(gradient(policy), on_one_device("moe"))
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_the_setting_takes_the_loop_over_layers_away(unroll):
+    model = configured_model(config_with(trainer={"unroll_layers": unroll}), shapes_of("llama").architecture, "cpu")
+    program = jax.jit(lambda model, batch: model.hidden_states(batch)[0]).lower(model, packed(8)(GROUPS)[0])
+    assert ("stablehlo.while" in program.as_text()) != unroll
 
 
 @pytest.mark.parametrize("parts", [2, 4, 15])
