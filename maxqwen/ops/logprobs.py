@@ -14,6 +14,7 @@ from maxqwen.ops import einsum
 # Each tile reads the whole head and adds to its whole gradient, so much smaller tiles are bound by memory traffic.
 TILE_TOKENS = 1024
 KEPT_TILES = 8  # 4 GB at Qwen3.5's vocabulary
+_FURTHEST_SHIFT = 50  # from the peak logit: e^50 leaves 16 powers of ten before FP32 or bf16 runs out
 
 
 def token_logprobs(
@@ -49,29 +50,40 @@ def token_logprobs(
         if split:
             own_log_sum, log_sum = log_sum, jax.nn.logsumexp(jax.lax.all_gather(log_sum, "tensor"), axis=0)
             target_logit = jax.lax.psum(target_logit, "tensor")
-            mean_logit = jax.lax.psum(mean_logit * jnp.exp(own_log_sum - log_sum), "tensor")
-        entropy = jax.lax.stop_gradient(log_sum - mean_logit)
-        return jnp.where(wanted, target_logit - log_sum, 0), jnp.where(wanted, entropy, 0)
+            # Subtracted first, or the shares' rounding would be multiplied by a large logit.
+            entropy = jax.lax.psum((log_sum - mean_logit) * jnp.exp(own_log_sum - log_sum), "tensor")
+        else:
+            entropy = log_sum - mean_logit
+        return jnp.where(wanted, target_logit - log_sum, 0), jnp.where(wanted, jax.lax.stop_gradient(entropy), 0)
 
     tokens = P(*TOKENS)
     sharded = per_shard(local, (tokens, P("tensor"), tokens, tokens), (tokens, tokens))
     return sharded(hidden, head.astype(hidden.dtype), targets, wanted)
 
 
-def _logits(hidden: Array, head: Array, temperature: float) -> Array:
-    return einsum("nh,vh->nv", hidden, head, jnp.float32) / temperature
+def _reduce_tile(hidden: Array, head: Array, targets: Array, temperature: float, keep: bool) -> tuple[Array, Any]:
+    """The three results and the softmax's shift; and, to `keep`, its numerators, with 0 for the target's.
 
+    Shifting by the target's logit spares a pass to find the peak, unless the two prove to be far apart.
+    """
+    products = einsum("nh,vh->nv", hidden, head, jnp.float32)
+    own = products.at[jnp.arange(len(hidden)), targets]
+    target_logit = own.get(mode="fill", fill_value=0, wrap_negative_indices=False) / temperature
 
-def _reduce_tile(hidden: Array, head: Array, targets: Array, temperature: float) -> tuple[Array, Array]:
-    """The three results and the peak logit; and the softmax's numerators, of which the peak's is exactly 1."""
-    logits = _logits(hidden, head, temperature)
-    own = logits.at[jnp.arange(len(logits)), targets]
-    target_logit = own.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    peak = logits.max(-1)
-    weights = jnp.exp(logits - peak[:, None])
-    total = weights.sum(-1)
-    results = [target_logit, peak + jnp.log(total), (weights * logits).sum(-1) / total, peak]
-    return jnp.stack(results), weights.astype(head.dtype)
+    def shifted_by(shift: Array) -> tuple[Array, Array, Any]:
+        logits = products / temperature
+        weights = jnp.exp(logits - shift[:, None])
+        total = weights.sum(-1)
+        results = jnp.stack([target_logit, shift + jnp.log(total), (weights * logits).sum(-1) / total, shift])
+        kept = jnp.where(jnp.arange(len(head)) == targets[:, None], 0, weights).astype(head.dtype) if keep else None
+        return logits.max(-1), results, kept
+
+    def too_far(attempt: tuple[Array, Array, Any]) -> Array:
+        peak, (*_, shift), _ = attempt
+        return (jnp.abs(peak - shift) > _FURTHEST_SHIFT).any()
+
+    # At most one turn. A `cond` would need room for the numerators twice.
+    return jax.lax.while_loop(too_far, lambda attempt: shifted_by(attempt[0]), shifted_by(target_logit))[1:]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))
@@ -90,8 +102,8 @@ def _reduce_logits(
 def _forward(
     hidden: Array, head: Array, targets: Array, live_tiles: Array, temperature: float, kept_tiles: int
 ) -> tuple[tuple[Array, Array, Array], tuple[Any, ...]]:
-    def fill(index: Array | int, results: Array) -> tuple[Array, Array]:
-        tile, weights = _reduce_tile(hidden[index], head, targets[index], temperature)
+    def fill(index: Array | int, results: Array, keep: bool = False) -> tuple[Array, Any]:
+        tile, weights = _reduce_tile(hidden[index], head, targets[index], temperature, keep)
         return results.at[:, index].set(tile), weights
 
     def skip(results: Array) -> tuple[Array, Array]:
@@ -100,34 +112,47 @@ def _forward(
     results, kept = jnp.zeros((4, *targets.shape), jnp.float32), []
     # Not in the loop, which would copy each kept tile into a stack and out again.
     for index in range(kept_tiles):
-        results, weights = jax.lax.cond(index < live_tiles, partial(fill, index), skip, results)
+        results, weights = jax.lax.cond(index < live_tiles, partial(fill, index, keep=True), skip, results)
         kept.append(weights)
     if kept_tiles < len(hidden):
         results = jax.lax.fori_loop(kept_tiles, live_tiles, lambda *carried: fill(*carried)[0], results)
-    target_logit, log_sum, mean_logit, peak = results
-    return (target_logit, log_sum, mean_logit), (hidden, head, targets, live_tiles, log_sum, peak, kept)
+    target_logit, log_sum, mean_logit, _ = results
+    return (target_logit, log_sum, mean_logit), (hidden, head, targets, live_tiles, results, kept)
 
 
 def _backward(
     temperature: float, kept_tiles: int, saved: tuple[Any, ...], grads: tuple[Array, ...]
 ) -> tuple[Array | None, ...]:
-    hidden, head, targets, live_tiles, log_sum, peak, kept = saved
+    hidden, head, targets, live_tiles, (target_logit, log_sum, _, shift), kept = saved
     target_grad, log_sum_grad, _ = grads
 
-    def add_tile(index: Array | int, sums: tuple[Array, Array], weights: Array | None = None) -> tuple[Array, Array]:
+    def add_tile(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         hidden_grad, head_grad = sums
-        if weights is None:
-            softmax = jnp.exp(_logits(hidden[index], head, temperature) - log_sum[index, :, None])
-        else:
-            softmax = weights * jnp.exp(peak - log_sum)[index, :, None]
+        logits = einsum("nh,vh->nv", hidden[index], head, jnp.float32) / temperature
+        softmax = jnp.exp(logits - log_sum[index, :, None])
         at_target = jnp.where(jnp.arange(len(head)) == targets[index, :, None], target_grad[index, :, None], 0)
         grad = ((softmax * log_sum_grad[index, :, None] + at_target) / temperature).astype(head.dtype)
         hidden_grad = hidden_grad.at[index].set(einsum("nv,vh->nh", grad, head))
         return hidden_grad, head_grad + einsum("nv,nh->vh", grad, hidden[index], jnp.float32)
 
+    def add_kept_tile(index: int, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Scales the matmuls' small sides, which spares a pass over the numerators.
+
+        The target's term goes apart, in FP32: for a nearly certain token it is a small difference.
+        """
+        hidden_grad, head_grad = sums
+        owned = (targets[index] >= 0) & (targets[index] < len(head))
+        rows = targets[index].clip(0, len(head) - 1)
+        own = target_grad[index] + log_sum_grad[index] * jnp.exp(target_logit[index] - log_sum[index])
+        own = jnp.where(owned, own, 0)[:, None] / temperature
+        others = (log_sum_grad[index] * jnp.exp(shift[index] - log_sum[index]))[:, None] / temperature
+        grad = others * einsum("nv,vh->nh", kept[index], head, jnp.float32) + own * head[rows]
+        head_grad += einsum("nv,nh->vh", kept[index], (others * hidden[index]).astype(head.dtype), jnp.float32)
+        return hidden_grad.at[index].set(grad.astype(hidden.dtype)), head_grad.at[rows].add(own * hidden[index])
+
     sums = jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)
-    for index, weights in enumerate(kept):
-        sums = jax.lax.cond(index < live_tiles, partial(add_tile, index, weights=weights), lambda sums: sums, sums)
+    for index in range(kept_tiles):
+        sums = jax.lax.cond(index < live_tiles, partial(add_kept_tile, index), lambda sums: sums, sums)
     if kept_tiles < len(hidden):
         sums = jax.lax.fori_loop(kept_tiles, live_tiles, add_tile, sums)
     return sums[0], sums[1].astype(head.dtype), None, None

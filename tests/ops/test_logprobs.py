@@ -20,11 +20,12 @@ def with_gradients(hidden, head, targets, wanted, weights, remat="full"):
 
 @pytest.mark.parametrize("axes", [{}, {"fsdp": 2, "tensor": 4}], ids=str)
 @pytest.mark.parametrize("remat", ["full", "elementwise"])
-@pytest.mark.parametrize("share", [0.0, 0.001, 0.6, 1.0])
-def test_values_and_gradients_equal_float64(axes, remat, share, monkeypatch):
+# At the three scales, no target lies far enough below the peak logit to overflow an exponential, or a few do, or most.
+@pytest.mark.parametrize(("share", "scale"), [(0.0, 3), (0.001, 3), (0.6, 3), (1.0, 3), (1.0, 0.5), (1.0, 30)])
+def test_values_and_gradients_equal_float64(axes, remat, share, scale, monkeypatch):
     monkeypatch.setattr("maxqwen.ops.logprobs.KEPT_TILES", 2)  # of 5 or 3
     rng = np.random.default_rng(0)
-    hidden, head = 3 * rng.normal(size=(2, 2500, 8)), rng.normal(size=(40, 8))
+    hidden, head = scale * rng.normal(size=(2, 2500, 8)), rng.normal(size=(40, 8))
     targets, weights = rng.integers(40, size=(2, 2500)), rng.normal(size=(2, 2500))
     wanted = rng.random((2, 2500)) < share
     table = log_softmax(hidden @ head.T / 0.7, axis=-1)
@@ -46,9 +47,28 @@ def test_a_nearly_certain_token_keeps_its_small_gradient_in_bf16(remat):
     """Its probability rounds to 1 in bf16, and the gradient is what is missing from that."""
     head, targets = np.eye(16, dtype=np.float32), np.arange(16)[None]
     ones = np.ones((1, 16), np.float32)
-    *_, hidden_gradient, _ = with_gradients(jnp.bfloat16(7 * head[None]), head, targets, ones > 0, ones, remat)
+    *_, hidden_gradient, head_gradient = with_gradients(
+        jnp.bfloat16(7 * head[None]), head, targets, ones > 0, ones, remat
+    )
     expected = (head - np.exp(log_softmax(10.0 * head, axis=-1))) / 0.7
     np.testing.assert_allclose(np.float32(hidden_gradient[0]), expected, rtol=0.01)
+    np.testing.assert_allclose(head_gradient, 7 * expected.T, rtol=0.01)
+
+
+@pytest.mark.parametrize("axes", [{}, {"tensor": 4}], ids=str)
+@pytest.mark.parametrize("offset", [-200, 0, 200])
+@pytest.mark.parametrize("below", [49, 51, 90])
+def test_an_unlikely_target_keeps_a_small_gradient_in_bf16(axes, offset, below):
+    """The softmax is shifted by the target's logit, or by 0 on a shard that lacks it, unless the peak is far off."""
+    head, targets = np.eye(16, dtype=np.float32), np.zeros((1, 1), np.int32)
+    hidden = jnp.bfloat16(0.7 * (offset + np.r_[-below, 0, np.full(14, -4)]))[None, None]
+    with jax.set_mesh(mesh_of(**axes)):
+        logprob, _, *gradients = with_gradients(hidden, head, targets, targets == 0, targets + 1e-8, "elementwise")
+    table = log_softmax(np.float64(hidden[0, 0]) / 0.7)
+    expected = 1e-8 * (head[0] - np.exp(table)) / 0.7
+    np.testing.assert_allclose(logprob, table[0], rtol=1e-6)
+    np.testing.assert_allclose(np.float32(gradients[0][0, 0]), expected, rtol=0.02)
+    np.testing.assert_allclose(gradients[1], np.outer(expected, np.float64(hidden)), rtol=0.02)
 
 
 @pytest.mark.parametrize(("remat", "kept_tokens"), [("full", 0), ("elementwise", 8192)])
