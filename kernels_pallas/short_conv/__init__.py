@@ -20,11 +20,15 @@ def short_conv(
     segment_ids: Int[Array, "B T"],
     widths: tuple[int, ...],
     *,
+    tail: Float[Array, "B taps_less_one G W"] | None = None,
     backend: str = "auto",
 ) -> tuple[Float[Array, "B T G _"], ...]:
-    """Computed in FP32, and never across the edge of a segment. `widths` add up to W. Differentiable in x and taps."""
+    """Computed in FP32, and never across the edge of a segment. `widths` add up to W.
+
+    `tail` holds the inputs that came before each row's first segment. Differentiable in x, taps and tail.
+    """
     if resolve(backend, default_backend(x.dtype)) != "gpu":
-        return xla.convolve(x, taps, segment_ids, widths)
+        return xla.convolve(x, taps, segment_ids, widths, tail)
     from kernels_pallas.short_conv import gpu
 
-    return gpu.convolve(x, taps, segment_ids, widths)
+    return gpu.convolve(x, taps, segment_ids, widths, tail)

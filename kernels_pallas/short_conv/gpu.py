@@ -24,7 +24,11 @@ _LAYOUT = plgpu.Layout.TILED(
 
 @partial(jax.jit, static_argnames="widths")
 def convolve(
-    x: Float[Array, "B T G W"], taps: Float[Array, "taps G W"], segment_ids: Int[Array, "B T"], widths: tuple[int, ...]
+    x: Float[Array, "B T G W"],
+    taps: Float[Array, "taps G W"],
+    segment_ids: Int[Array, "B T"],
+    widths: tuple[int, ...],
+    tail: Float[Array, "B taps_less_one G W"] | None = None,
 ) -> tuple[Float[Array, "B T G _"], ...]:
     _, length, groups, _ = x.shape
 
@@ -35,28 +39,32 @@ def convolve(
         return jnp.concatenate([pad_to(part, *[1] * (array.ndim - 1), _CHANNELS) for part in parts], axis=-1)
 
     x, taps = pad_to(widen(x), 1, _TOKENS, _GROUPS, 1), pad_to(widen(taps.astype(jnp.float32)), 1, _GROUPS, 1)
+    if tail is not None:
+        tail = pad_to(widen(tail.astype(x.dtype)), 1, 1, _GROUPS, 1)
     # How many earlier tokens each one sees; none for those past the end.
     reach = jnp.zeros(segment_ids.shape, jnp.int32)
     for back in range(1, len(taps)):
-        same = (jnp.roll(segment_ids, back, axis=1) == segment_ids) & (jnp.arange(length) >= back)
+        same = jnp.roll(segment_ids, back, axis=1) == segment_ids
+        same = jnp.where(jnp.arange(length) >= back, same, tail is not None and segment_ids[:, :1] == segment_ids)
         reach += same & (reach == back - 1)
     reach = jnp.pad(reach, ((0, 0), (0, x.shape[1] + len(taps) - length)))
-    parts = _convolve(tuple(width + -width % _CHANNELS for width in widths), x, taps, reach)
+    parts = _convolve(tuple(width + -width % _CHANNELS for width in widths), x, taps, reach, tail)
     return tuple(part[:, :length, :groups, :width] for part, width in zip(parts, widths, strict=True))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _convolve(widths: tuple[int, ...], x: Array, taps: Array, reach: Array) -> tuple[Array, ...]:
+def _convolve(widths: tuple[int, ...], x: Array, taps: Array, reach: Array, tail: Array | None) -> tuple[Array, ...]:
     outputs = tuple(jax.ShapeDtypeStruct((*x.shape[:3], width), x.dtype) for width in widths)
-    return tuple(_launch(_forward_kernel, "short_conv", outputs, x)(x, taps, reach))
+    return tuple(_launch(_forward_kernel, "short_conv", outputs, x)(x, taps, reach, tail))
 
 
 def _backward(widths: tuple[int, ...], saved: tuple[Array, ...], grads: Sequence[Array]) -> tuple[Array | None, ...]:
-    x, taps, reach = saved
+    x, taps, _, tail = saved
     partial_sums = jax.ShapeDtypeStruct((len(x), x.shape[1] // _TOKENS, *taps.shape), jnp.float32)
-    outputs = jax.ShapeDtypeStruct(x.shape, x.dtype), partial_sums
-    x_grad, tap_grads = _launch(_backward_kernel, "short_conv_backward", outputs, x)(x, taps, reach, *grads)
-    return x_grad, tap_grads.sum((0, 1)), None
+    x_like, tail_like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), (x, tail))
+    kernel = _launch(_backward_kernel, "short_conv_backward", (x_like, partial_sums, tail_like), x)
+    x_grad, tap_grads, tail_grad = kernel(*saved, *grads)
+    return x_grad, tap_grads.sum((0, 1)), None, tail_grad
 
 
 _convolve.defvjp(lambda widths, *inputs: (_convolve(widths, *inputs), inputs), _backward)
@@ -69,14 +77,14 @@ def _launch(kernel: Callable[..., None], name: str, outputs: Any, x: Array) -> C
 class _Block:
     """This block's row, tokens, groups and channels."""
 
-    def __init__(self, x: Ref, taps: Ref, reach: Ref) -> None:
+    def __init__(self, x: Ref, taps: Ref, reach: Ref, tail: Ref | None) -> None:
         index, place = lax.axis_index("block"), []
         for count in (x.shape[3] // _CHANNELS, x.shape[2] // _GROUPS, x.shape[1] // _TOKENS):
             index, remainder = lax.div(index, count), lax.rem(index, count)
             place.append(remainder)
         self.row, (self.column, group, self.tile) = index, place
         self.groups, self.channels, self.start = span(group, _GROUPS), span(self.column, _CHANNELS), self.tile * _TOKENS
-        self._x, self._reach = x, reach
+        self._x, self._reach, self._tail = x, reach, tail
         self.taps = [_load(taps.at[tap, self.groups, self.channels]) for tap in range(taps.shape[0])]
 
     def read(self, array: Ref, token: Array, channels: Any) -> Array:
@@ -84,8 +92,11 @@ class _Block:
         inside = jnp.where(token < 0, 0, lax.min(token, array.shape[1] - 1))
         return _load(array.at[self.row, inside, self.groups, channels])
 
-    def input(self, token: Array) -> Array:
-        return self.read(self._x, token, self.channels)
+    def input(self, token: Array, *, may_be_tail: bool = False) -> Array:
+        value = self.read(self._x, token, self.channels)
+        if self._tail is None or not may_be_tail:
+            return value
+        return jnp.where(token < 0, self.read(self._tail, token + self._tail.shape[1], self.channels), value)
 
     def reach(self, token: Array) -> Array:
         return self._reach[self.row, token]
@@ -116,8 +127,8 @@ def _sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * lax.tanh(0.5 * x)
 
 
-def _forward_kernel(x: Ref, taps: Ref, reach: Ref, *parts: Ref) -> None:
-    block = _Block(x, taps, reach)
+def _forward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *parts: Ref) -> None:
+    block = _Block(x, taps, reach, tail)
     size = len(block.taps)
 
     def walk(part: Ref, channels: Any) -> None:
@@ -129,15 +140,16 @@ def _forward_kernel(x: Ref, taps: Ref, reach: Ref, *parts: Ref) -> None:
                 part[block.row, token, block.groups, channels] = (total * _sigmoid(total)).astype(part.dtype)
             return window[_AHEAD:]
 
-        lax.fori_loop(0, _TOKENS // _AHEAD, advance, [block.input(block.start + n) for n in range(1 - size, 0)])
+        before = [block.input(block.start + n, may_be_tail=True) for n in range(1 - size, 0)]
+        lax.fori_loop(0, _TOKENS // _AHEAD, advance, before)
 
     block.with_own_part(parts, walk)
 
 
-def _backward_kernel(x: Ref, taps: Ref, reach: Ref, *refs: Ref) -> None:
+def _backward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *refs: Ref) -> None:
     """Walks backwards. `owed` is what later tokens have passed to each token of the window."""
-    *grads, x_grad, tap_grads = refs
-    block = _Block(x, taps, reach)
+    *grads, x_grad, tap_grads, tail_grad = refs
+    block = _Block(x, taps, reach, tail)
     history, zero = len(block.taps) - 1, plgpu.layout_cast(jnp.zeros((_GROUPS, _CHANNELS), jnp.float32), _LAYOUT)
 
     def walk(grad: Ref, channels: Any) -> None:
@@ -146,7 +158,7 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, *refs: Ref) -> None:
         ) -> tuple[list[Array], ...]:
             window, owed, sums = carried
             tokens = [first + n for n in range(count)]
-            window = [*(block.input(token - history) for token in tokens), *window]
+            window = [*(block.input(tokens[n] - history, may_be_tail=n < history) for n in range(count)), *window]
             incoming = [(block.read(grad, token, channels), block.reach(token)) for token in tokens]
             for n in reversed(range(count)):
                 seen = _within(incoming[n][1], window[n : n + history + 1])
@@ -164,7 +176,7 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, *refs: Ref) -> None:
 
         end = block.start + _TOKENS
         carried = [block.input(end + n) for n in range(history)], [zero] * history, [zero] * (history + 1)
-        *_, sums = lax.fori_loop(
+        _, owed, sums = lax.fori_loop(
             1,
             _TOKENS // _AHEAD + 1,
             lambda step, carried: retreat(end - step * _AHEAD, _AHEAD, carried, own=True),
@@ -172,5 +184,11 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, *refs: Ref) -> None:
         )
         for tap, total in enumerate(sums):
             tap_grads[block.row, block.tile, tap, block.groups, block.channels] = total
+        if tail is not None:
+
+            @pl.when(block.tile == 0)
+            def _() -> None:
+                for token, total in enumerate(owed):
+                    tail_grad[block.row, token, block.groups, block.channels] = total.astype(tail_grad.dtype)
 
     block.with_own_part(grads, walk)

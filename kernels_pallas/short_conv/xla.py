@@ -12,9 +12,8 @@ def convolve(
     taps: Float[Array, "taps G W"],
     segment_ids: Int[Array, "B T"],
     widths: tuple[int, ...],
-    tail: Float[Array, "B taps_less_one G W"] | None = None,
+    tail: Float[Array, "B taps_less_one G W"] | None,
 ) -> tuple[Float[Array, "B T G _"], ...]:
-    """`tail` holds the inputs that came before each row's first segment."""
     length, history = x.shape[1], len(taps) - 1
     if tail is None:
         tail = jnp.zeros((len(x), history, *x.shape[2:]), x.dtype)

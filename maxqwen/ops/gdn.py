@@ -24,18 +24,21 @@ def convolve(
     backend: str,
 ) -> tuple[Float[Array, "B T Hk _"], ...]:
     split, history = axis_size("context") > 1, len(taps) - 1
-    # The kernel starts from no tail. On whole rows the XLA version needs no shard_map: the partitioner sees into it.
-    if tail is not None or (not split and resolve(backend, short_conv.default_backend(x.dtype)) != "gpu"):
+    # The kernel pads a row to 64 tokens, so it is no use in decoding.
+    wants_kernel = resolve(backend, short_conv.default_backend(x.dtype)) == "gpu" and x.shape[1] > 1
+    if not (split or wants_kernel):  # On whole rows the XLA version needs no shard_map: the partitioner sees into it.
         return short_conv.xla.convolve(x, taps, segment_ids, widths, tail)
 
-    def local(x: Array, taps: Array, ids: Array) -> tuple[Array, ...]:
+    def local(x: Array, taps: Array, ids: Array, tail: Array | None) -> tuple[Array, ...]:
         if not split:
-            return short_conv.short_conv(x, taps, ids, widths, backend=backend)
+            return short_conv.short_conv(x, taps, ids, widths, tail=tail, backend=backend)
+        assert tail is None, "a cache does not go with mesh.context"
         parts = short_conv.short_conv(with_halo(x, history), taps, with_halo(ids, history), widths, backend=backend)
         return tuple(part[:, history:] for part in parts)
 
     heads = None if x.shape[2] % axis_size("tensor") else "tensor"
-    return per_shard(local, (P(*TOKENS, heads), P(None, heads), P(*TOKENS)), P(*TOKENS, heads))(x, taps, segment_ids)
+    specs = P(*TOKENS, heads), P(None, heads), P(*TOKENS), P(BATCH, None, heads)
+    return per_shard(local, specs, P(*TOKENS, heads))(x, taps, segment_ids, tail)
 
 
 def delta_rule(

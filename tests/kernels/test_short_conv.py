@@ -24,19 +24,22 @@ def oracle(x, taps, segment_ids, grad):
 
 
 def with_gradients(widths, backend):
-    def run(x, taps, segment_ids, grad):
-        def joined(x, taps):
-            return jnp.concatenate(short_conv(x, taps, segment_ids, widths, backend=backend), axis=-1)
+    def run(x, taps, segment_ids, grad, *tail):
+        def joined(x, taps, tail=None):
+            return jnp.concatenate(short_conv(x, taps, segment_ids, widths, tail=tail, backend=backend), axis=-1)
 
-        output, pull_back = jax.vjp(joined, x, taps)
+        output, pull_back = jax.vjp(joined, x, taps, *tail)
         return output, *pull_back(grad)
 
     return run
 
 
-@pytest.mark.parametrize(
+each_backend = pytest.mark.parametrize(
     ("backend", "dtype"), [("xla", "float32"), ("gpu", "bfloat16"), on_gpu("gpu", "bfloat16", id="card")]
 )
+
+
+@each_backend
 @pytest.mark.parametrize(("groups", "widths", "last"), [(8, (128, 128, 256), 1), (3, (8, 8, 24), 20)])
 def test_outputs_and_gradients_equal_the_oracle(backend, dtype, groups, widths, last):
     # Segments of 1 to 3 tokens, edges at 63, 64 and 65, and a row that is one segment.
@@ -50,6 +53,24 @@ def test_outputs_and_gradients_equal_the_oracle(backend, dtype, groups, widths, 
     assert_close([*got, tap_grad.astype(dtype)], expected, dtype, TOLERANCE)
 
 
-def test_lowers_for_hopper():
+@each_backend
+@pytest.mark.parametrize(
+    ("groups", "widths", "length", "size"), [(8, (128, 128, 256), 128, 4), (3, (8, 8, 24), 2, 4), (1, (8,), 70, 11)]
+)
+def test_a_tail_acts_as_the_tokens_before_the_first_segment(backend, dtype, groups, widths, length, size):
+    # The first segment is one token, two tokens, or the row.
+    segment_ids, history = 1 + (np.arange(length) >= np.array([[1], [2], [length]])), size - 1
+    shape = (3, history + length, groups, sum(widths))
+    whole, taps, grad = random_arrays(dtype, shape, (size, *shape[2:]), shape)
+    grad[:, :history] = 0
+    output, whole_grad, tap_grad = oracle(whole, taps, np.pad(segment_ids, ((0, 0), (history, 0)), "edge"), grad)
+    x, grad, tail = (jnp.asarray(a, dtype) for a in (whole[:, history:], grad[:, history:], whole[:, :history]))
+    got = jax.jit(with_gradients(widths, backend))(x, jnp.asarray(taps, "float32"), segment_ids, grad, tail)
+    got = got[0], jnp.concatenate([got[3], got[1]], axis=1), got[2].astype(dtype)
+    assert_close(got, (output[:, history:], whole_grad, tap_grad), dtype, TOLERANCE)
+
+
+@pytest.mark.parametrize("tail", [[], [shaped(4, 3, 16, 512)]], ids=["", "tail"])
+def test_lowers_for_hopper(tail):
     x, taps, ids = shaped(4, 2048, 16, 512), shaped(4, 16, 512, dtype="float32"), shaped(4, 2048, dtype="int32")
-    assert "mosaic_gpu" in lower_for_hopper(with_gradients((128, 128, 256), "auto"), x, taps, ids, x)
+    assert "mosaic_gpu" in lower_for_hopper(with_gradients((128, 128, 256), "auto"), x, taps, ids, x, *tail)
