@@ -1,4 +1,4 @@
-"""The gated delta rule, q/k norm included, against flash-linear-attention and our own XLA version."""
+"""The gated delta rule, q/k norm included, against flash-linear-attention, FlashQLA and our own XLA version."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Case, Row, Side, relative_error
+from benchmarks.peers import with_fla
 
 _KEY_HEADS, _SIZE = 16, 128
 _CHECKED = 96  # Outputs and gradients are checked on this many last tokens of the last row's last key head.
 _STEPS = 8  # of decoding: as many as lie between two writes of a deferred state
-_FLA = partial(Side, needs=("torch", "fla"), install="pip install fla-core tilelang")
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,11 @@ def _scan_row(title: str, work: _Work) -> Row:
     return Row(
         f"{work.batch} × {work.length:,} tokens, {_KEY_HEADS}/{work.heads} heads, {title}",
         Side(partial(_jax_scan, work, "auto")),
-        {"fla": _FLA(partial(_fla_scan, work)), "xla": Side(partial(_jax_scan, work, "xla"))},
+        {
+            "fla": with_fla(partial(_fla_scan, work)),
+            "FlashQLA": with_fla(partial(_fla_scan, work), flash_qla=True),
+            "xla": Side(partial(_jax_scan, work, "xla")),
+        },
         tolerance=2e-2,
         tokens=work.batch * work.length,
     )
@@ -211,7 +215,7 @@ ROWS = {
         f"{_STEPS} steps of {_STEP.batch} sequences, {_KEY_HEADS}/{_STEP.heads} heads, FP32 state",
         Side(partial(_jax_steps, _STEP, "auto", deferred=True)),
         {
-            "fla": _FLA(partial(_fla_steps, _STEP)),
+            "fla": with_fla(partial(_fla_steps, _STEP)),
             "undeferred": Side(partial(_jax_steps, _STEP, "auto")),
             "xla": Side(partial(_jax_steps, _STEP, "xla")),
         },

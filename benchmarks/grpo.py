@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B
+from benchmarks.peers import with_fla
 from benchmarks.trl_step import trl_step
 from maxqwen import StepResult
 
@@ -22,7 +23,7 @@ class Checksum:
         return StepResult(rewards={"checksum": sum(reply.encode()) % 7})
 
 
-def _step() -> Case:
+def _step(unroll_layers: bool) -> Case:
     from maxqwen.config.reader import read_config
     from maxqwen.config.schema import Config
     from maxqwen.metrics import PhaseTimer
@@ -35,6 +36,7 @@ def _step() -> Case:
         settings += ["data.train=${recipes}/quickstart/train.jsonl", "data.eval=null", "data.max_prompt_tokens=128"]
         settings += ["rollout.max_new_tokens=256", "trainer.share_prompts=true", "trainer.rows_per_device=5"]
         settings += ["environment.name=benchmarks.grpo:Checksum", "environment.max_turns=1"]
+        settings += [f"trainer.unroll_layers={unroll_layers}"]
         job = Job(read_config(Config, "qwen35_0.8b_gsm8k", settings))
     job.start()
     job.publish(0)
@@ -49,10 +51,8 @@ def _step() -> Case:
     return Case(run, lambda metrics: metrics["policy/logprob_gap"] if metrics["grad_norm"] > 0 else 1.0, phases)
 
 
-_TRL = Side(
-    partial(trl_step, QWEN35_0_8B, prompts=32, group=8, new_tokens=256, rows_per_pass=32),
-    ("torch", "transformers", "trl", "fla", "causal_conv1d"),
-    "pip install trl flash-linear-attention tilelang causal-conv1d",
-)
+_TRL_STEP = partial(trl_step, QWEN35_0_8B, prompts=32, group=8, new_tokens=256, rows_per_pass=32)
+_TRL = with_fla(_TRL_STEP, "transformers", "causal_conv1d", "trl")
 _TITLE = "0.8B, 32 prompts × 8 completions of 256 tokens"
-ROWS = {"0.8b": Row(_TITLE, Side(_step), {"trl with transformers generation": _TRL}, 0.02, tokens=256 * 256)}
+_PEERS = {"trl with transformers generation": _TRL, "our layer loop": Side(partial(_step, unroll_layers=False))}
+ROWS = {"0.8b": Row(_TITLE, Side(partial(_step, unroll_layers=True)), _PEERS, 0.02, tokens=256 * 256)}

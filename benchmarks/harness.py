@@ -39,6 +39,7 @@ class Side:
     prepare: Callable[[], Case]
     needs: tuple[str, ...] = ("jax",)  # modules to import; with "torch" among them, torch owns the device
     install: str = "pip install 'maxqwen[cuda]'"
+    environment: Mapping[str, str] = field(default_factory=dict)  # set before `needs` are imported
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def measure(side: Side, tolerance: float) -> dict[str, Any]:
     """Prepares, checks and times one side in this process."""
     if missing := [name for name in side.needs if find_spec(name) is None]:
         return {"status": "missing", "reason": f"needs {', '.join(missing)}: {side.install}"}
+    os.environ.update(side.environment)
     device = _TorchDevice() if "torch" in side.needs else _JaxDevice()
     versions = _versions(side.needs)  # First, since transformers takes a slow path if a kernel package fails to import.
     case = side.prepare()

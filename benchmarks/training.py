@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B_FOUR_LAYERS, on_one_device, plain_logprobs
+from benchmarks.peers import with_fla
 
 _CHECKED = 256  # tokens whose log-probs are compared with plain XLA's
 _GROUP, _COMPLETION = 8, 256
@@ -116,11 +117,13 @@ def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
 
 
 def _against_transformers(name: str, config: dict[str, Any], rows: int, length: int) -> Row:
-    needs = "torch", "transformers", "fla", "causal_conv1d"
-    install = "pip install transformers flash-linear-attention tilelang causal-conv1d"
-    peer = Side(partial(_transformers, config, rows, length), needs, install)
-    ours = Side(partial(_rows, config, rows, length))
-    return Row(f"{name}, {rows} × {length:,} tokens", ours, {"transformers+fla": peer}, 0.03, tokens=rows * length)
+    peer = partial(with_fla, partial(_transformers, config, rows, length), "transformers", "causal_conv1d")
+    ours = partial(_rows, config, rows, length)
+    peers = {"transformers+fla": peer(), "transformers+FlashQLA": peer(flash_qla=True)}
+    if config["num_hidden_layers"] > 4:  # one period makes no loop
+        peers["our layer loop"] = Side(ours)
+    title = f"{name}, {rows} × {length:,} tokens"
+    return Row(title, Side(partial(ours, unroll_layers=True)), peers, 0.03, tokens=rows * length)
 
 
 def _against_unshared(prompt_length: int, count: int) -> Row:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import benchmarks
 from benchmarks import gdn, harness
 from benchmarks.__main__ import _compare, main
 from benchmarks.harness import Case, Row, Side, measure, relative_error
+from benchmarks.peers import with_fla
 from benchmarks.plot import draw
 
 TOY = """
@@ -72,6 +74,18 @@ def test_a_package_that_cannot_be_imported_stops_its_side_before_any_work(tmp_pa
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ImportError, match="undefined symbol"):
         measure(Side(lambda: pytest.fail("prepared"), ("broken_kernels",)), tolerance=1.0)
+
+
+@pytest.mark.parametrize("flash_qla", [False, True])
+def test_a_peer_is_imported_with_its_own_choice_of_flash_qla(tmp_path, monkeypatch, flash_qla):
+    (tmp_path / "switched.py").write_text("import os\n__version__ = os.environ['FLA_FLASH_QLA']")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FLA_FLASH_QLA", "the user's")
+    side = with_fla(lambda: Case(lambda: sum(range(1000)), lambda _: 0.0), flash_qla=flash_qla)
+    assert ("flash_qla" in side.needs) == flash_qla
+    result = measure(replace(side, needs=("switched",)), tolerance=1.0)
+    del sys.modules["switched"]
+    assert result["versions"]["switched"] == ("1" if flash_qla else "0")
 
 
 def test_a_nan_anywhere_is_wrong():
