@@ -22,6 +22,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--list", action="store_true", help="name the rows and their sides")
     parser.add_argument("--side", help="run only this side of one row, in this process, as a profiler needs")
     parser.add_argument("--no-ceilings", action="store_true", help="do not measure the copy and matmul ceilings")
+    parser.add_argument("--on-cpu", action="store_true", help="run even if jax sees no accelerator")
     parser.add_argument("--peer-python", default=sys.executable, metavar="PATH", help="the peers' interpreter")
     args = parser.parse_args(argv)
     try:
@@ -37,12 +38,12 @@ def main(argv: list[str] | None = None) -> int:
         row = next(iter(rows.values()))
         if len(rows) != 1 or args.side not in row.sides:
             parser.error("--side takes one row and one of its sides; see --list")
-        result = measure(row.sides[args.side], row.tolerance)
+        result = measure(row.sides[args.side], row.tolerance, on_cpu=args.on_cpu)
         if args.out:
             _write(args.out, result)
         else:
             print(json.dumps(result, indent=2))
-        return int(result["status"] == "wrong")
+        return int(_fails(args.side, result))
 
     if not args.no_ceilings:
         rows = find_rows(list(_CEILINGS.values())) | rows
@@ -51,22 +52,26 @@ def main(argv: list[str] | None = None) -> int:
     for name, row in rows.items():
         sides = {}
         for side in row.sides:
-            sides[side] = result = _spawn(name, side, sys.executable if side == OURS else args.peer_python)
+            python = sys.executable if side == OURS else args.peer_python
+            sides[side] = result = _spawn(name, side, python, args.on_cpu)
             report["card"] = report["card"] or result.get("card")
             report["versions"] |= result.pop("versions", {})
             report["rows"][name] = _compare(row, sides, report["rows"])
             _write(out, report)  # after every side, so that an interrupted run keeps what it has
     print(_table(report), f"Written to {out}", sep="\n")
-    statuses = {(side, r["status"]) for row in report["rows"].values() for side, r in row["sides"].items()}
-    return int(any(status != "ok" and (side == OURS or status != "missing") for side, status in statuses))
+    return int(any(_fails(side, result) for row in report["rows"].values() for side, result in row["sides"].items()))
 
 
-def _spawn(row: str, side: str, python: str) -> dict[str, Any]:
+def _fails(side: str, result: dict[str, Any]) -> bool:
+    return result["status"] != "ok" and (side == OURS or result["status"] != "missing")
+
+
+def _spawn(row: str, side: str, python: str, on_cpu: bool) -> dict[str, Any]:
     print(f"{row}: {side}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "side.json")
         try:
-            command = [python, "-m", "benchmarks", row, "--side", side, "--out", str(out)]
+            command = [python, "-m", "benchmarks", row, "--side", side, "--out", str(out), *["--on-cpu"] * on_cpu]
             status = subprocess.run(command, stdout=sys.stderr).returncode
         except OSError as error:
             return {"status": "failed", "reason": f"cannot start {python}: {error.strerror}"}
@@ -89,7 +94,7 @@ def _compare(row: Row, sides: dict[str, dict[str, Any]], earlier: dict[str, Any]
 
 
 def _table(report: dict[str, Any]) -> str:
-    lines = [f"{report['card']}: medians; a ratio above 1 means that ours is faster"]
+    lines = [f"{report['card'] or 'No card'}: medians; a ratio above 1 means that ours is faster"]
     units = (("flops_per_s", 1e12, "TFLOP/s"), ("bytes_per_s", 1e9, "GB/s"), ("tokens_per_s", 1, "tokens/s"))
     width = max(len(name) + len(side) for name, row in report["rows"].items() for side in row["sides"]) + 2
     for name, row in report["rows"].items():

@@ -20,6 +20,9 @@ from typing import Any
 import numpy as np
 
 OURS = "ours"
+NO_ACCELERATOR = (
+    "needs a GPU or TPU, and jax sees only the CPU: install maxqwen[cuda] or [tpu], and check JAX_PLATFORMS"
+)
 _SAMPLES = 15
 _SAMPLE_SECONDS = 0.02  # short calls are queued back to back for this long, so that the host's latency is not timed
 _TIMING_SECONDS = 5.0  # long calls get fewer samples, but never under three
@@ -84,12 +87,14 @@ def relative_error(got: Any, want: Any) -> float:
     return float((((got - want) ** 2).sum() / (want**2).sum()) ** 0.5)
 
 
-def measure(side: Side, tolerance: float) -> dict[str, Any]:
+def measure(side: Side, tolerance: float, *, on_cpu: bool = False) -> dict[str, Any]:
     """Prepares, checks and times one side in this process."""
     if missing := [name for name in side.needs if find_spec(name) is None]:
         return {"status": "missing", "reason": f"needs {', '.join(missing)}: {side.install}"}
     os.environ.update(side.environment)
     device = _TorchDevice() if "torch" in side.needs else _JaxDevice()
+    if device.name == "cpu" and not on_cpu:  # A row of full size can take all of a host's memory.
+        return {"status": "missing", "reason": f"{NO_ACCELERATOR}; or pass --on-cpu"}
     versions = _versions(side.needs)  # First, since transformers takes a slow path if a kernel package fails to import.
     case = side.prepare()
 

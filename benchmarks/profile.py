@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.harness import find_rows
+from benchmarks.harness import NO_ACCELERATOR, find_rows
 from maxqwen.runtime import configure_jax
 
 
@@ -49,6 +49,8 @@ if __name__ == "__main__":
     # The profiler misses kernels that run inside a CUDA graph's loop.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer=FUSION,CUBLAS"
     configure_jax()
+    if jax.default_backend() == "cpu":
+        parser.error(NO_ACCELERATOR)
     for name, row in find_rows([arguments.row]).items():
         case = row.ours.prepare()
         jax.block_until_ready(case.run())

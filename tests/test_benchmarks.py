@@ -30,6 +30,7 @@ absent = Side(None, ("no_such_peer",), "pip install no-such-peer")
 ROWS = {
     "good": Row("good", side(0.0), {"peer": side(0.0), "absent": absent}, tokens=10),
     "bad": Row("bad", side(0.5), {"crash": Side(lambda: 1 / 0)}),
+    "large": Row("large", Side(lambda: open("prepared", "w"))),
     "cut": Row("cut", side(0.0), {"peer": Side(lambda: os.kill(os.getppid(), signal.SIGTERM))}),
 }
 """
@@ -45,7 +46,7 @@ def run_toy(folder, *arguments):
 
 
 def test_sides_run_apart_and_a_missing_peer_is_named(tmp_path):
-    done, row = run_toy(tmp_path, "toy/good")
+    done, row = run_toy(tmp_path, "toy/good", "--on-cpu")
     ours, peer = row["sides"]["ours"], row["sides"]["peer"]
     assert done.returncode == 0
     assert ours["process"] != peer["process"]
@@ -56,7 +57,7 @@ def test_sides_run_apart_and_a_missing_peer_is_named(tmp_path):
 
 @pytest.mark.slow
 def test_a_wrong_or_crashed_side_fails_the_run(tmp_path):
-    done, row = run_toy(tmp_path, "toy/bad")
+    done, row = run_toy(tmp_path, "toy/bad", "--on-cpu")
     assert done.returncode == 1
     assert [side["status"] for side in row["sides"].values()] == ["wrong", "failed"]
     assert not row["ratios"] and "ms" not in row["sides"]["ours"]
@@ -64,16 +65,29 @@ def test_a_wrong_or_crashed_side_fails_the_run(tmp_path):
 
 
 def test_a_run_stopped_during_the_peer_keeps_our_side(tmp_path):
-    done, row = run_toy(tmp_path, "toy/cut")
+    done, row = run_toy(tmp_path, "toy/cut", "--on-cpu")
     assert done.returncode == -signal.SIGTERM
     assert {name: side["status"] for name, side in row["sides"].items()} == {"ours": "ok"}
+
+
+def test_without_an_accelerator_no_row_is_prepared(tmp_path):
+    done, row = run_toy(tmp_path, "toy/large")
+    assert done.returncode == 1 and row["sides"]["ours"]["status"] == "missing"
+    assert "jax sees only the CPU" in done.stdout and "--on-cpu" in done.stdout
+    for arguments, code in [
+        (["benchmarks", "toy/large", "--side", "ours"], 1),
+        (["benchmarks.profile", "toy/large"], 2),
+    ]:
+        done = subprocess.run([sys.executable, "-m", *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == code and "jax sees only the CPU" in done.stdout + done.stderr
+    assert not (tmp_path / "prepared").exists()
 
 
 def test_a_package_that_cannot_be_imported_stops_its_side_before_any_work(tmp_path, monkeypatch):
     (tmp_path / "broken_kernels.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ImportError, match="undefined symbol"):
-        measure(Side(lambda: pytest.fail("prepared"), ("broken_kernels",)), tolerance=1.0)
+        measure(Side(lambda: pytest.fail("prepared"), ("broken_kernels",)), tolerance=1.0, on_cpu=True)
 
 
 @pytest.mark.parametrize("flash_qla", [False, True])
@@ -83,7 +97,7 @@ def test_a_peer_is_imported_with_its_own_choice_of_flash_qla(tmp_path, monkeypat
     monkeypatch.setenv("FLA_FLASH_QLA", "the user's")
     side = with_fla(lambda: Case(lambda: sum(range(1000)), lambda _: 0.0), flash_qla=flash_qla)
     assert ("flash_qla" in side.needs) == flash_qla
-    result = measure(replace(side, needs=("switched",)), tolerance=1.0)
+    result = measure(replace(side, needs=("switched",)), tolerance=1.0, on_cpu=True)
     del sys.modules["switched"]
     assert result["versions"]["switched"] == ("1" if flash_qla else "0")
 
@@ -91,7 +105,7 @@ def test_a_peer_is_imported_with_its_own_choice_of_flash_qla(tmp_path, monkeypat
 def test_a_nan_anywhere_is_wrong():
     ones = np.ones(3)
     case = Case(lambda: [ones, ones * np.nan, ones], lambda result: relative_error(result, [ones] * 3))
-    assert measure(Side(lambda: case), tolerance=1.0)["status"] == "wrong"
+    assert measure(Side(lambda: case), tolerance=1.0, on_cpu=True)["status"] == "wrong"
 
 
 @pytest.mark.parametrize(("work_ms", "reported_ms"), [(1, 1 + 0.5 / 13), (2000, 2000.5)])
@@ -101,7 +115,7 @@ def test_a_slow_second_call_does_not_change_how_calls_are_timed(monkeypatch, wor
     monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: sum(clock) / 1e3))
     monkeypatch.setattr("jax.block_until_ready", lambda _: clock.append(0.5))
     case = Case(lambda: clock.append(work_ms + next(delays, 0)), lambda _: 0)
-    assert measure(Side(lambda: case), tolerance=1.0)["ms"] == pytest.approx(reported_ms)
+    assert measure(Side(lambda: case), tolerance=1.0, on_cpu=True)["ms"] == pytest.approx(reported_ms)
 
 
 @pytest.mark.slow

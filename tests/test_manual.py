@@ -19,7 +19,7 @@ NOT_RUN = {
     "only shows the form": r" (CONFIG|RUN_DIR) ",
     "sets a variable": r"^(export )?[A-Z_]+=",
     "needs a cloud project": r"^(gcloud|docker|xpk|hf|maxqwen submit) |gs://",
-    "needs an accelerator": r"^(?!.*--(dry-run|target)).*qwen35_|benchmarks(\.profile)? [a-z]",
+    "needs an accelerator": r"^(?!.*--(dry-run|target)).*qwen35_|benchmarks(\.profile)? (?!--list)",
     "takes minutes, and has a test of its own": r"--compile|tunix_grpo|smollm2",
 }
 SHORTER = {
