@@ -36,7 +36,8 @@ def run(folder, script, **variables):
     [
         "; ".join([*(f"import maxqwen.{module}" for module in COMMANDS), CONFIGURE]),
         "from maxqwen.rl.train import main; main(['quickstart', '--dry-run'])",
-        "from benchmarks.harness import *; measure(Side(None), 1)",
+        "from benchmarks.harness import *; "
+        "measure(Side(lambda: Case(lambda: sum(range(9999)), lambda _: 0)), 1, on_cpu=True)",
         "os.environ['JAX_PLATFORMS'] = 'cuda,cpu'; import tests.conftest, tests.sft.test_quantization",
     ],
     ids=["commands", "dry_run", "benchmarks", "gpu_tests"],
