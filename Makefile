@@ -28,7 +28,7 @@ test-peers: install $(PEERS)
 	$(PYTEST) -m 'peers and not slow' -n 2 --dist loadfile
 
 # The small tests mostly compile, so they share the card. The full-size ones need its memory in one piece.
-SMALL_ON_GPU := tests/kernels tests/rl/test_learning.py
+SMALL_ON_GPU := tests/kernels tests/ops tests/rl/test_learning.py
 test-gpu:
 	$(MAKE) install EXTRAS=cuda
 	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \

@@ -1,4 +1,4 @@
-"""The two grouped products on Hopper, as lists of tiles for the pipeline in gpu_pipeline.py.
+"""The two grouped products on Hopper, as lists of tiles for the pipeline in hopper_matmul.py.
 
 Copies into shared memory begin at multiples of 8 rows, so a group's first block may hold a few rows of the group
 before, and its last one rows of the groups after. `multiply` does not store those; `rhs_gradient` zeroes them.
@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.arrays import pad_to
-from kernels_pallas.grouped_matmul.gpu_pipeline import HALF, PAIR_AXIS, TILE_ROWS, Rows, run, step_depth
 from kernels_pallas.grouped_matmul.tiles import row_tiles
 from kernels_pallas.hopper import require_bf16, zero_rows_outside
+from kernels_pallas.hopper_matmul import HALF, PAIR_AXIS, TILE_ROWS, Product, Rows, run, step_depth
 
 _ALIGN = 8
 _DEPTH = step_depth(jnp.bfloat16)
@@ -39,7 +39,7 @@ def multiply(
     paired = out_shape[1] % (2 * width) == 0
     # The rows past the last group are one more group, which has no matrix and so comes out zero.
     tiles = row_tiles(jnp.append(edges, rows), rows, TILE_ROWS, _ALIGN)
-    out = run(
+    [out] = run(
         partial(_Multiply, width, paired, transpose_rhs),
         *(tiles.used[None], tiles.group, tiles.start, tiles.stop, lhs, rhs),
         name="grouped_matmul",
@@ -61,7 +61,7 @@ def rhs_gradient(
     paired = lhs.shape[1] % (2 * TILE_ROWS) == 0
     # A tile takes as long as its group is large: the largest go first, so that the cores finish together.
     order = jnp.argsort(-jnp.diff(edges)).astype(jnp.int32)
-    out = run(
+    [out] = run(
         partial(_RhsGradient, width, paired),
         *(order, edges, lhs, grad),
         name="grouped_matmul_rhs_gradient",
@@ -91,7 +91,7 @@ class _Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Multiply:
+class _Multiply(Product):
     """A tile is up to 128 rows of one group. Partners take neighbouring columns and share the rows of lhs."""
 
     width: int
@@ -135,7 +135,7 @@ class _Multiply:
 
 
 @dataclass(frozen=True)
-class _RhsGradient:
+class _RhsGradient(Product):
     """A tile is part of one group's matrix. Partners take neighbouring rows of it and share the columns of grad."""
 
     width: int

@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from kernels_pallas import attention, decode_attention, gdn, grouped_matmul, short_conv
+from kernels_pallas import attention, decode_attention, gdn, grouped_matmul, short_conv, softmax_terms
 from kernels_pallas.target import current_target
 from maxqwen.config.architecture import Architecture
+
+_HOPPER_ONLY = short_conv, softmax_terms
 
 
 def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) -> dict[str, str]:
@@ -15,8 +17,11 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
         packages |= {"convolution": short_conv, "GDN scan": gdn, "GDN decode": gdn}
     if architecture.moe:
         packages["grouped matmul"] = grouped_matmul
+    packages["log-probs"] = softmax_terms
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
-    return (chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)) | {"log-probs": "xla"}
+    if kernels == "auto":
+        return chosen
+    return {name: "xla" if kernels == "tpu" and packages[name] in _HOPPER_ONLY else kernels for name in chosen}
 
 
 def describe_backends(backends: dict[str, str]) -> str:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas import softmax_terms
 from maxqwen.mesh import TOKENS, axis_size, per_shard
 from maxqwen.ops import einsum
 
@@ -24,6 +25,7 @@ def token_logprobs(
     wanted: Bool[Array, "B T"],
     temperature: float,
     remat: str = "full",
+    backend: str = "auto",
 ) -> tuple[Float[Array, "B T"], Float[Array, "B T"]]:
     """Each wanted target's log-prob, and the entropy, which has no gradient. Other tokens get 0 and take no matmul.
 
@@ -45,7 +47,7 @@ def token_logprobs(
             targets = targets - len(head) * jax.lax.axis_index("tensor")
         live_tiles = -(-wanted.sum() // tile)
         kept_tiles = min(tiles, KEPT_TILES) if remat == "elementwise" else 0
-        parts = _reduce_logits(compact(hidden), head, compact(targets), live_tiles, temperature, kept_tiles)
+        parts = _reduce_logits(compact(hidden), head, compact(targets), live_tiles, temperature, kept_tiles, backend)
         target_logit, log_sum, mean_logit = (x.reshape(-1).at[places].get(mode="fill", fill_value=0) for x in parts)
         if split:
             own_log_sum, log_sum = log_sum, jax.nn.logsumexp(jax.lax.all_gather(log_sum, "tensor"), axis=0)
@@ -61,22 +63,19 @@ def token_logprobs(
     return sharded(hidden, head.astype(hidden.dtype), targets, wanted)
 
 
-def _reduce_tile(hidden: Array, head: Array, targets: Array, temperature: float, keep: bool) -> tuple[Array, Any]:
+def _reduce_tile(
+    hidden: Array, head: Array, targets: Array, temperature: float, keep: bool, backend: str
+) -> tuple[Array, Any]:
     """The three results and the softmax's shift; and, to `keep`, its numerators, with 0 for the target's.
 
     Shifting by the target's logit spares a pass to find the peak, unless the two prove to be far apart.
     """
-    products = einsum("nh,vh->nv", hidden, head, jnp.float32)
-    own = products.at[jnp.arange(len(hidden)), targets]
-    target_logit = own.get(mode="fill", fill_value=0, wrap_negative_indices=False) / temperature
+    target_logit, terms = softmax_terms.prepare(hidden, head, targets, temperature, backend=backend)
 
     def shifted_by(shift: Array) -> tuple[Array, Array, Any]:
-        logits = products / temperature
-        weights = jnp.exp(logits - shift[:, None])
-        total = weights.sum(-1)
-        results = jnp.stack([target_logit, shift + jnp.log(total), (weights * logits).sum(-1) / total, shift])
-        kept = jnp.where(jnp.arange(len(head)) == targets[:, None], 0, weights).astype(head.dtype) if keep else None
-        return logits.max(-1), results, kept
+        peak, total, weighted, numerators = terms(shift)
+        results = jnp.stack([target_logit, shift + jnp.log(total), weighted / total, shift])
+        return peak, results, numerators if keep else None
 
     def too_far(attempt: tuple[Array, Array, Any]) -> Array:
         peak, (*_, shift), _ = attempt
@@ -86,7 +85,7 @@ def _reduce_tile(hidden: Array, head: Array, targets: Array, temperature: float,
     return jax.lax.while_loop(too_far, lambda attempt: shifted_by(attempt[0]), shifted_by(target_logit))[1:]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
 def _reduce_logits(
     hidden: Float[Array, "tiles N H"],
     head: Float[Array, "V H"],
@@ -94,16 +93,17 @@ def _reduce_logits(
     live_tiles: Array,
     temperature: float,
     kept_tiles: int,
+    backend: str,
 ) -> tuple[Array, Array, Array]:
     """Over this part of the vocabulary: the target's logit (0 if elsewhere), the log-sum-exp, the expected logit."""
-    return _forward(hidden, head, targets, live_tiles, temperature, 0)[0]
+    return _forward(hidden, head, targets, live_tiles, temperature, 0, backend)[0]
 
 
 def _forward(
-    hidden: Array, head: Array, targets: Array, live_tiles: Array, temperature: float, kept_tiles: int
+    hidden: Array, head: Array, targets: Array, live_tiles: Array, temperature: float, kept_tiles: int, backend: str
 ) -> tuple[tuple[Array, Array, Array], tuple[Any, ...]]:
     def fill(index: Array | int, results: Array, keep: bool = False) -> tuple[Array, Any]:
-        tile, weights = _reduce_tile(hidden[index], head, targets[index], temperature, keep)
+        tile, weights = _reduce_tile(hidden[index], head, targets[index], temperature, keep, backend)
         return results.at[:, index].set(tile), weights
 
     def skip(results: Array) -> tuple[Array, Array]:
@@ -121,7 +121,7 @@ def _forward(
 
 
 def _backward(
-    temperature: float, kept_tiles: int, saved: tuple[Any, ...], grads: tuple[Array, ...]
+    temperature: float, kept_tiles: int, backend: str, saved: tuple[Any, ...], grads: tuple[Array, ...]
 ) -> tuple[Array | None, ...]:
     hidden, head, targets, live_tiles, (target_logit, log_sum, _, shift), kept = saved
     target_grad, log_sum_grad, _ = grads

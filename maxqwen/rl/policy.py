@@ -141,7 +141,7 @@ def score(model: Model, batch: Batch, temperature: float, replay: bool = False) 
     """The log-prob and entropy at each sampled token."""
     hidden, routing = model.hidden_states(batch, replay=replay)
     logprobs, entropy = token_logprobs(
-        hidden, model.head, batch.targets, _sampled(batch), temperature, model.execution.remat
+        hidden, model.head, batch.targets, _sampled(batch), temperature, model.execution.remat, model.execution.kernels
     )
     return logprobs, entropy, routing
 

@@ -10,13 +10,15 @@ from maxqwen.ops.logprobs import token_logprobs
 
 def cross_entropy(model: Model, batch: Batch, mtp_weight: float = 0) -> tuple[Array, tuple[dict[str, Array], None]]:
     trained = batch.loss_weights > 0
+    kernels, remat = model.execution.kernels, model.execution.remat
     hidden, routing = model.hidden_states(batch)
-    loss = -token_logprobs(hidden, model.head, batch.targets, trained, 1.0, model.execution.remat)[0].sum()
+    loss = -token_logprobs(hidden, model.head, batch.targets, trained, 1.0, remat, kernels)[0].sum()
     sums = {"trained": trained.sum()} | ({"load": routing.load} if routing else {})
     if mtp_weight:
         segments = batch.layout.segment_ids
         wanted = _next(trained) & (_next(segments) == segments)
-        logprobs, _ = token_logprobs(model.mtp_states(hidden, batch), model.head, _next(batch.targets), wanted, 1.0)
+        states = model.mtp_states(hidden, batch)
+        logprobs, _ = token_logprobs(states, model.head, _next(batch.targets), wanted, 1.0, backend=kernels)
         sums |= {"mtp_loss": -logprobs.sum(), "mtp_trained": wanted.sum()}
         loss += mtp_weight * sums["mtp_loss"]
     return loss, (sums, None)

@@ -5,13 +5,14 @@ import pytest
 from scipy.special import log_softmax
 
 from maxqwen.ops.logprobs import token_logprobs
+from tests.kernels.backends import on_gpu
 from tests.models import error, mesh_of
 
 
-@jax.jit(static_argnames="remat")
-def with_gradients(hidden, head, targets, wanted, weights, remat="full"):
+@jax.jit(static_argnames=("remat", "backend"))
+def with_gradients(hidden, head, targets, wanted, weights, remat="full", backend="auto"):
     def total(hidden, head):
-        logprobs, entropy = token_logprobs(hidden, head, targets, wanted, 0.7, remat)
+        logprobs, entropy = token_logprobs(hidden, head, targets, wanted, 0.7, remat, backend)
         return (logprobs * weights).sum(), (logprobs, entropy)
 
     gradients, values = jax.grad(total, (0, 1), has_aux=True)(hidden, head)
@@ -42,28 +43,33 @@ def test_values_and_gradients_equal_float64(axes, remat, share, scale, monkeypat
         assert error(got, want) < 1e-4 if share else not np.asarray(got).any()
 
 
+@pytest.mark.parametrize("backend", ["xla", "gpu", on_gpu("auto", id="card")])
 @pytest.mark.parametrize("remat", ["full", "elementwise"])
-def test_a_nearly_certain_token_keeps_its_small_gradient_in_bf16(remat):
+def test_a_nearly_certain_token_keeps_its_small_gradient_in_bf16(remat, backend):
     """Its probability rounds to 1 in bf16, and the gradient is what is missing from that."""
     head, targets = np.eye(16, dtype=np.float32), np.arange(16)[None]
     ones = np.ones((1, 16), np.float32)
     *_, hidden_gradient, head_gradient = with_gradients(
-        jnp.bfloat16(7 * head[None]), head, targets, ones > 0, ones, remat
+        jnp.bfloat16(7 * head[None]), head, targets, ones > 0, ones, remat, backend
     )
     expected = (head - np.exp(log_softmax(10.0 * head, axis=-1))) / 0.7
     np.testing.assert_allclose(np.float32(hidden_gradient[0]), expected, rtol=0.01)
     np.testing.assert_allclose(head_gradient, 7 * expected.T, rtol=0.01)
 
 
-@pytest.mark.parametrize("axes", [{}, {"tensor": 4}], ids=str)
+@pytest.mark.parametrize(
+    ("axes", "backend"), [({}, "xla"), ({"tensor": 4}, "xla"), ({}, "gpu"), on_gpu({}, "auto", id="card")], ids=str
+)
 @pytest.mark.parametrize("offset", [-200, 0, 200])
 @pytest.mark.parametrize("below", [49, 51, 90])
-def test_an_unlikely_target_keeps_a_small_gradient_in_bf16(axes, offset, below):
+def test_an_unlikely_target_keeps_a_small_gradient_in_bf16(axes, backend, offset, below):
     """The softmax is shifted by the target's logit, or by 0 on a shard that lacks it, unless the peak is far off."""
     head, targets = np.eye(16, dtype=np.float32), np.zeros((1, 1), np.int32)
     hidden = jnp.bfloat16(0.7 * (offset + np.r_[-below, 0, np.full(14, -4)]))[None, None]
     with jax.set_mesh(mesh_of(**axes)):
-        logprob, _, *gradients = with_gradients(hidden, head, targets, targets == 0, targets + 1e-8, "elementwise")
+        logprob, _, *gradients = with_gradients(
+            hidden, head, targets, targets == 0, targets + 1e-8, "elementwise", backend
+        )
     table = log_softmax(np.float64(hidden[0, 0]) / 0.7)
     expected = 1e-8 * (head[0] - np.exp(table)) / 0.7
     np.testing.assert_allclose(logprob, table[0], rtol=1e-6)

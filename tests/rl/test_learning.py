@@ -27,7 +27,7 @@ def test_every_objective_learns(tmp_path, objective):
 
 @pytest.mark.gpu
 def test_quickstart_learns_on_the_hopper_kernels(tmp_path):
-    assert "xla" not in re.search("Backends: (.*), log-probs", run("quickstart", f"output_dir={tmp_path}").stderr)[1]
+    assert "xla" not in re.search("Backends: (.*)", run("quickstart", f"output_dir={tmp_path}").stderr)[1]
     rows = read_metrics(tmp_path)
     assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
 

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 
 
 class Product(Protocol):
-    """One product's part in the kernel. Its constructor takes the kernel's input refs."""
+    """One product's part in the kernel. Its constructor takes the kernel's input refs, then those of `more_outputs`."""
 
     def jobs(self) -> Array:
         """How many tiles there are; with paired cores, how many pairs."""
@@ -50,6 +50,10 @@ class Product(Protocol):
         """The [64, depth] and [depth, width] refs that one warpgroup multiplies."""
 
     def destination(self, tile: Any, half: Array) -> Rows: ...
+
+    def finish(self, tile: Any, half: Array, chunks: list[Array]) -> list[Array]:
+        """What to store in bf16, from one warpgroup's FP32 products, 64 columns to a chunk."""
+        return [chunk.astype(jnp.bfloat16) for chunk in chunks]
 
 
 class _Ring(NamedTuple):
@@ -72,14 +76,15 @@ def run(
     blocks: tuple[tuple[int, int], tuple[int, int]],
     width: int,
     paired: bool,
-) -> Array:
-    """Runs `product(*input refs)`. Paired cores work on neighbouring tiles and fetch their common operand once."""
+    more_outputs: tuple[jax.ShapeDtypeStruct, ...] = (),
+) -> tuple[Array, ...]:
+    """`more_outputs`, then the product. Paired cores work on neighbouring tiles and fetch their common operand once."""
     workers = core_count() // 2 if paired else core_count()
     barrier = partial(plgpu.ClusterBarrier, collective_axes=(PAIR_AXIS,)) if paired else plgpu.Barrier
 
     def body(*refs: Any) -> None:
-        *input_refs, out, a, b, loaded, consumed, staging, rendezvous = refs
-        work, ring = product(*input_refs), _Ring(a, b, loaded, consumed)
+        *own_refs, out, a, b, loaded, consumed, staging, rendezvous = refs
+        work, ring = product(*own_refs), _Ring(a, b, loaded, consumed)
         worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
         partner = lax.axis_index(PAIR_AXIS) if paired else 0
 
@@ -100,7 +105,7 @@ def run(
     return hopper_kernel(
         body,
         kernel_name=name,
-        out_type=jax.ShapeDtypeStruct(out_shape, jnp.bfloat16),
+        out_type=(*more_outputs, jax.ShapeDtypeStruct(out_shape, jnp.bfloat16)),
         scratch_types=(
             *(operand_tiles(_STAGES, *block, dtype=inputs[-1].dtype) for block in blocks),
             plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
@@ -173,7 +178,7 @@ def _multiply(
             return _next(slot)
 
         slot, result = pl.run_scoped(accumulate, plgpu.ACC((HALF, width)))
-        parts = [result[:, chunk * _CHUNK : (chunk + 1) * _CHUNK].astype(jnp.bfloat16) for chunk in chunks]
+        parts = work.finish(tile, half, [result[:, chunk * _CHUNK : (chunk + 1) * _CHUNK] for chunk in chunks])
         for chunk in prompt:
             store(chunk, parts[chunk], rows)
         return lax.fori_loop(steps, tile.steps, skip_step, slot), [parts[chunk] for chunk in deferred], rows
