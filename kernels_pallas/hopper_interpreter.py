@@ -35,6 +35,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "rem": operator.mod,
     "shift_right_arithmetic": operator.rshift,
     "min": np.minimum,
+    "max": np.maximum,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, no, yes: np.where(which, yes, no),
 }

@@ -17,6 +17,7 @@ from kernels_pallas.hopper import Ref, launch, span
 
 _TOKENS, _GROUPS, _CHANNELS = 64, 4, 128  # of a block: a group to each warp, four channels to each lane
 _AHEAD = 8  # tokens loaded before the first of them is used
+_AHEAD_BACKWARD = 4  # with 8, its registers leave room for only two blocks on a core
 _LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((_GROUPS, _CHANNELS), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
@@ -98,6 +99,10 @@ class _Block:
             return value
         return jnp.where(token < 0, self.read(self._tail, token + self._tail.shape[1], self.channels), value)
 
+    def prefetch(self, array: Ref, first: Array, channels: Any) -> None:
+        """Starts to bring one backward step's tokens into the L2 cache."""
+        plgpu.async_prefetch(array.at[self.row, pl.ds(lax.max(first, 0), _AHEAD_BACKWARD), self.groups, channels])
+
     def reach(self, token: Array) -> Array:
         return self._reach[self.row, token]
 
@@ -160,6 +165,13 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *refs: Ref
             tokens = [first + n for n in range(count)]
             window = [*(block.input(tokens[n] - history, may_be_tail=n < history) for n in range(count)), *window]
             incoming = [(block.read(grad, token, channels), block.reach(token)) for token in tokens]
+            if own:
+
+                @pl.when(first > block.start)
+                def _() -> None:
+                    block.prefetch(x, first - count - history, block.channels)
+                    block.prefetch(grad, first - count, channels)
+
             for n in reversed(range(count)):
                 seen = _within(incoming[n][1], window[n : n + history + 1])
                 total = block.total(seen)
@@ -178,8 +190,8 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *refs: Ref
         carried = [block.input(end + n) for n in range(history)], [zero] * history, [zero] * (history + 1)
         _, owed, sums = lax.fori_loop(
             1,
-            _TOKENS // _AHEAD + 1,
-            lambda step, carried: retreat(end - step * _AHEAD, _AHEAD, carried, own=True),
+            _TOKENS // _AHEAD_BACKWARD + 1,
+            lambda step, carried: retreat(end - step * _AHEAD_BACKWARD, _AHEAD_BACKWARD, carried, own=True),
             retreat(end, history, carried, own=False),
         )
         for tap, total in enumerate(sums):
