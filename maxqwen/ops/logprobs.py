@@ -1,7 +1,8 @@
 """Log-probs and entropy from hidden states, a tile of tokens at a time, so that the logits' memory has a bound."""
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import softmax_terms
+from kernels_pallas.backends import resolve
 from maxqwen.mesh import TOKENS, axis_size, per_shard
 from maxqwen.ops import einsum
 
@@ -31,6 +33,7 @@ def token_logprobs(
 
     With a `remat` of "elementwise", the first tiles keep their softmax, which spares the backward pass a matmul.
     """
+    backend = resolve(backend, softmax_terms.default_backend(hidden.dtype))
 
     def local(hidden: Array, head: Array, targets: Array, wanted: Array) -> tuple[Array, Array]:
         tile = min(TILE_TOKENS, wanted.size)
@@ -85,6 +88,34 @@ def _reduce_tile(
     return jax.lax.while_loop(too_far, lambda attempt: shifted_by(attempt[0]), shifted_by(target_logit))[1:]
 
 
+class _Span(NamedTuple):
+    """Whole tiles that go through the head together."""
+
+    first: Array
+    tiles: int
+
+    def of(self, x: Array, axis: int = 0) -> Array:
+        """Its tokens, in one axis."""
+        return jax.lax.collapse(jax.lax.dynamic_slice_in_dim(x, self.first, self.tiles, axis), axis, axis + 2)
+
+    def into(self, x: Array, tokens: Array, axis: int = 0) -> Array:
+        tiles = tokens.reshape(*x.shape[:axis], self.tiles, *x.shape[axis + 1 :])
+        return jax.lax.dynamic_update_slice_in_dim(x, tiles.astype(x.dtype), self.first, axis)
+
+
+def _kept_spans(live_tiles: Array, kept_tiles: int, backend: str) -> Iterator[tuple[_Span, Array]]:
+    """Spans, and whether each is used. Those that are cover the first live tiles exactly, up to `kept_tiles` of them.
+
+    Longer spans add to the head's gradient less often, but only the kernel can afford their logits.
+    """
+    first = jnp.int32(0)
+    while kept_tiles:
+        tiles = max(1, kept_tiles // 2) if backend == "gpu" else 1
+        used = first + tiles <= live_tiles
+        yield _Span(first, tiles), used
+        first, kept_tiles = first + tiles * used, kept_tiles - tiles
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
 def _reduce_logits(
     hidden: Float[Array, "tiles N H"],
@@ -102,20 +133,20 @@ def _reduce_logits(
 def _forward(
     hidden: Array, head: Array, targets: Array, live_tiles: Array, temperature: float, kept_tiles: int, backend: str
 ) -> tuple[tuple[Array, Array, Array], tuple[Any, ...]]:
-    def fill(index: Array | int, results: Array, keep: bool = False) -> tuple[Array, Any]:
-        tile, weights = _reduce_tile(hidden[index], head, targets[index], temperature, keep, backend)
-        return results.at[:, index].set(tile), weights
+    def fill(span: _Span, results: Array, keep: bool = False) -> tuple[Array, Any]:
+        part, weights = _reduce_tile(span.of(hidden), head, span.of(targets), temperature, keep, backend)
+        return span.into(results, part, axis=1), weights
 
-    def skip(results: Array) -> tuple[Array, Array]:
-        return results, jnp.zeros((targets.shape[1], len(head)), head.dtype)
+    def skip(span: _Span, results: Array) -> tuple[Array, Array]:
+        return results, jnp.zeros((span.tiles * targets.shape[1], len(head)), head.dtype)
 
     results, kept = jnp.zeros((4, *targets.shape), jnp.float32), []
     # Not in the loop, which would copy each kept tile into a stack and out again.
-    for index in range(kept_tiles):
-        results, weights = jax.lax.cond(index < live_tiles, partial(fill, index, keep=True), skip, results)
+    for span, used in _kept_spans(live_tiles, kept_tiles, backend):
+        results, weights = jax.lax.cond(used, partial(fill, span, keep=True), partial(skip, span), results)
         kept.append(weights)
     if kept_tiles < len(hidden):
-        results = jax.lax.fori_loop(kept_tiles, live_tiles, lambda *carried: fill(*carried)[0], results)
+        results = jax.lax.fori_loop(kept_tiles, live_tiles, lambda n, results: fill(_Span(n, 1), results)[0], results)
     target_logit, log_sum, mean_logit, _ = results
     return (target_logit, log_sum, mean_logit), (hidden, head, targets, live_tiles, results, kept)
 
@@ -135,24 +166,23 @@ def _backward(
         hidden_grad = hidden_grad.at[index].set(einsum("nv,vh->nh", grad, head))
         return hidden_grad, head_grad + einsum("nv,nh->vh", grad, hidden[index], jnp.float32)
 
-    def add_kept_tile(index: int, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_kept(span: _Span, weights: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         """Scales the matmuls' small sides, which spares a pass over the numerators.
 
         The target's term goes apart, in FP32: for a nearly certain token it is a small difference.
         """
         hidden_grad, head_grad = sums
-        owned = (targets[index] >= 0) & (targets[index] < len(head))
-        rows = targets[index].clip(0, len(head) - 1)
-        own = target_grad[index] + log_sum_grad[index] * jnp.exp(target_logit[index] - log_sum[index])
-        own = jnp.where(owned, own, 0)[:, None] / temperature
-        others = (log_sum_grad[index] * jnp.exp(shift[index] - log_sum[index]))[:, None] / temperature
-        grad = others * einsum("nv,vh->nh", kept[index], head, jnp.float32) + own * head[rows]
-        head_grad += einsum("nv,nh->vh", kept[index], (others * hidden[index]).astype(head.dtype), jnp.float32)
-        return hidden_grad.at[index].set(grad.astype(hidden.dtype)), head_grad.at[rows].add(own * hidden[index])
+        states, rows = span.of(hidden), span.of(targets).clip(0, len(head) - 1)
+        own = target_grad + log_sum_grad * jnp.exp(target_logit - log_sum)
+        own = span.of(jnp.where((targets >= 0) & (targets < len(head)), own, 0))[:, None] / temperature
+        others = span.of(log_sum_grad * jnp.exp(shift - log_sum))[:, None] / temperature
+        grad = others * einsum("nv,vh->nh", weights, head, jnp.float32) + own * head[rows]
+        head_grad += einsum("nv,nh->vh", weights, (others * states).astype(head.dtype), jnp.float32)
+        return span.into(hidden_grad, grad), head_grad.at[rows].add(own * states)
 
     sums = jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)
-    for index in range(kept_tiles):
-        sums = jax.lax.cond(index < live_tiles, partial(add_kept_tile, index), lambda sums: sums, sums)
+    for (span, used), weights in zip(_kept_spans(live_tiles, kept_tiles, backend), kept, strict=True):
+        sums = jax.lax.cond(used, partial(add_kept, span, weights), lambda sums: sums, sums)
     if kept_tiles < len(hidden):
         sums = jax.lax.fori_loop(kept_tiles, live_tiles, add_tile, sums)
     return sums[0], sums[1].astype(head.dtype), None, None

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import log_softmax
 
 from maxqwen.ops.logprobs import token_logprobs
-from tests.kernels.backends import on_gpu
+from tests.kernels.backends import on_gpu, random_arrays
 from tests.models import error, mesh_of
 
 
@@ -19,6 +19,17 @@ def with_gradients(hidden, head, targets, wanted, weights, remat="full", backend
     return *values, *gradients
 
 
+def oracle(hidden, head, targets, wanted, weights):
+    table = log_softmax(hidden @ head.T / 0.7, axis=-1)
+    logit_gradient = (wanted * weights)[..., None] * (np.eye(len(head))[targets] - np.exp(table)) / 0.7
+    return (
+        wanted * np.take_along_axis(table, targets[..., None], -1)[..., 0],
+        wanted * -(np.exp(table) * table).sum(-1),
+        logit_gradient @ head,
+        np.einsum("btv,bth->vh", logit_gradient, hidden),
+    )
+
+
 @pytest.mark.parametrize("axes", [{}, {"fsdp": 2, "tensor": 4}], ids=str)
 @pytest.mark.parametrize("remat", ["full", "elementwise"])
 # At the three scales, no target lies far enough below the peak logit to overflow an exponential, or a few do, or most.
@@ -29,18 +40,23 @@ def test_values_and_gradients_equal_float64(axes, remat, share, scale, monkeypat
     hidden, head = scale * rng.normal(size=(2, 2500, 8)), rng.normal(size=(40, 8))
     targets, weights = rng.integers(40, size=(2, 2500)), rng.normal(size=(2, 2500))
     wanted = rng.random((2, 2500)) < share
-    table = log_softmax(hidden @ head.T / 0.7, axis=-1)
-    logit_gradient = (wanted * weights)[..., None] * (np.eye(40)[targets] - np.exp(table)) / 0.7
-    expected = (
-        wanted * np.take_along_axis(table, targets[..., None], -1)[..., 0],
-        wanted * -(np.exp(table) * table).sum(-1),
-        logit_gradient @ head,
-        np.einsum("btv,bth->vh", logit_gradient, hidden),
-    )
+    expected = oracle(hidden, head, targets, wanted, weights)
     with jax.set_mesh(mesh_of(**axes)):
         results = with_gradients(np.where(wanted[..., None], hidden, np.nan), head, targets, wanted, weights, remat)
     for got, want in zip(results, expected, strict=True):
         assert error(got, want) < 1e-4 if share else not np.asarray(got).any()
+
+
+@pytest.mark.parametrize("backend", ["gpu", on_gpu("auto", id="card")])
+@pytest.mark.parametrize("live_tiles", range(11))
+def test_the_kernels_spans_cover_any_number_of_tiles(backend, live_tiles, monkeypatch):
+    monkeypatch.setattr("maxqwen.ops.logprobs.TILE_TOKENS", 16)
+    hidden, head, weights = random_arrays("bfloat16", (1, 160, 8), (40, 8), (1, 160))
+    targets, wanted = np.arange(160)[None] * 7 % 40, np.arange(160)[None, ::-1] < 16 * live_tiles - 3
+    got = with_gradients(jnp.bfloat16(hidden), head, targets, wanted, weights, "elementwise", backend)
+    expected = oracle(hidden, head, targets, wanted, weights)
+    for result, want, tolerance in zip(got, expected, (1e-5, 1e-5, 5e-3, 5e-3), strict=True):
+        assert np.linalg.norm(np.float64(result) - want) <= tolerance * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("backend", ["xla", "gpu", on_gpu("auto", id="card")])
