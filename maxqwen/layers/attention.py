@@ -32,8 +32,10 @@ class Attention(nnx.Module):
         self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | PagedAttentionCache | None
     ) -> tuple[Float[Array, "B T H"], AttentionCache | PagedAttentionCache | None]:
         shape, tokens = self.shape, x.shape[:2]
-        # Each head's query is followed by its gate.
-        q, gate = jnp.split(self.q_proj(x).reshape(*tokens, shape.heads, -1), [shape.head_size], axis=-1)
+        if shape.gated:
+            q, gate = self.q_proj.halves(x, shape.heads)
+        else:
+            q = self.q_proj(x).reshape(*tokens, shape.heads, -1)
         # Before the norm and the rotation, which would otherwise exchange the halves of a head between shards.
         k, v = (replicate_heads(proj(x).reshape(*tokens, shape.kv_heads, -1)) for proj in (self.k_proj, self.v_proj))
         if shape.qk_norm:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from maxqwen.batch import Layout
 from maxqwen.cache import GDNCache, PooledGDNCache
 from maxqwen.config.architecture import Architecture, GDNShape
-from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
+from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, side_by_side
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import declare
 from maxqwen.ops.gdn import convolve, delta_rule
@@ -62,8 +62,9 @@ class GatedDeltaNet(nnx.Module):
         self, x: Float[Array, "B T H"], layout: Layout, cache: GDNCache | PooledGDNCache | None
     ) -> tuple[Float[Array, "B T H"], GDNCache | PooledGDNCache | None]:
         qkv = self.in_proj_qkv(x)
-        beta = jax.nn.sigmoid(self.in_proj_b(x).astype(jnp.float32))
-        g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x) + self.dt_bias[...])
+        b, a = side_by_side(x, self.in_proj_b, self.in_proj_a)
+        beta = jax.nn.sigmoid(b.astype(jnp.float32))
+        g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
         if isinstance(cache, PooledGDNCache):
             output, cache = cache.advance(self._recur, (qkv, g, beta))
         else:

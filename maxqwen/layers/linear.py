@@ -1,5 +1,6 @@
 """A linear layer that computes in its input's dtype."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
@@ -26,7 +27,30 @@ class Linear(nnx.Module):
             y = quantized_linear(x, weight, self.weight.axes, self.quantization)
         else:
             y = einsum("...i,oi->...o", x, weight)
-        y = checkpoint_name(y, "matmul")
+        return self._with_adapter_and_bias(x, checkpoint_name(y, "matmul"))
+
+    def halves(self, x: Float[Array, "B T inputs"], heads: int) -> list[Float[Array, "B T heads half"]]:
+        """The first and the second half of each head's outputs.
+
+        XLA's GPU code for two slices of one product is slow, so each half gets a matmul. That copies the weight, which
+        does not pay for a single token.
+        """
+        tokens = x.shape[:2]
+        if x.shape[1] == 1 or self.quantization or self.weight_lora or self.bias is not None:
+            return jnp.split(self(x).reshape(*tokens, heads, -1), 2, axis=-1)
+        weight = self.weight[...].reshape(heads, 2, -1, x.shape[-1])
+        weights = (weight[:, half].reshape(-1, x.shape[-1]).astype(x.dtype) for half in range(2))
+        return [checkpoint_name(einsum("bti,oi->bto", x, w), "matmul").reshape(*tokens, heads, -1) for w in weights]
+
+    def _with_adapter_and_bias(self, x: Array, y: Array) -> Array:
         if factors := self.weight_lora and self.weight_lora.factors(x.dtype):
             y += einsum("...r,or->...o", einsum("...i,ri->...r", x, factors[0]), factors[1])
         return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)
+
+
+def side_by_side(x: Float[Array, "... inputs"], *layers: Linear) -> list[Float[Array, "... outputs"]]:
+    """Each layer's output, from one matmul. For thin layers of one shape, whose cost is in reading `x`."""
+    assert not any(layer.quantization for layer in layers)
+    weight = jnp.stack([layer.weight[...] for layer in layers], axis=1).reshape(-1, x.shape[-1]).astype(x.dtype)
+    y = checkpoint_name(einsum("...i,oi->...o", x, weight), "matmul").reshape(*x.shape[:-1], -1, len(layers))
+    return [layer._with_adapter_and_bias(x, y[..., n]) for n, layer in enumerate(layers)]
