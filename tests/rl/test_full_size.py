@@ -61,7 +61,7 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
     overrides += [f"data.train={test_data}/gsm8k/train.jsonl", "data.eval=null", "optimizer.warmup_fraction=0"]
     job = Job(read_config(Config, recipe, [*overrides, *CHECKSUM]))
     backends = chosen_backends(job.shapes.architecture, job.shapes.execution.dtype, job.config.model.kernels)
-    assert {name for name, backend in backends.items() if backend != "gpu"} == {"log-probs"}
+    assert set(backends.values()) == {"gpu"}
     job.start()
     job.publish(0)
 
