@@ -33,7 +33,8 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "B T H"], AttentionCache | PagedAttentionCache | None]:
         shape, tokens = self.shape, x.shape[:2]
         if shape.gated:
-            q, gate = self.q_proj.halves(x, shape.heads)
+            decoding = x.shape[1] == 1 or isinstance(cache, PagedAttentionCache)  # whose sequences share one row
+            q, gate = self.q_proj.halves(x, shape.heads, decoding=decoding)
         else:
             q = self.q_proj(x).reshape(*tokens, shape.heads, -1)
         # Before the norm and the rotation, which would otherwise exchange the halves of a head between shards.

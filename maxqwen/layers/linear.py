@@ -29,14 +29,16 @@ class Linear(nnx.Module):
             y = einsum("...i,oi->...o", x, weight)
         return self._with_adapter_and_bias(x, checkpoint_name(y, "matmul"))
 
-    def halves(self, x: Float[Array, "B T inputs"], heads: int) -> list[Float[Array, "B T heads half"]]:
+    def halves(
+        self, x: Float[Array, "B T inputs"], heads: int, *, decoding: bool
+    ) -> list[Float[Array, "B T heads half"]]:
         """The first and the second half of each head's outputs.
 
         XLA's GPU code for two slices of one product is slow, so each half gets a matmul. That copies the weight, which
-        does not pay for a single token.
+        does not pay in decoding.
         """
         tokens = x.shape[:2]
-        if x.shape[1] == 1 or self.quantization or self.weight_lora or self.bias is not None:
+        if decoding or self.quantization or self.weight_lora or self.bias is not None:
             return jnp.split(self(x).reshape(*tokens, heads, -1), 2, axis=-1)
         weight = self.weight[...].reshape(heads, 2, -1, x.shape[-1])
         weights = (weight[:, half].reshape(-1, x.shape[-1]).astype(x.dtype) for half in range(2))
