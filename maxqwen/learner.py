@@ -1,9 +1,8 @@
 """FP32 master weights and AdamW. Gradients are summed over any number of batches and divided once."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +27,10 @@ Loss = Callable[[Model, Any], tuple[jax.Array, tuple[dict[str, jax.Array], Any]]
 Weights = dict[str, jax.Array]
 
 
-@dataclass(frozen=True)
-class Gradient:
+class Gradient(NamedTuple):
     total: Weights
-    batch_sums: list[dict[str, jax.Array]]
+    sums: dict[str, np.ndarray]  # over all batches, "loss" among them
     outputs: list[Any]  # one for each batch
-
-    @cached_property
-    def sums(self) -> dict[str, np.ndarray]:
-        """Over all batches, "loss" among them. It waits for the device: if you can, read it after `update`."""
-        return jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *jax.device_get(self.batch_sums))
 
 
 class Learner:
@@ -86,7 +79,9 @@ class Learner:
                 sums.append(batch_sums)
                 outputs.append(output)
         self.moments.count.copy_to_host_async()  # for `update`
-        return Gradient(total, sums, outputs)
+        # Waiting here raises a failed pass's error before an update can consume the weights.
+        added = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *jax.device_get(sums))
+        return Gradient(total, added, outputs)
 
     def update(self, gradient: Gradient, count: float) -> dict[str, float]:
         """One step on the summed loss over `count`."""
@@ -95,14 +90,12 @@ class Learner:
             self._trained, self.moments, norm = self.update_program(
                 self._trained, self.moments, gradient.total, np.float32(count), np.float32(rate)
             )
-        norm.copy_to_host_async()
-        loss = float(gradient.sums["loss"] / count)  # while the update runs
         if not np.isfinite(norm):
             raise RunError(
                 f"the gradient's norm is {norm}, so the run stops without this update. Lower "
                 "optimizer.learning_rate; if the weights have already diverged, also move the newest checkpoint away"
             )
-        return {"loss": loss, "grad_norm": float(norm), "learning_rate": rate}
+        return {"loss": float(gradient.sums["loss"] / count), "grad_norm": float(norm), "learning_rate": rate}
 
     # What a checkpoint holds: plain dictionaries, so that the format does not follow optax's or flax's classes.
     def state_shapes(self) -> dict[str, Any]:

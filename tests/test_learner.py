@@ -65,3 +65,17 @@ def test_a_gradient_that_is_not_finite_stops_the_run():
     learner = learner_for(OptimizerConfig(), 1)
     with pytest.raises(RunError, match="norm is nan"):
         learner.update(learner.accumulate([np.nan]), count=1)
+
+
+def test_a_pass_that_fails_on_the_device_leaves_the_weights_to_be_saved():
+    """jax reports such a failure only when a result is awaited. By then no update may have consumed the weights."""
+
+    def failing(model, target):
+        petabyte = jnp.full((2**24, 2**24), target) + jnp.arange(2**24)
+        return quadratic(model, jnp.sort(petabyte).sum())
+
+    learner = Learner(shapes_of("qwen3"), mesh_of(), failing, OptimizerConfig(), 1)
+    learner.start(load("qwen3"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="(?i)out of memory"):
+        learner.update(learner.accumulate([1.0]), count=1)
+    assert_weights_close(learner.model, load("qwen3"), 1e-9)

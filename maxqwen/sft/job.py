@@ -131,9 +131,9 @@ class Job:
 
     def update(self, batches: list[Batch]) -> dict[str, float]:
         gradient = self.learner.accumulate(put(batch, row_sharding(self.mesh)) for batch in batches)
-        trained = sum(int((batch.loss_weights > 0).sum()) for batch in batches)
-        metrics = self.learner.update(gradient, trained) | {"trainer/trained_tokens": trained}
         sums = gradient.sums
+        metrics = self.learner.update(gradient, float(sums["trained"]))
+        metrics["trainer/trained_tokens"] = int(sums["trained"])
         if count := int(sums.get("mtp_trained", 0)):
             metrics |= {"mtp/loss": float(sums["mtp_loss"] / count), "mtp/trained_tokens": count}
         return metrics | ({"moe/peak_load": sums["load"].max() / sums["load"].mean()} if "load" in sums else {})
