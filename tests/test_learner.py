@@ -76,6 +76,6 @@ def test_a_pass_that_fails_on_the_device_leaves_the_weights_to_be_saved():
 
     learner = Learner(shapes_of("qwen3"), mesh_of(), failing, OptimizerConfig(), 1)
     learner.start(load("qwen3"))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="(?i)out of memory"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
         learner.update(learner.accumulate([1.0]), count=1)
     assert_weights_close(learner.model, load("qwen3"), 1e-9)
