@@ -1,6 +1,7 @@
 """A run's Orbax checkpoints. Each holds the learner's state and a JSON record, with checksums of both."""
 
 import json
+import logging
 import os
 import re
 import zlib
@@ -85,7 +86,7 @@ class Checkpoints:
         saved = self.record(step)["state_checksums"]
         placements = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(dtype=x.dtype, sharding=x.sharding), shapes)
         wanted = ocp.args.Composite(state=ocp.args.PyTreeRestore(shapes, placements, partial_restore=True))
-        with self._reading(step):
+        with self._reading(step), _only_the_first_failure():
             state = self._orbax.restore(self.folder / str(step), wanted)["state"]
             if changed := [name for name, checksum in _checksums(state).items() if checksum != saved[name]]:
                 raise ValueError(f"{changed[0]} does not match its checksum")
@@ -119,6 +120,21 @@ class Checkpoints:
             earlier = [each for each in self.steps if each < step]
             then = f"continue from step {earlier[-1]}" if earlier else "start again, since there is no earlier one"
             raise UserError(f"{path} is damaged ({_cause(error)}). Move it out of that folder to {then}") from None
+
+
+@contextmanager
+def _only_the_first_failure() -> Iterator[None]:
+    """Orbax raises that one. asyncio would print a traceback for each other read that fails while it is cancelled."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "during asyncio.run() shutdown" not in record.getMessage()
+
+    logger = logging.getLogger("asyncio")
+    logger.addFilter(wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)
 
 
 def _is_whole(path: epath.Path) -> bool:
