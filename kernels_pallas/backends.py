@@ -10,10 +10,12 @@ _BACKENDS = ("xla", "tpu", "gpu")
 
 def default_backend(dtype: DTypeLike) -> str:
     """What `backend="auto"` means for an operation whose TPU kernel takes any dtype and whose Hopper kernel bf16."""
-    target = current_target()
-    if target.platform == "tpu":
-        return "tpu"
-    return "gpu" if target.is_hopper and dtype == jnp.bfloat16 else "xla"
+    return "tpu" if current_target().platform == "tpu" else hopper_or_xla(dtype)
+
+
+def hopper_or_xla(dtype: DTypeLike) -> str:
+    """The same for an operation that has no TPU kernel."""
+    return "gpu" if current_target().is_hopper and dtype == jnp.bfloat16 else "xla"
 
 
 def resolve(backend: str, default: str) -> str:

@@ -1,17 +1,11 @@
 """The short convolution before the delta rule: depthwise and causal, then SiLU, then a split into q, k and v."""
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backends import resolve
+from kernels_pallas.backends import hopper_or_xla, resolve
 from kernels_pallas.short_conv import xla
-from kernels_pallas.target import current_target
 
-
-def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here. There is a kernel only for Hopper."""
-    return "gpu" if current_target().is_hopper and dtype == jnp.bfloat16 else "xla"
+default_backend = hopper_or_xla
 
 
 def short_conv(

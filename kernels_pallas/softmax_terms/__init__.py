@@ -2,19 +2,13 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backends import resolve
+from kernels_pallas.backends import hopper_or_xla, resolve
 from kernels_pallas.softmax_terms import xla
 from kernels_pallas.softmax_terms.xla import Terms
-from kernels_pallas.target import current_target
 
-
-def default_backend(dtype: DTypeLike) -> str:
-    """What `backend="auto"` means here. There is a kernel only for Hopper."""
-    return "gpu" if current_target().is_hopper and dtype == jnp.bfloat16 else "xla"
+default_backend = hopper_or_xla
 
 
 def prepare(

@@ -34,10 +34,8 @@ def prepare(hidden: Array, head: Array, targets: Array, temperature: float) -> t
     logit = jnp.where(owned, (hidden * rows).sum(-1), 0) / temperature
 
     def terms(shift: Array) -> Terms:
-        others, own = (
-            _other_terms(hidden, head, targets, shift, temperature),
-            jnp.where(owned, jnp.exp(logit - shift), 0),
-        )
+        others = _other_terms(hidden, head, targets, shift, temperature)
+        own = jnp.where(owned, jnp.exp(logit - shift), 0)
         peak = jnp.where(owned, jnp.maximum(others.peak, logit), others.peak)
         return Terms(peak, others.total + own, others.weighted + own * logit, others.numerators)
 
@@ -47,10 +45,8 @@ def prepare(hidden: Array, head: Array, targets: Array, temperature: float) -> t
 @partial(jax.jit, static_argnames="temperature")
 def _other_terms(hidden: Array, head: Array, targets: Array, shift: Array, temperature: float) -> Terms:
     tokens, vocabulary = len(hidden), len(head)
-    hidden, targets, shift = (
-        pad_to(hidden, 2 * TILE_ROWS, _DEPTH),
-        *(pad_to(x, 2 * TILE_ROWS) for x in (targets, shift)),
-    )
+    hidden = pad_to(hidden, 2 * TILE_ROWS, _DEPTH)
+    targets, shift = (pad_to(x, 2 * TILE_ROWS) for x in (targets, shift))
     head = pad_to(head, _WIDTH if vocabulary < _WIDTH else 8, _DEPTH)
     sums, numerators = run(
         partial(_Softmax, vocabulary, math.log2(math.e) / temperature),

@@ -7,8 +7,6 @@ from kernels_pallas import attention, decode_attention, gdn, grouped_matmul, sho
 from kernels_pallas.target import current_target
 from maxqwen.config.architecture import Architecture
 
-_HOPPER_ONLY = short_conv, softmax_terms
-
 
 def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) -> dict[str, str]:
     """The backend that each of this model's operations gets under the ambient mesh."""
@@ -19,9 +17,7 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
         packages["grouped matmul"] = grouped_matmul
     packages["log-probs"] = softmax_terms
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
-    if kernels == "auto":
-        return chosen
-    return {name: "xla" if kernels == "tpu" and packages[name] in _HOPPER_ONLY else kernels for name in chosen}
+    return chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)
 
 
 def describe_backends(backends: dict[str, str]) -> str:
