@@ -7,6 +7,19 @@ from typing import Any, Protocol, Self
 Message = Mapping[str, Any]
 
 
+def split_reasoning(text: str, prefilled: bool) -> tuple[str, str | None]:
+    """A reply's reasoning and what follows it, which is None if the reasoning never closes.
+
+    Reasoning opens where the prompt left `<think>` open or the reply starts with it, and ends at the first `</think>`.
+    Anywhere else, either tag is text that the reply mentions.
+    """
+    opened = text.lstrip().startswith("<think>")
+    if not opened and not prefilled:
+        return "", text
+    reasoning, closed, after = text.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip(), after if closed else None
+
+
 class Reply(str):
     """What the model wrote in one turn, reasoning included, without the token that ended it."""
 
@@ -21,9 +34,7 @@ class Reply(str):
     @property
     def content(self) -> str:
         """What follows the reasoning. It is empty if the reasoning was never closed."""
-        _, closed, after = self.rpartition("</think>")
-        unclosed = "<think>" in after or (self.reasoning_prefilled and not closed)
-        return "" if unclosed else after.strip()
+        return (split_reasoning(self, self.reasoning_prefilled)[1] or "").strip()
 
 
 @dataclass(frozen=True)
