@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed$(EXTRAS:%=-%)
 PEERS := $(foreach name,peers xpk vllm tunix,.venv-$(name)/.installed)
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install tpu-compiler demo test test-slow test-peers test-gpu test-tpu test-tpu-compile test-released lint settings
+.PHONY: install tpu-compiler demo test test-fresh test-slow test-peers test-gpu test-tpu test-tpu-compile test-released lint settings
 
 install: $(INSTALLED)
 
@@ -20,6 +20,13 @@ demo: install
 
 test: install
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
+
+# What `pip install .` gives today: resolved anew on each run, without constraints.txt.
+test-fresh: | $(UV)
+	test -x .venv-fresh/bin/python || $(UV) venv --python 3.12 .venv-fresh
+	$(UV) pip install --quiet --upgrade --exact --python .venv-fresh/bin/python -e . pytest pytest-xdist
+	.venv-fresh/bin/python -m pytest -m 'not slow or fresh' -n 2 --dist loadfile --no-loadscope-reorder \
+		tests/test_packaging.py tests/test_hub.py $(foreach name,hub_ranges sources formats,tests/data/test_$(name).py)
 
 test-slow: install $(PEERS)
 	$(PYTEST) -m slow -n 2 --dist worksteal

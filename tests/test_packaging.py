@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,9 +24,17 @@ def test_an_install_runs_the_quickstart(tmp_path, source):
     subprocess.run([uv, "venv", "--python", ROOT / ".venv/bin/python", tmp_path / "env"], check=True)
     subprocess.run([uv, "pip", "install", "--python", tmp_path / "env/bin/python", package], cwd=tmp_path, check=True)
     assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
+    check_quickstart(tmp_path / "env/bin/maxqwen", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.fresh
+def test_this_environment_runs_the_quickstart(tmp_path):
+    check_quickstart(Path(sys.executable).with_name("maxqwen"), tmp_path, "eval.limit=8")
+
+
+def check_quickstart(maxqwen, tmp_path, *settings):
     environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")}
-    subprocess.run(
-        [tmp_path / "env/bin/maxqwen", "rl", "quickstart", "steps=2"], cwd=tmp_path, env=environment, check=True
-    )
+    subprocess.run([maxqwen, "rl", "quickstart", "steps=2", *settings], cwd=tmp_path, env=environment, check=True)
     assert read_metrics(tmp_path / "runs/quickstart")[-1]["grad_norm"] > 0
     assert (tmp_path / "runs/quickstart/export/model.safetensors").exists()

@@ -1,7 +1,8 @@
-"""Opens the files that users name, local or gs://, and reads text however an editor saved it."""
+"""Opens the files that users name, local or gs://, and replaces files in one move."""
 
-import codecs
 import contextlib
+import errno
+import io
 import os
 import posixpath
 import re
@@ -12,14 +13,6 @@ from etils import epath
 
 from maxqwen.errors import UserError
 from maxqwen.files import bucket
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def user_path(name: str | os.PathLike[str]) -> epath.Path:
@@ -61,53 +54,51 @@ def reading(path: epath.Path) -> Iterator[None]:
 
 
 def read_text(path: epath.Path, *, max_bytes: int = -1) -> str:
+    """Reads a config or a template, whose line ends mean the same however they are written, with "\\n" for each."""
     with reading(path), path.open("rb") as file:
         data = file.read(max_bytes + 1 if max_bytes >= 0 else -1)
     if 0 <= max_bytes < len(data):
         raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    return decode_text(data, str(path))
+    return io.StringIO(decode_text(data, str(path)), newline=None).read()
+
+
+def decode_text(data: bytes, name: str, first_line: int = 1) -> str:
+    """Decodes UTF-8, with or without a byte-order mark. Line ends stay as they are."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = first_line + error.object.count(b"\n", 0, error.start)
+        raise UserError(
+            f"{name}:{line}: not valid UTF-8 text. Save the file as UTF-8, or check that it is not cut off"
+        ) from None
+
+
+@contextlib.contextmanager
+def writing(path: epath.PathLike) -> Iterator[None]:
+    """Names `path` in the error of a full disk, which would name a draft or nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def replace(path: epath.Path, parts: Iterable[bytes]) -> None:
-    """Replaces the file in one move, so that a kill leaves either the old or the new one."""
+    """Replaces the file in one move, so that a kill or a full disk leaves either the old or the new one."""
     if is_remote(path):
-        with tempfile.NamedTemporaryFile() as copy:
+        with writing(path), tempfile.NamedTemporaryFile() as copy:
             copy.writelines(parts)
             copy.flush()
             bucket.upload(copy.name, path)
         return
     draft = path.parent / ".draft"  # TensorBoard would read any name with "tfevents" in it.
     try:
-        with draft.open("wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with writing(path):
+            with draft.open("wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)  # On a full disk it would hold the last of the room.
-
-
-def decode_text(data: bytes, name: str) -> str:
-    """Decodes UTF-8, -16 or -32 to text with "\\n" line ends. Legacy code pages cannot be told apart, so they fail."""
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise UserError(
-            f"{name}:{line}: not valid {encoding.upper()} text. Save the file as UTF-8, or check that it is not cut off"
-        ) from None
-    return _unix_lines(text).lstrip("\ufeff")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-le" if data[1] == 0 else "utf-16-be"
-    return "utf-8"
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")

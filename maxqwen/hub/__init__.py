@@ -50,9 +50,9 @@ class _Source:
             raise UserError(f"{self.name}: the file name {filename!r} points outside the folder")
 
     def _download(self, filename: str) -> epath.Path:
-        import httpx
         import huggingface_hub
         from huggingface_hub import errors
+        from huggingface_hub.utils import httpx
 
         try:
             return epath.Path(

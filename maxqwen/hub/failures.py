@@ -1,4 +1,7 @@
-"""Says in a line why a request to the hub failed, and what to do."""
+"""Says in a line why a request to the hub failed, and what to do.
+
+This package takes `httpx` from huggingface_hub, whose releases differ in the HTTP client whose errors they raise.
+"""
 
 import json
 
@@ -10,8 +13,8 @@ def status_of(error: BaseException) -> int | None:
 
 
 def explain(error: BaseException) -> str:
-    import httpx
     from huggingface_hub import constants, errors
+    from huggingface_hub.utils import httpx
 
     status = status_of(error)
     if isinstance(error, errors.GatedRepoError):

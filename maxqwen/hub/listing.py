@@ -17,9 +17,9 @@ _TIMEOUT_SECONDS = 20
 
 def list_repo(repo_id: str, repo_type: str, revision: str | None) -> tuple[str, tuple[str, ...], bool]:
     """Returns the commit, its paths, and whether they come from the cache because the hub is not available."""
-    import httpx
     import huggingface_hub
     from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
 
     revision = revision or "main"
     try:

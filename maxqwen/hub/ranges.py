@@ -38,7 +38,7 @@ class HubFile:
         return metadata.size
 
     def _read(self, start: int, end: int) -> bytes:
-        import httpx
+        from huggingface_hub.utils import httpx
 
         for attempt in range(_ATTEMPTS - 1):
             try:
@@ -53,8 +53,8 @@ class HubFile:
         return self._request(start, end)
 
     def _request(self, start: int, end: int) -> bytes:
-        import httpx
         from huggingface_hub import constants, utils
+        from huggingface_hub.utils import httpx
 
         at_hub = urlsplit(location := self._location)[:2] == urlsplit(self._url)[:2]
         headers = utils.build_hf_headers(token=None if at_hub else False)
@@ -80,8 +80,8 @@ class HubFile:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        import httpx
         from huggingface_hub import errors
+        from huggingface_hub.utils import httpx
 
         try:
             yield

@@ -199,11 +199,17 @@ def test_text_on_the_command_line_is_not_yaml(read, text):
     assert read("", f"output_dir={text}").output_dir == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(read, encoding, newline):
     text = "---\nsteps: 3  \n\noutput_dir: |\n  é\n  数\nrl:\n  # kl_beta: 1\n...\n"
     assert read(text.replace("\n", newline).encode(encoding)) == Config(steps=3, output_dir="é\n数\n")
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("utf-32", 1), ("cp1252", 2)])
+def test_another_encoding_is_refused(read, encoding, line):
+    with pytest.raises(UserError, match=f":{line}: not valid UTF-8 text. Save the file as UTF-8"):
+        read("steps: 3\noutput_dir: é\n".encode(encoding))
 
 
 def test_anchors_and_merge_keys(read):

@@ -33,10 +33,10 @@ def save(path, rows, delimiter=",", title="", newline="\n", encoding="utf-8", sp
         text = json.dumps({"data": rows}, indent=1)
     else:
         lines = io.StringIO()
-        writer = csv.writer(lines, delimiter="\t" if path.suffix == ".tsv" else delimiter, lineterminator="\n")
+        writer = csv.writer(lines, delimiter="\t" if path.suffix == ".tsv" else delimiter, lineterminator="\r\n")
         writer.writerows([rows[0], *(row.values() for row in rows), []])
-        text = title + lines.getvalue()
-    path.write_bytes(text.replace("\n", newline).encode(encoding))
+        text = title.replace("\n", "\r\n") + lines.getvalue()
+    path.write_bytes(text.replace("\n" if "json" in path.suffix else "\r\n", newline).encode(encoding))
     return str(path)
 
 
@@ -49,7 +49,7 @@ def save(path, rows, delimiter=",", title="", newline="\n", encoding="utf-8", sp
             "delimiter": st.sampled_from(",;\t|"),
             "title": st.sampled_from(["", "Sums\n", 'Week 1, "easy"; set 2\n\n']),
             "newline": st.sampled_from(["\n", "\r\n", "\r"]),
-            "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+            "encoding": st.sampled_from(["utf-8", "utf-8-sig"]),
             "spell": st.sampled_from([str, str.upper, str.title]),
         }
     ),
@@ -76,6 +76,14 @@ def test_any_text_is_read_or_refused_by_name(tmp_path_factory, start, pieces, su
             assert len(read()) > 0
         except UserError as error:
             assert path.name in str(error)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
+def test_line_ends_inside_quotes_are_kept(tmp_path, suffix, delimiter, line_end):
+    text, path = "GET / HTTP/1.1\r\nHost: a\n10%\r20%", tmp_path / f"a.{suffix}"
+    path.write_bytes(line_end.join(["a,b", f'"{text}",1', "b,2"]).replace(",", delimiter).encode())
+    assert [row.cells["a"] for row in tables.read_rows(path, path.name, bool, 1000)] == [text, "b"]
 
 
 def both_ways(path):

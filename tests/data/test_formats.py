@@ -20,9 +20,9 @@ EXPECTED = [(row["question"], answer) for row, answer in zip(ROWS, ["9", "\\frac
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def delimited(delimiter, header=("question", "answer")):
+def delimited(delimiter, header=("question", "answer"), line_end="\n"):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    csv.writer(text, delimiter=delimiter, lineterminator=line_end).writerows([header, *(row.values() for row in ROWS)])
     return text.getvalue()
 
 
@@ -56,7 +56,6 @@ def load(tmp_path):
         ("a.jsonl", "\n" + LINES.replace("\n", "\r\n \r\n")),
         ("a.jsonl", LINES.rstrip().encode("utf-8-sig")),
         ("a.jsonl", LINES.replace("\n", "\n\ufeff")),
-        ("a.jsonl", LINES.encode("utf-16")),
         ("a.jsonl", LINES.replace('"question"', '"Problem"', 1).replace('"answer"', '"Final Answer"')),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.json", LINES),
@@ -64,10 +63,10 @@ def load(tmp_path):
         ("a.json", json.dumps({"data": ROWS})),
         ("a.json", json.dumps({"version": 1, "problems": ROWS, "licence": "MIT"})),
         ("a.csv", delimited(",")),
-        ("a.csv", delimited(",").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.csv", delimited(",", line_end="\r\n").encode("utf-8-sig")),
         ("a.csv", "sep=;\n" + delimited(";") + ";\n\n"),
         ("a.csv", "Questions, answers\n,\n" + delimited(",", (" QUESTION", "Answer "))),
-        ("a.csv", delimited("\t").encode("utf-16")),
+        ("a.csv", delimited("\t")),
         ("a.tsv", delimited("\t")),
         ("a.parquet", PARQUET),
     ],
@@ -131,6 +130,8 @@ def test_tsv_that_is_not_quoted(load):
         ("a.jsonl", "# Sums\n" + LINES, "no comments"),
         ("a.csv", "question,answer\n" + "q,1\n" * 30 + "q" * 1_000_001 + ",1", "a.csv:32: the row is longer"),
         ("a.csv", "question,answer\nZoë,1".encode("cp1252"), "a.csv:2: not valid UTF-8"),
+        ("a.csv", delimited("\t").encode("utf-16"), "a.csv:1: not valid UTF-8 text. Save the file as UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16"), "a.jsonl:1: not valid UTF-8 text. Save the file as UTF-8"),
         ("a.parquet", PARQUET[:-20], "a.parquet is not a Parquet file, or is cut off"),
         ("a.parquet", parquet([{"question": [{"content": "q" * 1_000_001}]}]), "a.parquet:1: the row is longer"),
         ("a.parquet", twice("answer"), "a.parquet: the column 'answer' is repeated"),

@@ -52,7 +52,6 @@ def test_every_file_format_gives_the_same_tool_calls(tmp_path):
     lines = write_rows(tmp_path / "a.jsonl", rows).read_bytes()
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
     (tmp_path / "windows.jsonl").write_bytes(b"\xef\xbb\xbf" + lines.replace(b"\n", b"\r\n") + b"\r\n")
-    (tmp_path / "wide.jsonl").write_bytes(lines.decode().encode("utf-16"))
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     asked = [[USER, {"from": "function_call", "value": json.dumps(each["function"])}] for each in calls]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import itertools
 import json
 import zlib
@@ -38,11 +39,12 @@ def read_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) 
         text = files.decode_text(_whole(file, name, max_chars), name)
     if suffix in (".csv", ".tsv"):
         return delimited_rows(text, name, is_header, max_chars, "\t" if suffix == ".tsv" else ",")
-    return JsonReader(text, name, is_header, max_chars).rows()
+    # A line end in JSON is never inside a string, and errors count lines.
+    return JsonReader(io.StringIO(text, newline=None).read(), name, is_header, max_chars).rows()
 
 
 def stream_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) -> Iterator[Row]:
-    """As `read_rows`, but if the first line is a row in UTF-8, every line must be, and only one is held at a time."""
+    """As `read_rows`, but if the first line is a row, every line must be, and only one is held at a time."""
     if split_format(name)[1] not in (".jsonl", ".ndjson", ".json"):
         yield from read_rows(path, name, is_header, max_chars)
         return
@@ -55,10 +57,7 @@ def stream_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int
             return
         for number, line in enumerate(itertools.chain(start, lines), 1):
             check_size(len(line) // _MAX_CHAR_BYTES - 1, f"{name}:{number}", max_chars)
-            try:
-                text = line.decode().rstrip()
-            except UnicodeDecodeError:
-                raise UserError(f"{name}:{number}: not valid UTF-8 text; check that the file is not cut off") from None
+            text = files.decode_text(line, name, number).rstrip()
             yield from JsonReader(text, name, lambda _: True, max_chars, number).rows()
 
 

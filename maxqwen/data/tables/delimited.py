@@ -18,13 +18,13 @@ _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 def delimited_rows(text: str, name: str, is_header: IsHeader, max_chars: int, usual: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), max_chars))
-    lines = [line.lstrip("\ufeff") for line in io.StringIO(text)]  # Files joined with `cat` keep their marks.
+    lines = [line.lstrip("\ufeff") for line in io.StringIO(text, newline="")]  # `cat` keeps each file's mark.
     if not text.strip():
         return
     for number, line in enumerate(lines, 1):
         check_size(len(line), f"{name}:{number}", max_chars)
     titles, delimiter, header = _find_header(lines, name, is_header, usual)
-    if any(line.strip(_DELIMITERS + " \n") for line in lines[:titles]):
+    if any(line.strip(_DELIMITERS + " \r\n") for line in lines[:titles]):
         logging.info("%s: the header is on line %d; the lines above it are taken as a title.", name, titles + 1)
     check_unique(header, f"{name}:{titles + 1}")
     body = lines[titles + 1 :]
@@ -50,7 +50,7 @@ def delimited_rows(text: str, name: str, is_header: IsHeader, max_chars: int, us
                 f"{origin}: more cells than the header on line {titles + 1} has. Put text that holds {delimiter!r} in "
                 "quotes; or, if that line is a title, remove it"
             )
-        if reader.line_num == len(body) and not text.endswith("\n") and any(cells) and len(cells) < width:
+        if reader.line_num == len(body) and not text.endswith(("\r", "\n")) and any(cells) and len(cells) < width:
             raise UserError(f"{origin}: fewer cells than the header has; the file may be cut off")
         if _repeats_header(cells, header, origin):
             logging.info("%s repeats the header, and is skipped.", origin)
@@ -68,7 +68,7 @@ def _repeats_header(cells: list[str], header: list[str], origin: str) -> bool:
 
 def _quotes_are_text(lines: list[str], width: int) -> bool:
     """Spreadsheets quote TSV as they do CSV; scripts do not quote at all, and then every line is one whole row."""
-    filled = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
+    filled = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
     quoted = (cell for cells in filled for cell in cells if cell.startswith('"'))
     return all(len(cells) == width for cells in filled) and not all(map(_QUOTED_CELL.fullmatch, quoted))
 
