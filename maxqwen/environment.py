@@ -6,6 +6,8 @@ from typing import Any, Protocol, Self
 
 Message = Mapping[str, Any]
 
+THINK_TAGS = ("<think>", "</think>")
+
 
 def split_reasoning(text: str, prefilled: bool) -> tuple[str, str | None]:
     """A reply's reasoning and what follows it, which is None if the reasoning never closes.
@@ -13,10 +15,10 @@ def split_reasoning(text: str, prefilled: bool) -> tuple[str, str | None]:
     Reasoning opens where the prompt left `<think>` open or the reply starts with it, and ends at the first `</think>`.
     Anywhere else, either tag is text that the reply mentions.
     """
-    opened = text.lstrip().startswith("<think>")
-    if not opened and not prefilled:
+    opening, closing = THINK_TAGS
+    if not prefilled and not text.lstrip().startswith(opening):
         return "", text
-    reasoning, closed, after = text.lstrip().removeprefix("<think>").partition("</think>")
+    reasoning, closed, after = text.lstrip().removeprefix(opening).partition(closing)
     return reasoning.strip(), after if closed else None
 
 

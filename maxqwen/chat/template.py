@@ -11,6 +11,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from maxqwen.chat.quoting import unquote
 from maxqwen.errors import UserError
 
 
@@ -22,7 +23,7 @@ def render_template(template: str, origin: str, variables: dict[str, Any]) -> st
     except jinja2.sandbox.SecurityError as error:
         raise UserError(f"{origin}: the chat template tried something that its sandbox forbids: {error}") from None
     except Exception as error:  # A template is a program from the model's folder, and can fail in any way.
-        raise UserError(f"{origin}: the chat template failed on these messages: {error}") from None
+        raise UserError(f"{origin}: the chat template failed on these messages: {unquote(str(error))}") from None
 
 
 class _GenerationTag(jinja2.ext.Extension):

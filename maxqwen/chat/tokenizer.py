@@ -1,14 +1,18 @@
 """Gathers a folder's vocabulary, chat template and stop tokens into one object."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired, SupportsInt, TypedDict
 
 import pydantic
 
 from maxqwen import files
+from maxqwen.chat.quoting import MARK, Quoter
 from maxqwen.chat.template import render_template
 from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
+from maxqwen.environment import THINK_TAGS
 from maxqwen.errors import UserError
 from maxqwen.hub import ModelSource
 
@@ -68,9 +72,20 @@ class Tokenizer:
         """How many ids are defined. A model's embedding may have more rows."""
         return self._vocabulary.size
 
+    @functools.cached_property
+    def quoter(self) -> Quoter:
+        """Marks text so that `encode` finds no control token in it."""
+        return Quoter(self._vocabulary.controls.values())
+
     def encode(self, text: str) -> list[int]:
-        """Special tokens in the text become their ids, and none is added."""
-        return self._vocabulary.encode(text)
+        """Control strings become their ids, except those that `render` or `quoter` marked as text. None is added."""
+        parts = self.quoter.split(text)
+        if MARK not in text:
+            ids = self._vocabulary.encode(text)
+            # A normalizer can make a control string out of other characters.
+            if sum(map(self._vocabulary.controls.__contains__, ids)) <= len(parts) // 2:
+                return ids
+        return self._vocabulary.encode_parts(parts)
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """Keeps special tokens. A broken UTF-8 character gives U+FFFD, and an undefined id gives nothing."""
@@ -80,6 +95,22 @@ class Tokenizer:
     def decode_reply(self, ids: Sequence[int]) -> str:
         """Without the token that ended the turn."""
         return self.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)
+
+    def quote_sampled(self, ids: Sequence[int]) -> str:
+        """Their text, marked so that only the control tokens among them are control tokens again.
+
+        Think tags are all marked, since their place in the reply decides what they are.
+        """
+        controls = {i: token for i, token in self._vocabulary.controls.items() if token not in THINK_TAGS}
+        texts: list[str] = []
+        before: list[int] = []
+        for are_controls, group in itertools.groupby(ids, controls.__contains__):
+            run = list(group)
+            # Behind the token before, since some vocabularies drop the space that starts a text.
+            text = self.decode(before + run).removeprefix(self.decode(before))
+            texts.append(text if are_controls else self.quoter.text(text))
+            before = run[-1:]
+        return "".join(texts)
 
     def misfit(self, largest_id: int, model_vocab_size: int) -> str | None:
         """Why a model cannot read what this tokenizer wrote."""
@@ -100,6 +131,7 @@ class Tokenizer:
     ) -> str:
         """The messages, and with `prompt` the opening of the assistant's next turn.
 
+        Control strings in the messages and tools come back marked as text, for `encode`; `unquote` drops the marks.
         `thinking=None` leaves the template's own default.
         """
         if self._template is None:
@@ -107,7 +139,12 @@ class Tokenizer:
                 f"{self.name} has no chat template. Add a chat_template.jinja to the folder, "
                 "or set model.tokenizer to a model that has one"
             )
-        variables = {"messages": list(messages), "add_generation_prompt": prompt, "tools": tools, "documents": None}
+        variables = {
+            "messages": [self.quoter.message(message) for message in messages],
+            "tools": self.quoter.value(tools),
+            "add_generation_prompt": prompt,
+            "documents": None,
+        }
         if thinking is not None:
             variables["enable_thinking"] = thinking
         return render_template(self._template, self.name, self._named_tokens | variables)

@@ -6,7 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from maxqwen.chat.quoting import Quoted
 from maxqwen.chat.tokenizer import Tokenizer
+from maxqwen.environment import split_reasoning
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]
@@ -60,7 +62,8 @@ class TurnEncoder:
     def _turn(self, before: Sequence[Message], message: Message, tools: Any) -> tuple[str, str]:
         """The prompt, and the reply with its end of turn."""
         which, name = f"message {len(before) + 1}", self._tokenizer.name
-        if end := self._end.search(json.dumps(message, ensure_ascii=False)):
+        # A config may name an ordinary token as the end of a turn, and no mark makes that text.
+        if end := self._end.search(json.dumps(self._tokenizer.quoter.value(message), ensure_ascii=False)):
             raise UserError(f"{which} holds {end[0]}, which would end the assistant's turn there; remove it")
         reasons = bool(_split_reasoning(message)[0])
         if reasons and self._thinking is False:
@@ -68,7 +71,7 @@ class TurnEncoder:
         render = functools.partial(self._tokenizer.render, thinking=reasons or bool(self._thinking), tools=tools)
         prompt, whole = render(before), render([*before, message], prompt=False)
         if not whole.startswith(prompt):  # Some templates open the reasoning in the prompt, and nowhere else.
-            whole = render([*before, _with_inline_reasoning(message)], prompt=False)
+            whole = render([*before, self._with_inline_reasoning(message)], prompt=False)
         if not prompt or not whole.startswith(prompt):
             raise UserError(f"the chat template of {name} does not write {which} after the prompt that it gives for it")
         if not (end := self._end.search(whole, len(prompt))):
@@ -88,7 +91,7 @@ class TurnEncoder:
                     "Write them into the messages' content, or set model.tokenizer to a folder with another template"
                 )
         return [
-            _with_inline_reasoning(each)
+            self._with_inline_reasoning(each)
             if each.get("reasoning_content") and not self._shows("reasoning_content")
             else each
             for each in messages
@@ -100,15 +103,18 @@ class TurnEncoder:
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"} | extra]
         return _MARK in self._tokenizer.render(messages, thinking=True, tools=tools, prompt=False)
 
+    def _with_inline_reasoning(self, message: Message) -> Message:
+        if isinstance(message["content"], Quoted):
+            return message
+        reasoning, content = map(self._tokenizer.quoter.text, _split_reasoning(message))
+        rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+        return rest | {"content": Quoted(f"<think>\n{reasoning}\n</think>\n\n{content}")}
+
 
 def _split_reasoning(message: Message) -> tuple[str, str]:
-    if message.get("reasoning_content") or "</think>" not in message["content"]:
-        return message.get("reasoning_content", "").strip(), message["content"]
-    reasoning, _, content = message["content"].partition("</think>")
-    return reasoning.strip().removeprefix("<think>").strip(), content.lstrip("\n")
-
-
-def _with_inline_reasoning(message: Message) -> Message:
-    reasoning, content = _split_reasoning(message)
-    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return rest | {"content": f"<think>\n{reasoning}\n</think>\n\n{content}"}
+    """A `<think>` that never closes is a word of the reply, since no limit cut a written reply off."""
+    content = message["content"]
+    if reasoning := message.get("reasoning_content"):
+        return reasoning.strip(), content
+    reasoning, after = split_reasoning(content, False)
+    return ("", content) if after is None or after == content else (reasoning, after.lstrip("\n"))

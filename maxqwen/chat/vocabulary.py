@@ -2,25 +2,38 @@
 
 import itertools
 import re
+import secrets
 from typing import Any, Protocol
 
 from etils import epath
 
 from maxqwen import files
+from maxqwen.chat.quoting import any_of
 from maxqwen.errors import UserError
 
 type AddedTokens = dict[int, dict[str, Any]]  # By id, as in tokenizer_config.json's added_tokens_decoder.
 
 
 class Vocabulary(Protocol):
+    """`encode` finds control tokens anywhere. `encode_parts` takes text and control tokens by turns, and finds none."""
+
     size: int
+    controls: dict[int, str]
 
     def encode(self, text: str) -> list[int]: ...
+    def encode_parts(self, parts: list[str]) -> list[int]: ...
     def decode(self, ids: list[int]) -> str: ...
     def token_id(self, token: str) -> int | None: ...
 
 
+def _is_control(token: str, special: bool) -> bool:
+    """Qwen does not call `<think>` or `<tool_call>` special. An added word or run of spaces is ordinary text."""
+    return special or bool(re.fullmatch(r"<.+>|\[.+\]", token))
+
+
 class JsonVocabulary:
+    """A tokenizer.json, with the tokens that tokenizer_config.json adds."""
+
     def __init__(self, path: epath.Path, added: AddedTokens) -> None:
         import tokenizers
 
@@ -40,11 +53,34 @@ class JsonVocabulary:
                     f"{path} does not fit tokenizer_config.json: {token['content']} has the id "
                     f"{self.token_id(token['content'])} in the first and {token_id} in the second"
                 )
-        last_added = max(self._tokenizer.get_added_tokens_decoder(), default=-1)
-        self.size = max(self._tokenizer.get_vocab_size(with_added_tokens=False), last_added + 1)
+        tokens = self._tokenizer.get_added_tokens_decoder()
+        self.size = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(tokens, default=-1) + 1)
+        self.controls = {i: each.content for i, each in tokens.items() if _is_control(each.content, each.special)}
+        # The same model, whose control tokens go by names that no text holds. Spaces beside them fare as ever.
+        self._aliases = {control: f"<{secrets.token_hex(16)}>" for control in self.controls.values()}
+        self._aliased = tokenizers.Tokenizer(self._tokenizer.model)
+        self._aliased.normalizer = self._tokenizer.normalizer
+        self._aliased.pre_tokenizer = self._tokenizer.pre_tokenizer
+        for token_id, control in self.controls.items():
+            spaces = {"lstrip": tokens[token_id].lstrip, "rstrip": tokens[token_id].rstrip}
+            tokens[token_id] = tokenizers.AddedToken(self._aliases[control], normalized=False, **spaces)
+        self._aliased.add_tokens(list(tokens.values()))
+        self._true_ids = {self._aliased.token_to_id(each.content): i for i, each in tokens.items()}
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_parts(self, parts: list[str]) -> list[int]:
+        text = "".join(self._aliases[part] if position % 2 else part for position, part in enumerate(parts))
+        ids = []
+        encoding = self._aliased.encode(text, add_special_tokens=False)
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._true_ids or token_id not in self.controls:
+                ids.append(self._true_ids.get(token_id, token_id))
+            else:  # The model has the control token among its own pieces, so the text goes letter by letter.
+                for letter in text[start:end]:
+                    ids += self._aliased.encode(letter, add_special_tokens=False).ids
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
@@ -66,6 +102,7 @@ class SentencePieceVocabulary:
             content = path.read_bytes()
         try:
             model.ParseFromString(content)
+            self._set_apart(model.pieces, added)
             prefix = settings.get("add_prefix_space")
             self._adds_prefix = model.normalizer_spec.add_dummy_prefix if prefix is None else prefix
             self._keeps_spaces = not model.normalizer_spec.remove_extra_whitespaces
@@ -79,21 +116,40 @@ class SentencePieceVocabulary:
             raise UserError(f"{path} is not a SentencePiece model, or is cut off") from None
         self._prefixes_every_part = bool(settings.get("legacy"))
         self._pieces = len(model.pieces)
-        self._special_text = {
-            index: piece.piece
-            for index, piece in enumerate(model.pieces)
-            if piece.type in (piece.CONTROL, piece.UNKNOWN, piece.USER_DEFINED)
-        } | {token_id: token["content"] for token_id, token in added.items()}
         self._special_ids = {text: token_id for token_id, text in self._special_text.items()}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._splitter = re.compile(f"({any_of(self._special_ids)})")
+        self._word_splitter = re.compile(f"({any_of(self._special_ids.keys() - self.controls.values())})")
         self.size = max(self._pieces, max(self._special_text) + 1)
         ends = {"bos_token": self._plain.bos_id(), "eos_token": self._plain.eos_id()}
         self.named_tokens = {name: self._plain.id_to_piece(index) for name, index in ends.items() if index >= 0}
 
+    def _set_apart(self, pieces: Any, added: AddedTokens) -> None:
+        """Finds the tokens that are split off, and keeps SentencePiece from finding a control token itself."""
+        tokens = {
+            index: {"content": piece.piece, "special": piece.type != piece.USER_DEFINED}
+            for index, piece in enumerate(pieces)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN, piece.USER_DEFINED)
+        } | added
+        self._special_text = {token_id: token["content"] for token_id, token in tokens.items()}
+        self.controls = {
+            token_id: token["content"]
+            for token_id, token in tokens.items()
+            if _is_control(token["content"], token.get("special", False))
+        }
+        for index, piece in enumerate(pieces):
+            if index in self.controls and piece.type in (piece.NORMAL, piece.USER_DEFINED):
+                piece.type = piece.CONTROL
+
     def encode(self, text: str) -> list[int]:
+        return self._encode(self._splitter.split(text))
+
+    def encode_parts(self, parts: list[str]) -> list[int]:
+        finer = ([part] if position % 2 else self._word_splitter.split(part) for position, part in enumerate(parts))
+        return self._encode(list(itertools.chain.from_iterable(finer)))
+
+    def _encode(self, parts: list[str]) -> list[int]:
         ids = []
-        for position, part in enumerate(self._splitter.split(text)):
+        for position, part in enumerate(parts):
             if position % 2:
                 ids.append(self._special_ids[part])
                 continue

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from maxqwen.engine import Completion, Request
+from maxqwen.environment import split_reasoning
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -99,7 +100,6 @@ def end_of_stop_string(tokens: list[int], checked: int, request: Request, decode
         return None
     # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
     start = max(0, checked - max(len(stop.encode()) for stop in stops) - 1)
-    opening = "<think>" if request.reasoning_prefilled else ""
 
     def hits(end: int) -> int:
         text = decode(tokens[start:end])
@@ -108,7 +108,7 @@ def end_of_stop_string(tokens: list[int], checked: int, request: Request, decode
     if hits(len(tokens)):
         for end in range(checked + 1, len(tokens) + 1):
             if hits(end) > hits(end - 1):
-                text = opening + decode(tokens[:end])
-                if text.rfind("<think>") <= text.rfind("</think>"):
+                _, after = split_reasoning(decode(tokens[:end]), request.reasoning_prefilled)
+                if after is not None:
                     return end
     return None

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Tokenizer, unquote
 from maxqwen.engine import Request, Sampling
 from maxqwen.engine.native import NativeEngine
+from maxqwen.environment import THINK_TAGS
 from maxqwen.errors import UserError
 from maxqwen.grading import opens_reasoning
 
 type Field = Literal["reasoning_content", "content"]
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN, _CLOSE = THINK_TAGS
 _MARGIN = 256  # more tokens than cutting a text inside a word can add
 
 
@@ -24,6 +25,7 @@ def chat_request(
     seed: tuple[int, ...],
     samples: int = 1,
 ) -> Request:
+    """The request for the assistant's next turn, or a `UserError` if the engine cannot take it."""
     text = tokenizer.render(messages, thinking=thinking)
     try:
         text.encode()
@@ -34,7 +36,7 @@ def chat_request(
     start = 16 * (limit + _MARGIN)
     while start < len(text):
         if len(tokenizer.encode(text[:start])) > limit + _MARGIN:
-            raise UserError(f"the prompt has {len(text):,} characters, and --max-prompt-tokens is {limit:,}")
+            raise UserError(f"the prompt has {len(unquote(text)):,} characters, and --max-prompt-tokens is {limit:,}")
         start *= 2
     if not 1 <= len(prompt := tokenizer.encode(text)) <= limit:
         raise UserError(f"the prompt has {len(prompt):,} tokens, and --max-prompt-tokens is {limit:,}")
@@ -46,7 +48,8 @@ def chat_request(
 class Reply:
     """Holds back whatever may yet turn out to be part of a character, a tag or a stop string.
 
-    The tags, the line breaks around them, the stop string and the token that ends the turn are left out.
+    It parts the text where `split_reasoning` does. The reasoning's tags, the line breaks around them, the stop string
+    and the token that ends the turn are left out.
     """
 
     def __init__(self, request: Request, decode: Callable[[Sequence[int]], str], stop_ids: Sequence[int]) -> None:
@@ -54,6 +57,7 @@ class Reply:
         self._reasoning = self._after_tag = request.reasoning_prefilled
         self._context = self._decoded = 0
         self._held, self._stopped = "", False
+        self._may_open = True
 
     def advance(self, tokens: Sequence[int], finished: bool) -> list[tuple[Field, str]]:
         """The new text, given all the tokens so far."""
@@ -69,9 +73,17 @@ class Reply:
         return text[len(known) :]
 
     def _release(self, finished: bool) -> Iterator[tuple[Field, str]]:
+        if self._may_open:
+            start = self._held.lstrip()
+            if start.startswith(_OPEN):
+                self._held = start.removeprefix(_OPEN)
+                self._reasoning = self._after_tag = True
+            elif _OPEN.startswith(start) and not finished:
+                return
+            self._may_open = False
         while not self._stopped:
             field: Field = "reasoning_content" if self._reasoning else "content"
-            marks = (_CLOSE,) if self._reasoning else (_OPEN, *self._stops)
+            marks = (_CLOSE,) if self._reasoning else self._stops
             mark = min((mark for mark in marks if mark in self._held), key=self._held.index, default=None)
             end = self._held.index(mark) if mark else len(self._held) - (0 if finished else _begun(self._held, marks))
             text = self._held[:end].rstrip("\n") if self._reasoning else self._held[:end]
@@ -82,8 +94,9 @@ class Reply:
             yield field, text
             if mark is None:
                 return
-            self._stopped = mark != marks[0]
-            self._reasoning, self._after_tag = not self._reasoning, True
+            self._stopped = not self._reasoning
+            self._reasoning = False
+            self._after_tag = True
 
 
 def _begun(text: str, marks: Sequence[str]) -> int:

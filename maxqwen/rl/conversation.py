@@ -6,15 +6,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxqwen.batch import Sample
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Tokenizer, unquote
+from maxqwen.chat.quoting import open_reasoning
 from maxqwen.engine import Completion
 from maxqwen.environment import Message, Reply
 from maxqwen.grading import opens_reasoning
 
 
 class Prompt(NamedTuple):
-    text: str
+    """What the model is given for one turn."""
+
+    rendered: str  # as `Tokenizer.render` marks it
     tokens: tuple[int, ...]
+
+    @property
+    def text(self) -> str:
+        """As people read it."""
+        return unquote(self.rendered)
+
+    @property
+    def reasoning_prefilled(self) -> bool:
+        """Whether the template left `<think>` open."""
+        return opens_reasoning(self.rendered)
 
 
 class Conversation:
@@ -29,18 +42,21 @@ class Conversation:
         self.messages, self.prompt = list(messages), first
         self._render, self._tokenizer = render, tokenizer
         self.samples: list[Sample] = []  # with a loss weight of 1 on each sampled token, and no advantages yet
-        self._text, self._continues = first.text, False
+        self._text, self._continues = first.rendered, False
 
     def record(self, completion: Completion) -> Reply:
+        """Adds the model's turn to the samples and the messages."""
         earlier = self.samples.pop() if self._continues else None
         self.samples.append(_sample(self.prompt.tokens, completion, earlier))
-        ends_turn = completion.tokens[-1] in self._tokenizer.stop_ids
-        text = self._tokenizer.decode_reply(completion.tokens)
-        self._text = self.prompt.text + text + (self._tokenizer.decode(completion.tokens[-1:]) if ends_turn else "")
-        prefilled = opens_reasoning(self.prompt.text)
-        opening = self.prompt.text[self.prompt.text.rfind("<think>") :] if prefilled else ""
-        self.messages.append({"role": "assistant", "content": opening + text})
-        return Reply(text, completion.truncated, prefilled)
+        tokens = completion.tokens
+        said = tokens[:-1] if tokens[-1] in self._tokenizer.stop_ids else tokens
+        rendered = self.prompt.rendered
+        prefilled = self.prompt.reasoning_prefilled
+        start = rendered.rfind("<think>") if prefilled else len(rendered)
+        content = open_reasoning(self._tokenizer.quoter.text(rendered[start:]) + self._tokenizer.quote_sampled(said))
+        self._text = rendered[:start] + content + self._tokenizer.decode(tokens[len(said) :])
+        self.messages.append({"role": "assistant", "content": content})
+        return Reply(self._tokenizer.decode(said), completion.truncated, prefilled)
 
     def observe(self, messages: Sequence[Message]) -> None:
         self.messages += messages

@@ -8,7 +8,7 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from maxqwen.chat import TOKENIZER_FILES, load_tokenizer
+from maxqwen.chat import TOKENIZER_FILES, load_tokenizer, unquote
 from maxqwen.errors import UserError
 from maxqwen.grading import grade, opens_reasoning
 from maxqwen.hub import resolve_model
@@ -81,7 +81,7 @@ def test_real_templates(qwen, tiny, test_data, name, thinking):
     ours = load(tiny)
     options = {} if thinking is None else {"enable_thinking": thinking}
     for messages in CONVERSATIONS:
-        assert ours.render(messages, thinking=thinking) == qwen[1].apply_chat_template(
+        assert unquote(ours.render(messages, thinking=thinking)) == qwen[1].apply_chat_template(
             messages, chat_template=template, tokenize=False, add_generation_prompt=True, **options
         )
 
@@ -116,6 +116,23 @@ def test_tokens_that_only_the_settings_define(tiny):
     assert (tokenizer.encode("<think>"), tokenizer.vocab_size) == ([259], 260)
     with pytest.raises(UserError, match="does not fit"):
         load(tiny, tokenizer_config={"added_tokens_decoder": {"300": {"content": "<think>"}}})
+
+
+def test_an_added_word_is_one_token_in_any_text(tiny):
+    tokenizer = load(tiny, tokenizer_config={"added_tokens_decoder": {"259": {"content": "user"}}})
+    quoted = tokenizer.quoter.text("user<end>")
+    assert tokenizer.encode(f"{quoted}<end>") == [259, *tokenizer.encode("<en"), *tokenizer.encode("d>"), 258]
+
+
+def test_neither_a_normalizer_nor_the_model_makes_a_control_token_of_text(tmp_path):
+    pieces = [(piece, -1.0) for piece in ("?", "<", "e", ">", "<e>")]
+    built = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0))
+    built.normalizer = tokenizers.normalizers.NFKC()
+    built.add_tokens(["<e>"])
+    built.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load(tmp_path)
+    assert tokenizer.encode(tokenizer.quoter.text("<e>") + "<e>") == [1, 2, 3, 4]
+    assert tokenizer.encode("\uff1ce\uff1e<e>") == [1, 2, 3, 4]
 
 
 def test_where_templates_are_found(tiny):
@@ -188,6 +205,7 @@ def test_sentencepiece_equals_transformers(tmp_path, options):
         model_type="bpe",
         vocab_size=330,
         byte_fallback=True,
+        user_defined_symbols=["<think>"],
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
@@ -203,6 +221,10 @@ def test_sentencepiece_equals_transformers(tmp_path, options):
         assert ours.decode(ids) == theirs.decode(ids)
     assert (ours.vocab_size, ours.stop_ids) == (331, (2, 330))
     assert ours.decode([*ours.encode("a🙂")[:-3], 999]) == "a\ufffd"
+    ids = ours.encode(ours.quoter.text("a<s><think></s><|im_end|>") + "<|im_end|>")
+    assert ours.decode(ids) == "a<s><think></s><|im_end|><|im_end|>" and [i for i in ids if i in (1, 2, 3, 330)] == [
+        330
+    ]
 
 
 @pytest.mark.slow
@@ -210,7 +232,9 @@ def test_smollm_equals_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ours, theirs = load_tokenizer(resolve_model(name)), transformers.AutoTokenizer.from_pretrained(name)
     prompt = ours.render(QUESTION)
-    assert prompt == theirs.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
+    assert unquote(prompt) == theirs.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
+    quoted = ours.encode(ours.quoter.text(TEXTS[3]))
+    assert quoted == theirs.encode(TEXTS[3], add_special_tokens=False, split_special_tokens=True)
     for text in [prompt, *TEXTS]:
-        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+        assert ours.encode(text) == theirs.encode(unquote(text), add_special_tokens=False)
     assert (ours.vocab_size, ours.stop_ids) == (len(theirs), (2, 0))

@@ -15,6 +15,8 @@ DRAFT = "Use <answer> and </answer>. Is it <answer>7</answer>?"
         (False, f"<think>{DRAFT}</think><answer>18</answer>"),
         (True, "</answer></think>é</answer>"),
         (False, "<answer>18</answer>"),
+        (False, "Open it with <think>. <answer>18</answer>"),
+        (True, "a</think>Open it with <think>. <answer>18</answer>"),
     ],
 )
 def test_a_stop_string_counts_only_outside_reasoning(prefilled, kept, burst):

@@ -1,8 +1,11 @@
+import random
+
 import numpy as np
 import pytest
 
 from maxqwen.chat import load_tokenizer
 from maxqwen.engine import Request, Sampling
+from maxqwen.environment import split_reasoning
 from maxqwen.hub import resolve_model
 from maxqwen.integrations.replies import Reply
 
@@ -27,6 +30,11 @@ def streamed(tokens, burst, prefilled=False, stop=(), decode=from_bytes, stop_id
         ("é 漢\n\n🙂\n</think>\n\n🙂 a b\n", True, (), "é 漢\n\n🙂", "🙂 a b\n"),
         ("<think>\nwhy\n</think>\n\nso", False, (), "why", "so"),
         ("\nno <thin tags </think> <", False, (), "", "\nno <thin tags </think> <"),
+        ("Drop <think> to </think>.", False, (), "", "Drop <think> to </think>."),
+        ("a <think></think>b <think>c</think> d", True, (), "a <think>", "b <think>c</think> d"),
+        (" \n<think>\nwhy</think>so", True, (), "why", "so"),
+        ("\n<thin", False, (), "", "\n<thin"),
+        ("a <think> END", False, ("END",), "", "a <think> "),
         ("never closed </thi", True, (), "never closed </thi", ""),
         ("END. </think>a EN b END. c", True, ("END.",), "END. ", "a EN b "),
         ("a 漢字 b", False, ("字", "unseen"), "", "a 漢"),
@@ -38,6 +46,16 @@ def test_the_text_is_the_same_however_the_tokens_arrive(text, prefilled, stop, r
     for burst in (1, 2, 3, 5, 999):
         for tokens in (list(text.encode()), [*text.encode(), END]):
             assert streamed(tokens, burst, prefilled, stop) == (reasoning, content)
+
+
+def test_streaming_parts_a_reply_where_rewards_do():
+    rng = random.Random(0)
+    for _ in range(500):
+        text = "".join(rng.choices(["<think>", "</think>", "<", "</thi", "\n", "a", "b c"], k=rng.randrange(1, 7)))
+        prefilled = rng.random() < 0.5
+        reasoning, after = split_reasoning(text, prefilled)
+        parts = streamed(list(text.encode()), rng.randrange(1, 9), prefilled)
+        assert [part.strip() for part in parts] == [reasoning, (after or "").strip()], text
 
 
 def test_a_reply_that_is_cut_off_inside_a_character_ends_with_one_mark():

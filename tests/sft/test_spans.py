@@ -1,5 +1,7 @@
 """The trained text is written out here, and the text before it is what transformers would prompt with."""
 
+import dataclasses
+
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -127,12 +129,17 @@ def test_qwens_own_vocabulary_gives_the_ids_of_the_whole_text(test_data):
         (STYLES["smol"], assistant("A"), {"tools": TOOLS}, "has tools, which the chat template .* leaves out"),
         (STYLES["quickstart"], assistant("add", tool_calls=[call()]), {}, "has tool_calls, which"),
         (STYLES["quickstart"], assistant("A", "why"), {"thinking": False}, "message 2 has reasoning"),
-        (STYLES["smol"], assistant(f"A{END}"), {}, "would end the assistant's turn"),
         (STYLES["smol"].replace(END, ""), assistant("A"), {}, "does not end message 2"),
         ("{{ messages | length }}" + STYLES["smol"], assistant("A"), {}, "does not write message 2 after"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_what_cannot_be_trained_as_written_is_refused(template, reply, options, complaint):
     with pytest.raises(UserError, match=complaint):
         trained_turns(template, [user("a?"), reply], **options)
+
+
+def test_a_reply_is_refused_if_an_ordinary_token_in_it_ends_the_turn():
+    words = dataclasses.replace(tokenizer(), stop_ids=(*tokenizer().stop_ids, *tokenizer().encode("#")))
+    with pytest.raises(UserError, match="holds #, which would end the assistant's turn"):
+        TurnEncoder(words, None).encode([user("a?"), assistant("# A")])

@@ -1,0 +1,96 @@
+"""Keeps what messages say apart from the control tokens that a chat template writes around it.
+
+Before a template sees a text, a mark goes behind the first character of each control string in it. The template's
+own searches then miss that string, and the encoder, which drops the marks, spells it out in ordinary tokens.
+"""
+
+import itertools
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from maxqwen.environment import THINK_TAGS, split_reasoning
+
+# Printable ASCII passes through `tojson` and `repr`. Its first character occurs once, so two marks cannot overlap.
+MARK = "^maxqwen:text;"
+# Templates search for these even where the vocabulary has no token for them.
+_TAGS = (*THINK_TAGS, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+
+
+class Quoted(str):
+    """Text that has its marks already. Any control string in it without one is a control token."""
+
+
+def unquote(quoted: str) -> str:
+    """The text as people read it."""
+    return quoted.replace(MARK, "")
+
+
+def any_of(strings: Collection[str]) -> str:
+    """A pattern for the longest of `strings` at a place. Without any, it matches nowhere."""
+    return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
+
+
+def open_reasoning(quoted: str) -> Quoted:
+    """Makes control strings of the `<think>` that begins a reply and of the `</think>` that closes it."""
+    if unquote(quoted).lstrip().startswith(THINK_TAGS[0]):
+        for tag in THINK_TAGS:
+            quoted = quoted.replace(tag[0] + MARK + tag[1:], tag, 1)
+    return Quoted(quoted)
+
+
+class Quoter:
+    """Marks the control strings of one vocabulary."""
+
+    def __init__(self, controls: Collection[str]) -> None:
+        # The mark is among them, so that a text which holds it comes back whole.
+        strings = sorted({*controls, *_TAGS, MARK})
+        starts = (
+            f"{re.escape(first)}(?={'|'.join(re.escape(string[1:]) for string in group)})"
+            for first, group in itertools.groupby(strings, lambda string: string[0])
+        )
+        self._start = re.compile("|".join(starts))
+        self._beginnings = {each[:size] for each in strings if not each[0].isalnum() for size in range(1, len(each))}
+        self._longest = max(map(len, strings))
+        self._token = re.compile(f"({any_of(controls)})(?!{re.escape(MARK)})")
+
+    def text(self, text: str) -> str:
+        """Also marks a control string that begins at the text's end, since the template may write the rest."""
+        end = len(text.rstrip())
+        begun = {at + 1 for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings}
+        cuts = sorted(begun | {match.end() for match in self._start.finditer(text)})
+        return MARK.join(text[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)]))
+
+    def value(self, value: Any) -> Any:
+        """Marks every text in nested lists and mappings, keys included."""
+        if isinstance(value, str):
+            return value if isinstance(value, Quoted) else self.text(value)
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(each) for each in value]
+        return value
+
+    def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Marks all but the tags around the reasoning with which an assistant's content begins."""
+        quoted = self.value(message)
+        content = _joined(message.get("content"))
+        if message.get("role") != "assistant" or message.get("reasoning_content") or isinstance(content, Quoted):
+            return quoted
+        if split_reasoning(content, False)[1] not in (None, content):
+            quoted["content"] = open_reasoning(self.text(content))
+            quoted.pop("reasoning_content", None)  # An empty one would keep the template from looking in the content.
+        return quoted
+
+    def split(self, quoted: str) -> list[str]:
+        """Text without its marks and control tokens by turns, starting and ending with text."""
+        return [unquote(part) for part in self._token.split(quoted)]
+
+
+def _joined(content: Any) -> str:
+    """Empty unless the content is all text."""
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list | tuple) else ()
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    return "".join(texts) if all(isinstance(text, str) for text in texts) else ""
