@@ -10,8 +10,15 @@ import absl.logging
 
 type Show = Callable[[int, Mapping[str, float]], None]
 
-_HEADLINES = {"reward/mean": "{:.3f}", "loss": "{:.4g}", "policy/logprob_gap": "{:.2g}", "time/step": "{:.2f}s"}
-_SCORE = re.compile(r"eval/.+/(accuracy|loss)")
+_HEADLINES = {
+    "reward/mean": "reward/mean {:.3f}",
+    "rollout/failed_share": "failed {:.1%}",
+    "loss": "loss {:.4g}",
+    "policy/logprob_gap": "policy/logprob_gap {:.2g}",
+    "time/step": "time/step {:.2f}s",
+}
+# A user's reward may be called accuracy or loss too.
+_SCORE = re.compile(r"(eval/(?:(?!/reward/).)+)/(accuracy|loss|reward/mean)")
 
 
 @contextlib.contextmanager
@@ -63,9 +70,20 @@ def _logs_following(stderr: object) -> Iterator[None]:
 
 
 def _headlines(values: Mapping[str, float]) -> list[str]:
-    return [f"{name} {form.format(values[name])}" for name, form in _HEADLINES.items() if name in values]
+    return [form.format(values[name]) for name, form in _HEADLINES.items() if name in values]
 
 
 def _scores(values: Mapping[str, float]) -> list[str]:
-    scores = {name: value for name, value in values.items() if _SCORE.fullmatch(name)}
-    return [f"{name} {value:{'.4g' if name.endswith('/loss') else '.3f'}}" for name, value in scores.items()]
+    """Each set's loss or accuracy, or failing those its mean reward; then the share of its episodes that failed."""
+    shown = []
+    for score in filter(None, map(_SCORE.fullmatch, values)):
+        name, prefix, kind = score.group(0, 1, 2)
+        if kind != "reward/mean":
+            shown.append(f"{name} {values[name]:{'.4g' if kind == 'loss' else '.3f'}}")
+        elif f"{prefix}/accuracy" not in values:
+            shown.append(f"{name} {values[name]:.3f} ± {values[f'{name}_stderr']:.3f}")
+        else:
+            continue
+        if f"{prefix}/failed_share" in values:
+            shown.append(f"failed {values[f'{prefix}/failed_share']:.1%}")
+    return shown

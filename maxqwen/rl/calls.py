@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from maxqwen.rl.environments import describe_failure
+from maxqwen.text import masked
 
 
 class Outcome(NamedTuple):
@@ -69,7 +70,7 @@ class Calls:
         try:
             outcome = Outcome(call.function(), None)
         except BaseException as error:  # sys.exit() in a tool also costs just the episode
-            outcome = Outcome(None, describe_failure(error))
+            outcome = Outcome(None, masked(describe_failure(error)))
         self._finish(call, outcome)
 
     def _finish(self, call: _Call, outcome: Outcome) -> None:

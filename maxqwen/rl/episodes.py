@@ -12,6 +12,7 @@ from maxqwen.batch import Sample
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
 from maxqwen.rl.objectives import OBJECTIVES
+from maxqwen.text import masked
 
 
 class EpisodesFailed(RunError):
@@ -36,11 +37,11 @@ class Episode:
         return sum(self.rewards.values())
 
     def record(self) -> dict[str, Any]:
-        """For samples.jsonl and TensorBoard."""
+        """For samples.jsonl, TensorBoard and `maxqwen eval --completions`, with secrets masked."""
         texts = {"origin": self.origin, "prompt": self.prompt, "completion": "\n".join(self.transcript)}
         results = {"reward": self.reward, "truncated": self.truncated}
         info = {name: value for name, value in self.info.items() if name not in texts}
-        return texts | info | results | ({"failure": self.failure} if self.failure else {})
+        return masked(texts | info | results | ({"failure": self.failure} if self.failure else {}))
 
 
 Group = list[Episode]
@@ -55,18 +56,20 @@ def is_uniform(group: Group) -> bool:
     return len({episode.reward for episode in group if not episode.failure}) < 2
 
 
-def count_failures(groups: Sequence[Group]) -> int:
+def check_failures(groups: Sequence[Group]) -> None:
     """Warns of failed episodes, and stops the run if they are the majority."""
     episodes = [episode for group in groups for episode in group]
     causes = Counter(episode.failure for episode in episodes if episode.failure)
-    if causes:
-        cause = causes.most_common(1)[0][0]
-        origin = next(episode.origin for episode in episodes if episode.failure == cause)
-        summary = f"{causes.total()} of {len(episodes)} episodes failed, most often with {cause}, as on {origin}"
-        if 2 * causes.total() > len(episodes):
-            raise EpisodesFailed(f"{summary}. Mend the environment, and run the same command again")
-        logging.warning("%s.", summary)
-    return causes.total()
+    if not causes:
+        return
+    cause = causes.most_common(1)[0][0]
+    origin = next(episode.origin for episode in episodes if episode.failure == cause)
+    summary = f"{causes.total()} of {len(episodes)} episodes failed, most often with {cause}, as on {origin}"
+    if "is None, not a finite number" in cause:
+        summary += ". A failed episode is not trained on, so give a wrong answer a reward of 0"
+    if 2 * causes.total() > len(episodes):
+        raise EpisodesFailed(f"{summary}. Mend the environment, and run the same command again")
+    logging.warning("%s.", summary)
 
 
 def training_samples(groups: Sequence[Group], config: Config) -> tuple[list[list[Sample]], int]:
@@ -91,8 +94,10 @@ def training_samples(groups: Sequence[Group], config: Config) -> tuple[list[list
 def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """What training and evaluation both log. Failed episodes are in no mean."""
     episodes = [episode for group in survivors(groups) for episode in group]
+    played = sum(map(len, groups))
     metrics = {
-        "failed": count_failures(groups),
+        "failed": played - len(episodes),
+        "failed_share": (played - len(episodes)) / played,
         "length": np.mean([sum(episode.lengths) for episode in episodes]) if episodes else 0,
         "turns": np.mean([len(episode.lengths) for episode in episodes]) if episodes else 0,
         "truncated": np.mean([episode.truncated for episode in episodes]) if episodes else 0,
@@ -103,8 +108,9 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Over the episodes that did not fail, and NaN if there are none."""
     episodes = [episode for group in survivors(groups) for episode in group]
-    rewards = [episode.reward for episode in episodes]
+    rewards = [episode.reward for episode in episodes] or [np.nan]
     names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
     parts = {name: np.mean([episode.rewards.get(name, 0) for episode in episodes]) for name in names}
     metrics = {"mean": np.mean(rewards), "std": np.std(rewards)} | parts
@@ -112,6 +118,8 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """What a step logs of its episodes. It stops the run if most of them failed."""
+    check_failures(groups)
     metrics = {f"rollout/{name}": value for name, value in episode_metrics(groups).items()}
     metrics |= reward_metrics(groups) | {"reward/uniform_groups": float(np.mean(list(map(is_uniform, groups))))}
     if metrics["rollout/truncated"] == 1:

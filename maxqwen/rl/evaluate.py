@@ -1,7 +1,7 @@
-"""Accuracy on held-out problems."""
+"""Scores on held-out problems: the mean reward, and accuracy where episodes get a yes or a no."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from maxqwen.config.schema import Config
 from maxqwen.data import ProblemSet
 from maxqwen.engine import Sampling
 from maxqwen.rl.collect import Collector
-from maxqwen.rl.episodes import Episode, Group, episode_metrics, reward_metrics, survivors
+from maxqwen.rl.episodes import Episode, Group, check_failures, episode_metrics, reward_metrics, survivors
 
 _EVALUATION_STREAM = 1
 
@@ -25,18 +25,22 @@ def evaluate(collector: Collector, sets: Iterable[ProblemSet], config: Config) -
 
 
 def evaluation_metrics(name: str, groups: Sequence[Group]) -> dict[str, float]:
-    """`accuracy` is avg@k for k samples a problem. A failed episode counts as wrong."""
+    """A set's scores in a run, which stops if most of the episodes failed."""
+    check_failures(groups)
+    return scores(name, groups)
+
+
+def scores(name: str, groups: Sequence[Group]) -> dict[str, float]:
+    """A set's metrics, by their names in metrics.jsonl. Only a set with verdicts has `accuracy` and `pass@k`."""
+    kept = survivors(groups)
     metrics = episode_metrics(groups) | reward_metrics(groups)
-    samples, right = len(groups[0]), [sum(map(_is_right, group)) for group in groups]
-    scores = {"accuracy": [count / samples for count in right]}
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}) if samples > 1 else ():
-        scores[f"pass@{k}"] = [pass_at(k, samples, count) for count in right]
-    for key, values in scores.items():
-        # Samples of one problem are not independent, so the standard error is over problems.
-        metrics |= {key: np.mean(values), f"{key}_stderr": np.sqrt(np.var(values) / max(len(values) - 1, 1))}
-    if formats := [e.info["formatted"] is True for group in survivors(groups) for e in group if "formatted" in e.info]:
-        metrics["format"] = np.mean(formats)
-    return {f"eval/{name}/{key}": float(value) for key, value in metrics.items()}
+    metrics["reward/mean_stderr"] = _standard_error([[episode.reward for episode in group] for group in kept])
+    if is_right := _verdict([episode for group in kept for episode in group]):
+        right = [sum(not episode.failure and is_right(episode) for episode in group) for group in groups]
+        metrics |= _accuracies(right, samples=len(groups[0]))
+    if formats := [e.info["formatted"] is True for group in kept for e in group if "formatted" in e.info]:
+        metrics["format"] = float(np.mean(formats))
+    return {f"eval/{name}/{key}": value for key, value in metrics.items()}
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
@@ -44,6 +48,42 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def _is_right(episode: Episode) -> bool:
-    verdict = episode.info.get("correct", episode.rewards.get("correct", episode.reward) > 0)
-    return bool(verdict) and not episode.failure
+def _verdict(episodes: Sequence[Episode]) -> Callable[[Episode], bool] | None:
+    """How to tell whether an episode is right; None unless the whole set says so with a yes or a no."""
+    stated = [e.info["correct"] for e in episodes if e.info.get("correct") is not None]
+    if any(value not in (0, 1) for value in stated):
+        return None
+    if stated:
+        return lambda episode: episode.info.get("correct", episode.rewards.get("correct")) == 1
+    names = {name for episode in episodes for name in episode.rewards}
+    if "correct" in names:
+        values = {episode.rewards.get("correct", 0) for episode in episodes}
+        yes = {value for value in values if value > 0}
+        # A yes may have a weight, as in 2 or 0. But a 7 for every episode may as well be a mark out of 10.
+        is_weighted = len(yes) == 1 and min(yes) > 1 and yes != values
+        return (lambda episode: episode.rewards.get("correct", 0) > 0) if yes <= {1} or is_weighted else None
+    if len(names) == 1 and all(episode.reward in (0, 1) for episode in episodes):
+        return lambda episode: episode.reward == 1
+    return None
+
+
+def _accuracies(right: Sequence[int], samples: int) -> dict[str, float]:
+    """`right` counts each problem's right episodes. `accuracy` is avg@k for k samples a problem."""
+    by_problem = {"accuracy": [count / samples for count in right]}
+    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}) if samples > 1 else ():
+        by_problem[f"pass@{k}"] = [pass_at(k, samples, count) for count in right]
+    metrics = {}
+    for key, values in by_problem.items():
+        metrics[key] = float(np.mean(values))
+        metrics[f"{key}_stderr"] = _standard_error([[value] for value in values])
+    return metrics
+
+
+def _standard_error(problems: Sequence[Sequence[float]]) -> float:
+    """Of the mean of all values. Those of one problem are not independent, so it is taken over problems."""
+    if not problems:
+        return math.nan
+    totals = np.array([sum(values) for values in problems])
+    counts = np.array([len(values) for values in problems])
+    residuals = totals - counts * totals.sum() / counts.sum()
+    return float(np.sqrt(np.mean(residuals**2) / max(len(problems) - 1, 1)) / counts.mean())

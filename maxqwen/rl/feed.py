@@ -7,7 +7,7 @@ from maxqwen.config.schema import Config
 from maxqwen.data import ProblemSet, PromptOrder
 from maxqwen.engine import Sampling
 from maxqwen.rl.collect import Collector
-from maxqwen.rl.episodes import Group, is_uniform, rollout_metrics, survivors
+from maxqwen.rl.episodes import Group, check_failures, is_uniform, rollout_metrics, survivors
 from maxqwen.rl.objectives import OBJECTIVES, length_penalty
 
 _TRAINING_STREAM = 0
@@ -53,14 +53,17 @@ class Feed:
 
     def _resample(self, first: list[Group], step: int, metrics: dict[str, float]) -> list[Group]:
         """Replaces groups of equal rewards, which teach nothing, with groups on the next problems."""
-        kept, resampled = [group for group in first if not is_uniform(group)], 0
+        kept = [group for group in first if not is_uniform(group)]
+        later: list[Group] = []
         for attempt in range(1, self._config.rl.max_resamples + 1):
             if missing := len(first) - len(kept):
                 groups = self._draw(missing, (step, attempt))
                 kept += [group for group in groups if not is_uniform(group)]
-                metrics["rollout/failed"] += sum(bool(episode.failure) for group in groups for episode in group)
-                resampled += missing
-        metrics |= {"rollout/resampled": resampled, "rollout/missing_groups": len(first) - len(kept)}
+                later += groups
+        if failed := sum(bool(episode.failure) for group in later for episode in group):
+            metrics["rollout/failed"] += failed
+            check_failures(first + later)
+        metrics |= {"rollout/resampled": len(later), "rollout/missing_groups": len(first) - len(kept)}
         # With none at all the step still runs, so that the sampler is still checked.
         return kept or first
 

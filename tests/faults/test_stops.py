@@ -56,7 +56,7 @@ def test_signals_save_and_stop_even_in_an_evaluation(folder, unbroken, kind):
     result = train(kind, folder, before=fault(EVALUATION[kind], 2, signal.raise_signal, signal.SIGINT), code=1)
     assert "step 6 is saved" in result.errors and not (run / "export").exists()
     shown = train(kind, folder).out
-    assert shown.startswith("step 6/6") and {"rl": "eval/test/accuracy", "sft": "eval/validation/loss"}[kind] in shown
+    assert shown.startswith("step 6/6") and {"rl": "test/reward/mean", "sft": "eval/validation/loss"}[kind] in shown
     assert_same_outcome(run, unbroken(kind))
 
 

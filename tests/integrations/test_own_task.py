@@ -56,7 +56,7 @@ def test_a_multi_turn_task_trains_adapters_that_resume_export_evaluate_and_chat(
     assert scores == {name: two[name] for name in scores} != {name: first[name] for name in scores}
     assert scores["eval/test/pass@4"] > scores["eval/test/accuracy"] > 0
     assert len((tmp_path / "all.jsonl").read_text().splitlines()) == 64
-    assert f"test  16        {scores['eval/test/accuracy']:.1%} ± " in maxqwen("eval", config, *settings, adapter)
+    assert f"test  16        {scores['eval/test/accuracy']:.1%} ± " in maxqwen("eval", folder / "config.yml")
     assert "25" in maxqwen(
         "chat", folder / "adapter", "--prompt", "Ada has 20 pens, gets 2 and then finds 3. How many now?"
     )

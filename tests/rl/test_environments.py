@@ -182,9 +182,10 @@ def test_a_failure_costs_its_episode_and_a_majority_stops_the_run(using, caplog,
     some = groups("x0x2")
     metrics = rollout_metrics(some)
     assert (metrics["rollout/failed"], metrics["reward/mean"]) == (2, 1) and "2 of 4 episodes failed" in caplog.text
+    assert metrics["rollout/failed_share"] == 0.5
     [samples], count = training_samples(some, config_with())
     assert count == 2 and [s.advantages[-1] for s in samples] == pytest.approx([-(0.5**0.5), 0.5**0.5], rel=1e-5)
-    assert evaluation_metrics("set", some)["eval/set/accuracy"] == 0.25
+    assert evaluation_metrics("set", groups("x0x1"))["eval/set/accuracy"] == 0.25
     with pytest.raises(RunError, match=f"3 of 4 episodes failed, most often with .*{cause}.*test:1"):
         rollout_metrics(groups("xxx2"))
 
