@@ -98,6 +98,16 @@ def test_data_files_and_a_tokenizer(store, tmp_path):
     assert texts[0] == texts[1]
 
 
+def test_a_folder_of_shards(store):
+    names = ["set/test/0.jsonl", "set/train/0.jsonl", "set/train/1.jsonl", "set2/train/2.jsonl"]
+    store.put("set/", b"")
+    for name in names:
+        store.put(name, json.dumps({"question": name, "answer": 1}).encode())
+    sources = {"set": names[1:3], "set/:test": names[:1], "set/train/*1.jsonl": names[2:3], "set/tr*": names[1:3]}
+    for source, chosen in sources.items():
+        assert [problem.question for problem in load_problems(f"gs://lab/{source}", split="train")] == chosen
+
+
 @pytest.mark.parametrize(
     ("name", "status", "message"),
     [
@@ -105,7 +115,7 @@ def test_data_files_and_a_tokenizer(store, tmp_path):
         ("gs://absent/a", None, "there is no bucket called absent"),
         ("gs://lab/a", 401, "access was refused"),
         ("gs://lab/a", 403, "access was refused"),
-        ("gs://lab/a[1]", None, "wildcards"),
+        ("gs://lab/a[1]", None, "wildcards|no file matches"),
         ("s3://lab/a", None, "neither a local path nor gs://"),
     ],
 )

@@ -8,16 +8,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from etils import epath
 
-from maxqwen import hosts
+from maxqwen import files, hosts
 from maxqwen.data import tables
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.location import locate
-from maxqwen.data.tables.row import Row
 from maxqwen.errors import UserError
 
 _MAX_ROW_CHARS = 64_000_000
@@ -34,9 +32,10 @@ class Corpus:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets, self._hashes = array.array("q", [0]), array.array("Q")
-        for conversation in itertools.islice(_conversations(sources, columns), limit):
-            self._append(conversation)
-        self._file.flush()
+        with files.writing(tempfile.gettempdir()):
+            for conversation in itertools.islice(_conversations(sources, columns), limit):
+                self._append(conversation)
+            self._file.flush()
         if not len(self):
             raise UserError(f"{spec} holds no conversations")
         content = f"{len(self)} conversations ({self.digest(range(len(self))).hex()[:12]})"
@@ -70,15 +69,5 @@ class Corpus:
 
 def _conversations(sources: dict[str, epath.Path], columns: ChatColumns) -> Iterator[Conversation]:
     for filename, path in sources.items():
-        is_parquet = tables.split_format(filename)[1] == ".parquet"
         for row in tables.stream_rows(path, filename, columns.are_in, _MAX_ROW_CHARS):
-            if is_parquet:
-                row = Row(row.origin, {name: _without_nulls(cell) for name, cell in row.cells.items()})
             yield columns.read(row)
-
-
-def _without_nulls(cell: Any) -> Any:
-    """Parquet gives each object the keys of all the others, which would put every tool's arguments in every call."""
-    if isinstance(cell, dict):
-        return {name: _without_nulls(value) for name, value in cell.items() if value is not None}
-    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell

@@ -74,6 +74,13 @@ def file_names(folder: epath.Path) -> list[str]:
     return [entry["name"].rpartition("/")[2] for entry in client().ls(str(folder), True) if entry["type"] == "file"]
 
 
+def matching_files(folder: epath.Path, pattern: str) -> list[str]:
+    """The paths inside `folder` that match, where `**` crosses folders."""
+    root = os.fspath(folder).removeprefix("gs://").rstrip("/") + "/"
+    found = client().glob(root + pattern, detail=True)
+    return [name.removeprefix(root) for name, entry in found.items() if entry["type"] == "file"]
+
+
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """One request for each (start, end), side by side."""
     starts, ends = zip(*ranges, strict=True)

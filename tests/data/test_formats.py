@@ -5,6 +5,7 @@ import json
 import re
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
@@ -38,6 +39,17 @@ def twice(column):
     return content.getvalue()
 
 
+def arrow(writer):
+    table, content = pyarrow.parquet.read_table(io.BytesIO(PARQUET)), io.BytesIO()
+    with writer(content, table.schema) as stream:
+        stream.write_table(table, max_chunksize=2)
+    return content.getvalue()
+
+
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
+
+
 PARQUET = parquet([row | {"answer": str(row["answer"])} for row in ROWS])
 
 
@@ -69,6 +81,11 @@ def load(tmp_path):
         ("a.csv", delimited("\t")),
         ("a.tsv", delimited("\t")),
         ("a.parquet", PARQUET),
+        ("a.arrow", arrow(pyarrow.ipc.new_stream)),
+        ("a.arrow", arrow(pyarrow.ipc.new_file)),
+        ("a.jsonl.zst", zstd(LINES[:50]) + zstd(LINES[50:])),
+        ("a.csv.zst", zstd(delimited(","))),
+        ("a.csv.gz", gzip.compress(delimited(",")[:30].encode()) + gzip.compress(delimited(",")[30:].encode())),
     ],
     ids=lambda value: value if len(value) < 12 else "",
 )
@@ -76,6 +93,13 @@ def test_files_as_people_save_them(load, name, content):
     problems = load(name, content)
     assert [(problem.question, problem.answer) for problem in problems] == EXPECTED
     assert (problems.name, problems.commit, problems.digest) == ("a", None, load("clean.jsonl", LINES).digest)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_text_that_looks_like_another_type_stays_text(load, name):
+    cells = ["007", "NA", "2024-01-02", "1e3", "true"]
+    lines = ["a", *cells] if name == "a.csv" else [json.dumps({"a": cell}) for cell in cells]
+    assert [problem.row["a"] for problem in load(name, "\n".join(lines), needs=())] == cells
 
 
 def test_origins_are_the_lines_that_an_editor_shows(load):
@@ -138,7 +162,11 @@ def test_tsv_that_is_not_quoted(load):
         ("a.csv", "question,answer\n" + "q,1\n" * 30 + "," * 1_000_001, "a.csv:32: the row is longer"),
         ("a.csv", 'question,answer\n"' + "q\n" * 500_001 + '",1', "a.csv:2: the row is longer"),
         ("a.csv", "Sums,\ntask,result\nq,1", "a.csv:2: more cells than the header on line 1 has"),
-        ("a.xlsx", "", "must end in one of"),
+        ("a.xls", "", "must end in one of"),
+        ("a.xlsx", "", "a.xlsx is not an .xlsx workbook"),
+        ("a.arrow", arrow(pyarrow.ipc.new_stream)[:-20], "a.arrow is not an Arrow file, or is cut off"),
+        ("a.jsonl.zst", zstd(LINES)[:-9], "a.jsonl.zst is not a zstd file, or is cut off"),
+        ("a.jsonl.zst", LINES, "a.jsonl.zst is not a zstd file"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )

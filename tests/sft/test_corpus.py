@@ -51,6 +51,7 @@ def test_every_file_format_gives_the_same_tool_calls(tmp_path):
     rows = [{"messages": [USER, {"role": "assistant", "tool_calls": [each]}], "tools": tools} for each in calls]
     lines = write_rows(tmp_path / "a.jsonl", rows).read_bytes()
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+    (tmp_path / "a.jsonl.zst").write_bytes(pyarrow.compress(lines, "zstd", asbytes=True))
     (tmp_path / "windows.jsonl").write_bytes(b"\xef\xbb\xbf" + lines.replace(b"\n", b"\r\n") + b"\r\n")
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")

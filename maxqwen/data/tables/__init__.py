@@ -1,40 +1,50 @@
-"""Reads the rows of a JSONL, JSON, CSV, TSV or Parquet file, each with the place it came from."""
+"""Reads the rows of a JSONL, JSON, CSV, TSV, Excel, Parquet or Arrow file, each with the place it came from."""
 
 import contextlib
-import gzip
 import io
 import itertools
 import json
-import zlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from maxqwen import files
+from maxqwen.data.tables.arrow import arrow_rows
 from maxqwen.data.tables.delimited import delimited_rows
 from maxqwen.data.tables.json_text import JsonReader
-from maxqwen.data.tables.parquet import parquet_rows
 from maxqwen.data.tables.row import IsHeader, Row, check_size
+from maxqwen.data.tables.workbook import workbook_rows
 from maxqwen.errors import UserError
 
-FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+# Where a set holds the same rows in two formats, the earlier is read.
+FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow", ".xlsx")
+_COLUMNAR = (".parquet", ".arrow")
+_PACKED = re.compile(r"\.(gz|zstd?)$", re.IGNORECASE)
+_SHEET = re.compile(r".*\.xlsx(?::([^/]*))?", re.IGNORECASE)
 _MAX_CHAR_BYTES = 4
 
 
 def split_format(filename: str) -> tuple[str, str | None]:
     """Splits "train.jsonl.gz" into "train" and ".jsonl". The format is None when it is not one of ours."""
-    name = filename[:-3] if filename.lower().endswith(".gz") else filename
+    name = _PACKED.sub("", filename)
     return next(((name[: -len(f)], f) for f in FORMATS if name.lower().endswith(f)), (filename, None))
 
 
 def read_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) -> Iterator[Row]:
-    """Yields every row but the blank ones. `is_header` tells a CSV file's header from the titles above it."""
+    """Yields every row but the blank ones. `is_header` tells a CSV file's header from the titles above it.
+
+    A workbook's `name` may end in `:SHEET`.
+    """
+    if workbook := _SHEET.fullmatch(name):
+        with files.reading(path):
+            return workbook_rows(path.read_bytes(), name, workbook[1], is_header, max_chars)
     suffix = split_format(name)[1]
     if suffix is None:
         raise UserError(f"{name}: the file's name must end in one of {', '.join(FORMATS)}")
-    if suffix == ".parquet":
-        return parquet_rows(path, name, max_chars)
+    if suffix in _COLUMNAR:
+        return arrow_rows(path, name, suffix, max_chars)
     with _opened(path, name) as file:
         text = files.decode_text(_whole(file, name, max_chars), name)
     if suffix in (".csv", ".tsv"):
@@ -44,8 +54,15 @@ def read_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) 
 
 
 def stream_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) -> Iterator[Row]:
-    """As `read_rows`, but if the first line is a row, every line must be, and only one is held at a time."""
-    if split_format(name)[1] not in (".jsonl", ".ndjson", ".json"):
+    """As `read_rows`, but if the first line is a row, every line must be, and only one is held at a time.
+
+    Objects from Parquet and Arrow lose their null keys, which would put every tool's arguments in every call.
+    """
+    suffix = split_format(name)[1]
+    if suffix in _COLUMNAR:
+        yield from arrow_rows(path, name, suffix, max_chars, drop_nulls=True)
+        return
+    if suffix not in (".jsonl", ".ndjson", ".json"):
         yield from read_rows(path, name, is_header, max_chars)
         return
     max_bytes = _MAX_CHAR_BYTES * (max_chars + 2)
@@ -62,7 +79,7 @@ def stream_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int
 
 
 def _whole(file: Any, name: str, max_chars: int) -> bytes:
-    """Stops at a stretch that no row could span, since a small gzip file may unpack to more than memory holds."""
+    """Stops at a stretch that no row could span, since a small compressed file may unpack to more than memory holds."""
     parts: list[bytes] = []
     while part := file.read(_MAX_CHAR_BYTES * (max_chars + 1)):
         if len(part) > _MAX_CHAR_BYTES * max_chars and not any(end in part for end in (b"\n", b"\r", b"}")):
@@ -75,10 +92,16 @@ def _whole(file: Any, name: str, max_chars: int) -> bytes:
 @contextlib.contextmanager
 def _opened(path: epath.Path, name: str) -> Iterator[Any]:
     with files.reading(path), path.open("rb") as file:
+        if not (packed := _PACKED.search(name)):
+            yield file
+            return
+        import pyarrow
+
+        codec = "gzip" if packed[1].lower() == "gz" else "zstd"
         try:
-            yield gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"{name} is not a gzip file, or is cut off: {error}") from None
+            yield io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
+        except OSError as error:
+            raise UserError(f"{name} is not a {codec} file, or is cut off: {error}") from None
 
 
 def _is_object(line: bytes) -> bool:

@@ -12,7 +12,7 @@ from maxqwen.data.tables.row import IsHeader, Row, check_size, check_unique
 from maxqwen.errors import UserError
 
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -52,14 +52,15 @@ def delimited_rows(text: str, name: str, is_header: IsHeader, max_chars: int, us
             )
         if reader.line_num == len(body) and not text.endswith(("\r", "\n")) and any(cells) and len(cells) < width:
             raise UserError(f"{origin}: fewer cells than the header has; the file may be cut off")
-        if _repeats_header(cells, header, origin):
+        if repeats_header(cells, header, origin):
             logging.info("%s repeats the header, and is skipped.", origin)
         elif any(cells):
             padded = itertools.zip_longest(header, cells, fillvalue="")
             yield Row(origin, {column: cell for column, cell in padded if column}, delimiter)
 
 
-def _repeats_header(cells: list[str], header: list[str], origin: str) -> bool:
+def repeats_header(cells: list[str], header: list[str], origin: str) -> bool:
+    """Whether the row is the header of a table that was appended."""
     found, names = ([cell.casefold() for cell in row if cell] for row in (cells, header))
     if found != names and sorted(found) == sorted(names):
         raise UserError(f"{origin}: a second header, with the columns in another order. Put all rows in one order")
@@ -76,7 +77,7 @@ def _quotes_are_text(lines: list[str], width: int) -> bool:
 def _find_header(lines: list[str], name: str, is_header: IsHeader, usual: str) -> tuple[int, str, list[str]]:
     """The header's line and delimiter. Failing that, the likeliest ones, so that the caller can say what is missing."""
     candidates: list[tuple[int, str, list[str]]] = []
-    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
+    for index, line in enumerate(lines[:MAX_TITLE_LINES]):
         for delimiter in dict.fromkeys(usual + _DELIMITERS):
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
             if is_header(cells):
@@ -84,5 +85,5 @@ def _find_header(lines: list[str], name: str, is_header: IsHeader, usual: str) -
             if any(cells) and (not candidates or candidates[0][0] == index):
                 candidates.append((index, delimiter, cells))
     if not candidates:
-        raise UserError(f"{name}: no header in the first {_MAX_TITLE_LINES} lines")
+        raise UserError(f"{name}: no header in the first {MAX_TITLE_LINES} lines")
     return max(candidates, key=lambda candidate: len(candidate[2]))

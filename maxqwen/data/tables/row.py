@@ -15,9 +15,9 @@ type IsHeader = Callable[[Sequence[str]], bool]
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    origin: str  # "train.jsonl:17"; for Parquet the number counts rows.
+    origin: str  # "train.jsonl:17"; for Parquet and Arrow the number counts rows.
     cells: dict[str, Any]
-    delimiter: str | None = None  # Set for CSV and TSV, whose numbers are text in some locale.
+    delimiter: str | None = None  # Set for what a spreadsheet may have saved; "," for a workbook.
 
 
 def flatten(cells: dict[str, Any]) -> dict[str, Any]:
