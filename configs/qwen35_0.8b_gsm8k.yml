@@ -7,8 +7,7 @@ model:
   path: Qwen/Qwen3.5-0.8B
 
 data:
-  train: openai/gsm8k
-  eval: openai/gsm8k
+  train: openai/gsm8k  # data.eval follows it: the run evaluates on this source's test split
   thinking: false  # this model's default: it works the problem in its reply
   max_prompt_tokens: 256
 

@@ -9,8 +9,7 @@ model:
   # Departure: master weights and optimiser are FP32, as always here. In bf16, most updates of 3e-6 round away.
 
 data:
-  train: openai/gsm8k
-  eval: openai/gsm8k
+  train: openai/gsm8k  # data.eval follows it: the run evaluates on this source's test split
   thinking: true
   max_prompt_tokens: 256
 

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 DEFAULT_INSTRUCTION = "Give the final answer between <answer> and </answer>."
+OWN_TEST_SPLIT = "auto"
 
 
 class Section(BaseModel):
@@ -37,11 +38,12 @@ class DataConfig(Section):
     train: str = Field(
         default="openai/gsm8k",
         min_length=1,
-        description="A file or hub data set: problems for RL, conversations for SFT.",
+        description="A [file, folder or hub set](sources.md): problems for RL, conversations for SFT.",
     )
     eval: str | tuple[str, ...] | dict[str, str] | None = Field(
-        default="openai/gsm8k",
-        description="Likewise (the hub's `test` split). Several are a list, or `name: source` lines; null for none.",
+        default=OWN_TEST_SPLIT,
+        description="Likewise, from the `test` split. Several are a list, or `name: source` lines; null is none. "
+        "`auto` is the test split of `train`, if it has one.",
     )
     revision: str | None = Field(default=None, description="Hub revision of `train`. The run records the commit.")
     eval_revision: str | dict[str, str] | None = Field(
@@ -50,7 +52,13 @@ class DataConfig(Section):
     )
     question_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
     answer_column: str | None = Field(default=None, description="Needed only for an unusual column name.")
-    instruction: str = Field(default=DEFAULT_INSTRUCTION, description="Follows each question, after a blank line.")
+    prompt: str | None = Field(
+        default=None,
+        description="Builds the question from columns, as in `'{title}: {body}'`; see [data.md](data.md#templates).",
+    )
+    instruction: str = Field(
+        default=DEFAULT_INSTRUCTION, description="In RL, follows each question, after a blank line."
+    )
     thinking: bool | None = Field(
         default=None,
         description="The chat template's `enable_thinking`; null keeps its default, or in SFT follows each reply.",
@@ -62,10 +70,18 @@ class DataConfig(Section):
 
     @property
     def eval_sources(self) -> list[tuple[str | None, str]]:
-        """Each evaluation set's given name, if it has one, and its source."""
+        """Each evaluation set's given name, if it has one, and its source. `auto` gives the training set's source."""
+        if self.eval == OWN_TEST_SPLIT:
+            return [(None, self.train)]
         if isinstance(self.eval, dict):
             return list(self.eval.items())
         return [(None, source) for source in ((self.eval,) if isinstance(self.eval, str) else self.eval or ())]
+
+    @model_validator(mode="after")
+    def _one_way_to_the_question(self) -> Self:
+        if self.prompt and self.question_column:
+            raise ValueError("data.prompt and data.question_column both say what the question is; set one to null")
+        return self
 
 
 class EnvironmentConfig(Section):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from maxqwen.config.schema import Config, DataConfig
+from maxqwen.config.schema import OWN_TEST_SPLIT, Config, DataConfig
 
 # Each source that may be on the hub, and the key that pins it.
 _PINS = (
@@ -28,7 +28,8 @@ def map_sources(config: Config, rename: Callable[[str, str], str]) -> Config:
         return tuple(rename(key, source) for source in value) if isinstance(value, tuple) else rename(key, value)
 
     for section, setting, _ in _PINS:
-        if value := getattr(getattr(config, section), setting):
+        value = getattr(getattr(config, section), setting)
+        if value and (setting, value) != ("eval", OWN_TEST_SPLIT):
             config = with_settings(config, section, **{setting: renamed(f"{section}.{setting}", value)})
     file, _, name = (config.environment.name or "").rpartition(":")
     if file.endswith(".py"):
@@ -76,5 +77,5 @@ def resolved(
     tokenizer = tokenizer if config.model.tokenizer else None
     config = with_settings(config, "model", revision=model, tokenizer_revision=tokenizer)
     commits = {source: commit for source, commit in evals.items() if commit}
-    pins = commits.get(config.data.eval) if isinstance(config.data.eval, str) else commits or None
+    pins = next(iter(commits.values()), None) if isinstance(config.data.eval, str) else commits or None
     return _absolute_paths(with_settings(config, "data", revision=train, eval_revision=pins))

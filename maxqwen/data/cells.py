@@ -1,22 +1,88 @@
 """Reads column names and cells alike for problems and conversations, whatever program wrote them."""
 
+import ast
 import decimal
 import functools
 import json
+import math
 import re
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from absl import logging
+from maxqwen.data.tables.row import check_depth, flatten
+from maxqwen.errors import UserError
 
 SPREADSHEET_ERROR = re.compile(r"#(?:n/a|[a-z/0]+[!?])", re.IGNORECASE)
 SPREADSHEET_TOTAL = re.compile(r"(?:grand |sub)?total:?|sum:?", re.IGNORECASE)
-# What a JSON parser makes of \boxed, \frac, \times and \right when their backslash is not doubled.
-_EATEN_BACKSLASH = re.compile(r"\x08(?=[a-z])|\x0c(?=rac|box|orall)|\t(?=imes\b|ext\{|heta\b)|\r(?=ight\b)")
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class Cells:
+    """A row's cells by name, whatever its case and spacing, with a record of the columns that were used."""
+
+    def __init__(self, cells: dict[str, Any]) -> None:
+        self._row = cells
+        self.names = tuple(cells)
+        self._cells = cells | flatten(cells)
+        self._cells |= flatten(self._cells)
+        self._names: dict[str, list[str]] = {}
+        for name in self._cells:
+            self._names.setdefault(fold(name), []).append(name)
+        self.used: set[str] = set()
+
+    def __getitem__(self, column: str) -> Any:
+        return self._cells[column]
+
+    def present(self, names: Iterable[str]) -> list[str]:
+        """The row's own spelling of those of `names` that it has, filled or not."""
+        return [self._spelling(found) for name in names if (found := self._names.get(fold(name)))]
+
+    def filled(self, names: Iterable[str]) -> list[str]:
+        """As `present`, without the empty cells and those that were used."""
+        return [column for column in self.present(names) if column not in self.used and not is_empty(self[column])]
+
+    def take(self, column: str) -> Any:
+        """The cell, which then counts as used."""
+        self.used.add(column)
+        return self._cells[column]
+
+    def unused(self) -> list[str]:
+        """The filled columns that nothing took. An object of which a part was taken is named by its other parts."""
+        columns = []
+        for name, cell in self._row.items():
+            is_opened = isinstance(cell, dict) and name not in self.used and self._is_touched(name)
+            columns += flatten({name: cell}) if is_opened else [name]
+        return [column for column in columns if not self._is_touched(column) and not is_empty(self[column])]
+
+    def listing(self) -> str:
+        """The columns, for a message."""
+        return ", ".join(repr(name[:40]) for name in list(flatten(self._row))[:20]) or "none"
+
+    def _is_touched(self, column: str) -> bool:
+        return column in self.used or any(each.startswith(f"{column}.") for each in self.used)
+
+    def _spelling(self, columns: list[str]) -> str:
+        first, *others = [column for column in columns if not is_empty(self[column])] or columns[:1]
+        for other in others:
+            if self[other] != self[first]:
+                raise UserError(f"{first!r} and {other!r} differ only in case or spacing; rename one")
+        return first
 
 
 @functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
+    """A column's name without what does not matter in it."""
     return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def is_empty(cell: Any) -> bool:
+    """Data frames write an empty cell as null or NaN."""
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    if isinstance(cell, float):
+        return math.isnan(cell)
+    return cell is None or (isinstance(cell, list | dict) and not cell)
 
 
 def plain(cell: Any) -> Any:
@@ -40,8 +106,69 @@ def whole_as_whole(text: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
-def with_backslashes(text: str, origin: str) -> str:
-    text, restored = _EATEN_BACKSLASH.subn(lambda eaten: json.dumps(eaten[0]).strip('"'), text)
-    if restored:
-        logging.warning("%s: restored %d LaTeX backslashes that were not doubled.", origin, restored)
-    return text
+def scalar_text(cell: Any, column: str) -> str:
+    """Text as it is, and a number or a truth value as it would be typed."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if is_empty(cell):
+        return ""
+    if isinstance(cell, int | float | decimal.Decimal):
+        return number_text(cell)
+    kind = f"a list of {len(cell)}" if isinstance(cell, list) else f"a {type(cell).__name__} value"
+    raise UserError(f"{column!r} must be text or a number, not {kind}")
+
+
+def any_text(cell: Any, column: str) -> str:
+    """As `scalar_text`; a list of texts gives a paragraph for each, and any other structure gives JSON."""
+    cell = plain(cell) if not isinstance(cell, decimal.Decimal) else cell
+    if isinstance(cell, list) and all(isinstance(each, str) for each in cell):
+        return "\n\n".join(cell)
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=lambda part: scalar_text(part, column))
+    return scalar_text(cell, column)
+
+
+def flag(cell: Any) -> bool | None:
+    """True or false, however it is spelled. None for any other value."""
+    return _FLAGS.get(str(cell).strip().lower())
+
+
+def parsed(cell: Any, name: str) -> Any:
+    """Tables hold nested values as text: JSON, or Python's notation if pandas wrote them."""
+    if not isinstance(cell, str):
+        return cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        if (value := _python_literal(cell)) is None:
+            raise UserError(f"{name!r} is text, and not valid JSON ({error})") from None
+    check_depth(value, repr(name))
+    return value
+
+
+def nested(cell: Any) -> Any:
+    """The list or object that a text spells out, and otherwise the cell as it is."""
+    if not isinstance(cell, str) or not re.match(r"\s*[\[{]", cell):
+        return cell
+    try:
+        return parsed(cell, "")
+    except UserError:
+        return cell
+
+
+def _python_literal(text: str) -> Any:
+    # NumPy prints an array without commas, and Python would join its neighbouring texts into one.
+    tokens = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^'"\s]|\s+|.""", text, re.DOTALL)
+    source, after_value = [], False
+    for token in (each for each in tokens if not each.isspace()):
+        is_text = len(token) > 1
+        source.append("," + token if after_value and (is_text or token == "{") else token)
+        after_value = is_text or token == "}"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval("".join(source))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return plain(value) if isinstance(value, list | dict) else None

@@ -1,132 +1,157 @@
-"""Finds the question and the reference answer in a row."""
+"""Reads a row as a problem for RL: its prompt and its reference answer."""
 
 import dataclasses
-import decimal
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, fold, number_text, whole_as_whole, with_backslashes
-from maxqwen.data.tables.row import Row, flatten
+from maxqwen.data import references
+from maxqwen.data.backslashes import check_messages
+from maxqwen.data.cells import SPREADSHEET_TOTAL, Cells, fold, is_empty, plain
+from maxqwen.data.choices import LETTERS, Choices, find_choices
+from maxqwen.data.messages import Message, read_messages, unused_keys
+from maxqwen.data.prompts import CHATS, Prompt, PromptColumns, check_wanted, question_position, with_context
+from maxqwen.data.tables.row import Row
+from maxqwen.data.tally import Tally, Unusable, Unwanted, no_answer
+from maxqwen.data.template import Template
 from maxqwen.errors import UserError
-from maxqwen.grading import gold_answer
 
 # In order of preference.
-_QUESTIONS = ("question", "problem", "prompt", "query", "input")
+_QUESTIONS = ("question", "problem", "prompt", "query", "input", "instruction")
 _ANSWERS = (
-    "answer",
-    "final_answer",
-    "ground_truth",
-    "reward_model.ground_truth",
-    "expected_answer",
-    "gold",
-    "target",
-    "solution",
-    "response",
-    "label",
+    *("answer", "final_answer", "ground_truth", "reward_model.ground_truth", "expected_answer", "gold", "target"),
+    *("solution", "response", "label", *references.ALTERNATIVES, "correct_answer", "output", "completion"),
 )
-_MISSING = re.compile(rf"nan|null|n/a|{SPREADSHEET_ERROR.pattern}", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,(?:\d{1,2}|\d{4,})|-?0,\d+|-?\d{1,3}(?:\.\d{3})+,\d+")
-_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}|-?\d{1,3}(?:\.\d{3}){2,}")
-_ACCOUNTING_NEGATIVE = re.compile(r"\([$€£]?\d+(?:\.\d+)?\)|\d[\d,.]*-")
-_ROUNDED = re.compile(r"-?\d\.\d{4,5}E\+(?:1[1-9]|[2-9]\d)")  # How Excel saves 12 digits or more.
-_DATE = re.compile(r"\d{1,2}-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)")
+# These may be a model's attempt or a class, so they do not stand in for an answer that is missing.
+_DOUBTFUL = ("response", "label", "output", "completion")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
+class Problem:
+    """One row, as RL uses it."""
+
+    question: str  # The user's last message.
+    answer: str  # The gold answer alone, without the solution around it.
+    origin: str  # "train.jsonl:17"
+    row: dict[str, Any] | None = None  # Every column, for a user's own code.
+    before: Sequence[Message] = ()  # The prompt's messages before the question,
+    after: Sequence[Message] = ()  # and after it, such as a call and its result.
+    tools: list[dict[str, Any]] | None = None
+    other_answers: Sequence[str] = ()  # Each is as right as `answer`.
+
+    def messages(self, instruction: str = "") -> list[Message]:
+        """The prompt, with the instruction after the question."""
+        question = {"role": "user", "content": "\n\n".join(filter(None, [self.question, instruction]))}
+        return [*self.before, question, *self.after]
+
+
 class Columns:
-    """The columns that the user named; None stands for the usual names."""
+    """Reads the rows of one set. `question` and `answer` are the columns that the user named, if any."""
 
-    question: str | None
-    answer: str | None
-    needs: tuple[str, ...]
+    def __init__(
+        self,
+        question: str | None,
+        answer: str | None,
+        template: str | None,
+        needs: Sequence[str],
+        tally: Tally,
+        *,
+        training: bool,
+    ) -> None:
+        self._prompt = PromptColumns(_QUESTIONS, question, Template(template) if template else None)
+        self._reads_chats = not (question or template)
+        self._answer, self._needs, self._training = answer, needs, training
+        self._tally = tally
 
     def are_in(self, header: Sequence[str]) -> bool:
+        """Whether these are the names of the columns, as opposed to a title."""
         names = set(map(fold, header))
-        wanted = {"question": _wanted(self.question, _QUESTIONS), "answer": _wanted(self.answer, _ANSWERS)}
-        return all(names.intersection(wanted[role]) for role in self.needs or wanted)
+        if self._reads_chats and names.intersection(CHATS):
+            return True
+        answers = map(fold, [self._answer] if self._answer else [*_ANSWERS, *references.KEYS])
+        return self._prompt.are_in(header) and (self._needs == ("question",) or not names.isdisjoint(answers))
 
-    def read(self, row: Row) -> tuple[str, str]:
-        """The row's question and its gold answer, each empty if it is not needed."""
-        if not self.needs:
-            return "", ""
-        column, cell = _find(row, "question", self.question, _QUESTIONS)
-        question = _text(_user_message(cell), row, column)
+    def read(self, row: Row) -> Problem | None:
+        """None for a row that is left out, which the tally counts."""
+        if not self._needs:
+            self._tally.keep(row.origin, (), ())
+            return Problem("", "", row.origin, plain(row.cells))
+        try:
+            return self._problem(row)
+        except (Unusable, Unwanted) as reason:
+            self._tally.leave_out(row.origin, reason)
+            return None
+        except UserError as error:
+            raise UserError(f"{row.origin}: {error}") from None
+
+    def _problem(self, row: Row) -> Problem:
+        cells = Cells(row.cells)
+        prompt, reply = self._read_prompt(cells)
+        check_messages(prompt.messages, self._tally)
+        at = question_position(prompt.messages)
+        question = prompt.messages[at]["content"].replace("\r\n", "\n").strip()
         if not question:
-            raise UserError(f"{row.origin}: the row has no question: {column!r} is empty")
-        if "answer" not in self.needs:
-            return question, ""
-        column, cell = _find(row, "answer", self.answer, _ANSWERS)
-        written = _text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, row, column)
-        if not written or _MISSING.fullmatch(written):
-            raise UserError(f"{row.origin}: the row has no answer: {column!r} is {written or 'empty'}")
-        if row.delimiter:
-            _check_spreadsheet_habits(question, written, row)
-        answer = gold_answer(written)
-        if answer is None:
+            raise UserError("the row has no question: the user's last message is empty")
+        answers = [""]
+        if "answer" in self._needs:
+            if row.delimiter and SPREADSHEET_TOTAL.fullmatch(question):
+                raise UserError(f"{question!r} looks like a spreadsheet's total, not a question; remove the row")
+            answers = self._read_answers(cells, prompt.choices, reply, row.delimiter)
+        messages = [{key: value for key, value in each.items() if key != "weight"} for each in plain(prompt.messages)]
+        if re.search("[\ud800-\udfff]", json.dumps([messages, prompt.tools, answers], ensure_ascii=False, default=str)):
+            raise UserError("the row holds half of a Unicode surrogate pair")
+        self._tally.keep(row.origin, cells.used, cells.unused() + unused_keys(messages))
+        whole = None if "answer" in self._needs else plain(row.cells)
+        around = tuple(messages[:at]), tuple(messages[at + 1 :])
+        return Problem(question, answers[0], row.origin, whole, *around, prompt.tools, tuple(answers[1:]))
+
+    def _read_prompt(self, cells: Cells) -> tuple[Prompt, str | None]:
+        """With the last reply, if the row is a whole conversation."""
+        if prompt := self._prompt.read(cells):
+            return prompt, None
+        if not (chats := cells.filled(CHATS)):
             raise UserError(
-                f"{row.origin}: the row has no answer: {column!r} is not a short value, and has no `#### value` "
-                f"or \\boxed{{value}}. It ends in {written[-40:]!r}"
+                f"the row has no question. Its columns are {cells.listing()}; call one 'question', "
+                "set data.question_column to its name, or build the question from several with data.prompt"
             )
-        return question, whole_as_whole(answer)
+        messages = read_messages(cells.take(chats[0]), chats[0], trained=False)
+        if messages[-1]["role"] != "assistant":
+            return with_context(messages, cells), None
+        # The model must not see how the question was answered.
+        return with_context(messages[: question_position(messages) + 1], cells), messages[-1]["content"]
 
+    def _read_answers(self, cells: Cells, shown: Choices | None, reply: str | None, delimiter: str | None) -> list[str]:
+        check_wanted(cells, training=self._training, named=self._answer)
+        choices = shown or self._hidden_choices(cells)
+        column, cell = self._answer_cell(cells, bool(choices), reply)
+        if choices:
+            positions = references.chosen(cell, column, choices, self._tally)
+            return [", ".join(LETTERS[at] if shown else choices.texts[at] for at in positions)]
+        if delimiter and isinstance(cell, str):
+            references.check_spreadsheet_habits(cell, delimiter)
+        return references.references(cell, column, self._tally)
 
-def _wanted(chosen: str | None, usual: Sequence[str]) -> list[str]:
-    return [fold(name) for name in (usual if chosen is None else [chosen])]
+    def _hidden_choices(self, cells: Cells) -> Choices | None:
+        """Those that a template leaves out, so that the answer is a choice's text."""
+        template = self._prompt.template
+        choices = find_choices(cells) if template else None
+        is_shown = choices and any(column.startswith(choices.columns[0]) for column in cells.used)
+        return None if is_shown else choices
 
-
-def _find(row: Row, role: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, Any]:
-    cells = [(fold(name), name, cell) for name, cell in flatten(row.cells).items()]
-    for folded in _wanted(chosen, usual):
-        found = [(name, cell) for key, name, cell in cells if key == folded]
-        if any(cell != found[0][1] for _, cell in found[1:]):
-            raise UserError(f"{row.origin}: both {found[0][0]!r} and {found[1][0]!r} could be the {role}; rename one")
-        if found:
-            return found[0]
-    present = ", ".join(repr(name[:40]) for _, name, _ in cells[:12]) or "none"
-    if chosen is not None:
-        raise UserError(f"{row.origin}: no column {chosen!r}, which data.{role}_column names. There are {present}")
-    raise UserError(
-        f"{row.origin}: the row has no {role}. Its columns are {present}; "
-        f"call one {role!r}, or set data.{role}_column to its name"
-    )
-
-
-def _user_message(cell: Any) -> Any:
-    """The text of a conversation that is one user message, as RL data sets often store their prompts."""
-    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict) and cell[0].get("role") == "user":
-        return cell[0].get("content")
-    return cell
-
-
-def _text(cell: Any, row: Row, column: str) -> str:
-    if cell is None:
-        return ""
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    if isinstance(cell, int | float | decimal.Decimal):
-        return number_text(cell)
-    if not isinstance(cell, str):
-        kind = f"a list of {len(cell)}" if isinstance(cell, list) else f"a {type(cell).__name__} value"
-        raise UserError(f"{row.origin}: {column!r} must be text or a number, not {kind}")
-    if re.search("[\ud800-\udfff]", cell):
-        raise UserError(f"{row.origin}: {column!r} holds half of a Unicode surrogate pair")
-    return with_backslashes(cell, row.origin).replace("\r\n", "\n").strip()
-
-
-def _check_spreadsheet_habits(question: str, written: str, row: Row) -> None:
-    """Refuses the cells that a spreadsheet may have written to mean something else."""
-    if SPREADSHEET_TOTAL.fullmatch(question):
-        raise UserError(f"{row.origin}: {question!r} looks like a spreadsheet's total, not a question; remove the row")
-    # Spreadsheets that separate cells with semicolons are those that write 3.5 as "3,5".
-    if _DECIMAL_COMMA.fullmatch(written) or (row.delimiter == ";" and _GROUPED_OR_DECIMAL.fullmatch(written)):
-        doubt = "depends on the locale. Write decimals with a point, no thousands separator, and lists as `3, 5`"
-    elif _ACCOUNTING_NEGATIVE.fullmatch(written):
-        doubt = "may be a negative number. Write its minus sign in front"
-    elif _ROUNDED.fullmatch(written):
-        doubt = "may be a long number that a spreadsheet rounded. Format the column as text"
-    elif _DATE.fullmatch(written):
-        doubt = "may be a fraction that a spreadsheet turned into a date. Format the column as text"
-    else:
-        return
-    raise UserError(f"{row.origin}: the answer {written!r} {doubt}; or keep it as it is with \\boxed{{{written}}}")
+    def _answer_cell(self, cells: Cells, has_choices: bool, reply: str | None) -> tuple[str, Any]:
+        usual = [*_ANSWERS[:1], *references.KEYS, *_ANSWERS[1:]] if has_choices else _ANSWERS
+        columns = references.answer_columns(cells, [self._answer] if self._answer else usual)
+        if self._answer and not columns:
+            raise UserError(f"no column {self._answer!r}, which data.answer_column names. There are {cells.listing()}")
+        # KTO's label was taken as a flag.
+        columns = [column for column in columns if fold(column) != "label" or column not in cells.used]
+        for column in columns[:1] + [each for each in columns[1:] if fold(each) not in _DOUBTFUL]:
+            if not references.is_missing(references.listed(cells[column])):
+                return column, cells.take(column)
+        if columns:
+            cell = cells[columns[0]]
+            raise no_answer(f"{columns[0]!r} is {'empty' if is_empty(cell) else str(cell)[:40]}")
+        if reply:
+            return "the last reply", reply
+        raise no_answer(f"its columns are {cells.listing()}; call one 'answer', or set data.answer_column to its name")

@@ -1,113 +1,163 @@
-"""Turns a row into chat messages, whichever of the usual forms it has."""
+"""Reads a row as a conversation for SFT, whichever of the usual forms it has."""
 
-import dataclasses
-import decimal
-import json
-import math
+import array
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, fold, number_text, plain, with_backslashes
-from maxqwen.data.tables.row import Row, check_depth
+from maxqwen.data import references
+from maxqwen.data.backslashes import check_messages
+from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, Cells, fold, is_empty, nested, plain
+from maxqwen.data.choices import LETTERS, AnswerKey, Choices
+from maxqwen.data.held_out import question_key
+from maxqwen.data.messages import REASONING, Message, is_messages, read_messages, unused_keys
+from maxqwen.data.prompts import CHATS, PromptColumns, check_wanted, with_context
+from maxqwen.data.tables.row import Row
+from maxqwen.data.tally import Tally, Unusable, Unwanted, no_answer
+from maxqwen.data.template import Template
+from maxqwen.environment import split_reasoning
 from maxqwen.errors import UserError
 
-_CHATS = ("messages", "conversations", "conversation")
 # In order of preference: beside a worked solution, `answer` is only its result.
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
-_COMPLETIONS = ("completion", "response", "output", "solution", "answer")
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-    "function": "tool",
-}
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-
-type Message = dict[str, Any]
+_COMPLETIONS = (
+    *("completion", "response", "output", "solution", "answer", "chosen", "target", *references.ALTERNATIVES),
+    *("final_answer", "correct_answer", "expected_answer", "ground_truth", "reward_model.ground_truth"),
+)
+_REASONING = (*REASONING, "thought", "thoughts", "rationale", "chain_of_thought", "cot", "complex_cot")
+# In some sets, `reasoning` says only whether there is any, or how much.
+_SWITCH = re.compile(r"on|off|true|false|yes|no|none|low|medium|high", re.IGNORECASE)
 
 
 class Conversation(NamedTuple):
+    """One row, as SFT uses it. A row that is left out has no messages, and so keeps the others in their places."""
+
     origin: str  # "train.jsonl:17"
     messages: list[Message]  # The assistant's have a `weight`: 1 to be trained on, 0 to be only context.
     tools: list[dict[str, Any]] | None
 
 
-@dataclasses.dataclass(frozen=True)
 class ChatColumns:
-    """The columns that the user named; None stands for the usual names."""
+    """Reads the rows of one set. `prompt` and `completion` are the columns that the user named, if any.
 
-    prompt: str | None = None
-    completion: str | None = None
+    With a `tally`, a row that cannot or may not be trained on is counted there. Without one, it is refused.
+    """
+
+    def __init__(
+        self,
+        prompt: str | None = None,
+        completion: str | None = None,
+        template: str | None = None,
+        *,
+        tally: Tally | None = None,
+        training: bool = True,
+        reasons: bool = True,
+    ) -> None:
+        self.prompt, self.completion = prompt, completion
+        self._prompt = PromptColumns(_PROMPTS, prompt, Template(template) if template else None)
+        self._reads_chats = not (prompt or completion or template)
+        self._training, self._reasons = training, reasons
+        self._tally = tally or Tally(AnswerKey())
+        self._leaves_out = tally is not None
+        self.question_keys = array.array("Q")  # Of each row so far; 0 for one that is left out.
 
     def are_in(self, header: Sequence[str]) -> bool:
+        """Whether these are the names of the columns, as opposed to a title."""
         names = set(map(fold, header))
-        return bool(names.intersection(_CHATS)) or all(self._pair(names))
+        completions = map(fold, [self.completion] if self.completion else [*_COMPLETIONS, *references.KEYS, "label"])
+        return not names.isdisjoint(CHATS) or (self._prompt.are_in(header) and not names.isdisjoint(completions))
 
     def read(self, row: Row) -> Conversation:
+        """The row's messages and tools."""
         try:
-            given = self._by_folded_name(row.cells)
-            messages = self._messages(given, list(row.cells))
-            if row.delimiter and len(messages) == 2:
-                _check_spreadsheet_habits(messages[0]["content"], messages[1]["content"])
-            if (system := given.get("system") or given.get("systemprompt")) and messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": _text(system)})
-            _check_turns(messages)
-            tools = _objects(given.get("tools") or [], "tools")
+            conversation = self._conversation(row)
         except UserError as error:
-            raise UserError(f"{row.origin}: {error}") from None
-        for message in messages:
-            for key in ("content", "reasoning_content"):
-                # A terminal's output holds real backspaces.
-                if message["role"] != "tool" and isinstance(message.get(key), str):
-                    message[key] = with_backslashes(message[key], row.origin)
-        return Conversation(row.origin, plain(messages), plain(tools) or None)
+            if not self._leaves_out or not isinstance(error, Unusable | Unwanted):
+                raise UserError(f"{row.origin}: {error}") from None
+            self._tally.leave_out(row.origin, error)
+            conversation = Conversation(row.origin, [], None)
+        self.question_keys.append(question_key(conversation.messages) if conversation.messages else 0)
+        return conversation
 
-    def _by_folded_name(self, cells: dict[str, Any]) -> dict[str, Any]:
-        """Without the empty cells, which data frames write as null or NaN."""
-        filled = {name: cell for name, cell in cells.items() if cell is not None and not _is_nan(cell)}
-        given = {fold(name): cell for name, cell in filled.items()}
-        if len(given) < len(filled):
-            used = {*_CHATS, *self._pair(given), "system", "tools"}
-            for name, cell in filled.items():
-                if fold(name) in used and cell != given[fold(name)]:
-                    raise UserError(f"another column is called {name!r} too, but for case or spacing; rename one")
-        return given
+    def _conversation(self, row: Row) -> Conversation:
+        cells = Cells(row.cells)
+        chats = cells.present(CHATS) if self._reads_chats else []
+        if filled := cells.filled(chats):
+            check_wanted(cells, training=self._training, named=None)
+            messages, tools, _ = with_context(read_messages(cells.take(filled[0]), filled[0], trained=True), cells)
+        elif prompt := self._prompt.read(cells):
+            check_wanted(cells, training=self._training, named=self.completion)
+            messages, tools, choices = prompt
+            replies = self._replies(cells, choices, bool(tools))
+            messages += _without_prompt(replies, messages)
+        elif chats:
+            raise UserError(f"{chats[0]!r} is empty")
+        else:
+            raise self._lacks_columns(cells)
+        if self._reasons:
+            _add_reasoning(messages[-1], cells)
+        if row.delimiter and len(messages) > 1:
+            _check_spreadsheet_habits(messages[-2]["content"], messages[-1]["content"])
+        _check_turns(messages)
+        check_messages(messages, self._tally)
+        self._tally.keep(row.origin, cells.used, cells.unused() + unused_keys(messages))
+        return Conversation(row.origin, plain(messages), tools)
 
-    def _pair(self, names: Any) -> list[str | None]:
-        wanted = ([self.prompt] if self.prompt else _PROMPTS), ([self.completion] if self.completion else _COMPLETIONS)
-        return [next((name for name in map(fold, choices) if name in names), None) for choices in wanted]
+    def _replies(self, cells: Cells, choices: Choices | None, has_tools: bool) -> list[Message]:
+        usual = [*_COMPLETIONS, *references.KEYS, "gold", "label"] if choices else _COMPLETIONS
+        columns = references.answer_columns(cells, [self.completion] if self.completion else usual)
+        if not columns:
+            raise no_answer(str(self._lacks_columns(cells)))
+        column = next((each for each in columns if not is_empty(cells[each])), None)
+        if column is None:
+            raise no_answer(f"{columns[0]!r} is empty")
+        cell = cells.take(column)
+        if is_messages(cell) and (isinstance(cell, list) or _is_saved_reply(nested(cell))):
+            return read_messages(cell, column, trained=True)
+        reply = {"role": "assistant", "content": cell}
+        if fold(column) in map(fold, references.ALTERNATIVES):
+            answers = nested(cell)
+            if has_tools and isinstance(answers, list) and all(isinstance(each, dict) for each in answers):
+                reply = {"role": "assistant", "tool_calls": answers}
+            elif isinstance(answers := references.listed(cell), list):
+                reply["content"] = answers[0] if answers else None
+        elif choices and (not isinstance(cell, str) or re.fullmatch(r"-?\d+", cell.strip())):
+            reply["content"] = ", ".join(LETTERS[at] for at in references.chosen(cell, column, choices, self._tally))
+        elif isinstance(cell, list) and not any(isinstance(each, dict) for each in cell):
+            if len(cell) > 1:
+                raise UserError(f"{column!r} lists {len(cell)} replies; keep one, or call the column 'answers'")
+            reply["content"] = cell[0]
+        return read_messages([reply], column, trained=True)
 
-    def _messages(self, cells: dict[str, Any], header: list[str]) -> list[Message]:
-        chat = next((name for name in _CHATS if name in cells), None)
-        if chat and not (self.prompt or self.completion):
-            return _message_list(cells[chat], chat)
-        prompt, completion = self._pair(cells)
-        if not prompt or not completion:
-            named = {fold(name): name for name in header}
-            empty = [name for name, filled in zip(self._pair(named), (prompt, completion), strict=True) if not filled]
-            if all(empty):
-                raise UserError(f"{named[str(empty[0])]!r} is empty")
-            wanted = f"{self.prompt or 'prompt'!r} and {self.completion or 'completion'!r}"
-            raise UserError(
-                f"the row needs values for {wanted}, or 'messages'. Its columns are "
-                f"{', '.join(repr(name[:40]) for name in header[:12]) or 'none'}; "
-                "data.question_column and data.answer_column name unusual ones"
-            )
-        asked = cells[prompt]
-        if prompt == "instruction" and cells.get("input"):  # Alpaca's form
-            asked = f"{_text(asked)}\n\n{_text(cells['input'])}"
-        context = _side(asked, prompt, "user")
-        for message in context:
-            if message["role"] == "assistant":
-                message["weight"] = 0
-        return context + _side(cells[completion], completion, "assistant")
+    def _lacks_columns(self, cells: Cells) -> UserError:
+        wanted = f"{self.prompt or 'prompt'!r} and {self.completion or 'completion'!r}"
+        return UserError(
+            f"the row needs values for {wanted}, or 'messages'. Its columns are {cells.listing()}; "
+            "data.question_column and data.answer_column name unusual ones, and data.prompt joins several"
+        )
 
 
-def _is_nan(cell: Any) -> bool:
-    return isinstance(cell, float) and math.isnan(cell)
+def _is_saved_reply(entries: list[Any]) -> bool:
+    """As opposed to a reply that is itself JSON, such as a list of people and their roles."""
+    return isinstance(entries[-1], dict) and entries[-1].get("role") == "assistant" and "content" in entries[-1]
+
+
+def _without_prompt(replies: list[Message], prompt: list[Message]) -> list[Message]:
+    """Sets of preferences often repeat the prompt in front of the chosen reply."""
+    given, said = ([(each["role"], each["content"]) for each in side] for side in (prompt, replies))
+    repeated = next(count for count in range(len(given), -1, -1) if said[:count] == given[len(given) - count :])
+    return replies[repeated:]
+
+
+def _add_reasoning(reply: Message, cells: Cells) -> None:
+    if reply["role"] != "assistant" or reply.get("reasoning_content") or split_reasoning(reply["content"], False)[0]:
+        return
+    for column in cells.filled(_REASONING):
+        steps = cells[column] if isinstance(cells[column], list) else [cells[column]]
+        if all(isinstance(step, str) for step in steps) and not _SWITCH.fullmatch(text := "\n".join(steps)):
+            cells.take(column)
+            reply["reasoning_content"] = split_reasoning(text, False)[0] or text
+            return
 
 
 def _check_spreadsheet_habits(prompt: str, completion: str) -> None:
@@ -117,107 +167,17 @@ def _check_spreadsheet_habits(prompt: str, completion: str) -> None:
         raise UserError(f"{prompt!r} looks like a spreadsheet's total, not a prompt; remove the row")
 
 
-def _side(cell: Any, column: str, role: str) -> list[Message]:
-    if isinstance(cell, str) and not cell.strip():
-        raise UserError(f"{column!r} is empty")
-    return _message_list(cell if isinstance(cell, list) else [{"role": role, "content": cell}], column)
-
-
-def _message_list(cell: Any, column: str) -> list[Message]:
-    messages = []
-    for number, entry in enumerate(_objects(cell, column), 1):
-        try:
-            messages.append(_message({key: value for key, value in entry.items() if value is not None}))
-        except UserError as error:
-            raise UserError(f"message {number} of {column!r}: {error}") from None
-    if not messages:
-        raise UserError(f"{column!r} is empty")
-    return messages
-
-
-def _message(entry: dict[str, Any]) -> Message:
-    speaker, content = entry.pop("role", entry.pop("from", None)), entry.pop("content", entry.pop("value", None))
-    role = _ROLES.get(str(speaker).strip().lower())
-    if role is None:
-        raise UserError(f"its role is {speaker!r}, not one of {', '.join(_ROLES)}")
-    if role != "assistant":
-        if content is None:
-            raise UserError("it has no content")
-        parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-        if role == "tool" and isinstance(content, dict | list) and not (parts and content):
-            content = json.dumps(plain(content), ensure_ascii=False, default=str)
-        return entry | {"role": role, "content": _text(content)}
-    calls = entry.pop("tool_calls", entry.pop("function_call", None))
-    if str(speaker).strip().lower() == "function_call":
-        calls, content = content, None
-    message: Message = {"weight": 1} | entry | {"role": role, "content": _text(content)}
-    if message["weight"] in ("0", "1"):
-        message["weight"] = int(message["weight"])
-    if message["weight"] not in (0, 1):
-        raise UserError(f"its weight is {plain(message['weight'])!r}, not 0 or 1")
-    reasonings = [_text(message.pop(key, None)) for key in _REASONING]
-    if reasoning := next(filter(str.strip, reasonings), None):
-        message["reasoning_content"] = reasoning
-    if calls := [_tool_call(call) for call in _objects(calls or [], "tool_calls")]:
-        message["tool_calls"] = calls
-    if message["weight"] and not (message["content"].strip() or reasoning or calls):
-        raise UserError("the assistant says nothing")
-    return message
-
-
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not function.get("name") or not isinstance(function["name"], str):
-        raise UserError("a tool call has no name")
-    # OpenAI's form holds the arguments as JSON text, and templates want an object.
-    arguments = _parsed(function.get("arguments") or {}, "arguments")
-    if not isinstance(arguments, dict):
-        raise UserError(f"the arguments of {function['name']} are not an object")
-    label = {"id": call["id"]} if call.get("id") else {}
-    return label | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
 def _check_turns(messages: list[Message]) -> None:
-    asked = False
+    asked, replies = False, []
     for message in messages:
         asked |= message["role"] == "user"
-        if message["role"] == "assistant" and not asked:
+        if message["role"] == "assistant" and asked:
+            replies.append(message)
+        elif message["role"] == "assistant":
             message["weight"] = 0  # A greeting answers nothing, and templates give it no prompt.
-    if not any(message["role"] == "assistant" and message["weight"] for message in messages):
-        raise UserError("there is nothing to train on: no message of the assistant's follows one of the user's")
+    if not replies:
+        raise no_answer("there is nothing to train on, since no message of the assistant's follows one of the user's")
+    if not any(reply["weight"] for reply in replies):
+        raise Unwanted("each of its replies is marked as not to be trained on")
     if not any(message["content"].strip() for message in messages if message["role"] != "assistant"):
         raise UserError("the assistant answers nothing: every other message is empty")
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise UserError('only text can be trained on, so each part of the content must be {"text": "..."}')
-        return "".join(part["text"] for part in content)
-    if isinstance(content, str | None):
-        return content or ""
-    if isinstance(content, bool) or not isinstance(content, int | float | decimal.Decimal):
-        raise UserError(f"the content must be text, not a {type(content).__name__} value")
-    if _is_nan(content):
-        raise UserError("the content is NaN")
-    return number_text(content)
-
-
-def _objects(cell: Any, name: str) -> list[dict[str, Any]]:
-    value = _parsed(cell, name)
-    entries = [_parsed(entry, name) for entry in value] if isinstance(value, list) else [value]
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise UserError(f"{name!r} must be a list of objects")
-    return entries
-
-
-def _parsed(cell: Any, name: str) -> Any:
-    """Tables often hold nested values as JSON text."""
-    if not isinstance(cell, str):
-        return cell
-    try:
-        value = json.loads(cell)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{name!r} is text, and not valid JSON ({error})") from None
-    check_depth(value, repr(name))
-    return value

@@ -6,38 +6,33 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from maxqwen.data import tables
+from maxqwen.data import format_1, tables
 from maxqwen.data.cells import plain
-from maxqwen.data.columns import Columns
+from maxqwen.data.columns import Columns, Problem
 from maxqwen.data.location import locate
+from maxqwen.data.tally import Tally, read_set
 from maxqwen.errors import UserError
 
 _MAX_ROW_CHARS = 1_000_000
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Problem:
-    question: str
-    answer: str  # The gold answer alone, without the solution around it.
-    origin: str  # "train.jsonl:17"
-    row: dict[str, Any] | None = None  # Every column, for a user's own code.
-
-
 @dataclasses.dataclass(frozen=True)
 class ProblemSet:
+    """The problems of one source, in its order."""
+
     name: str  # The file's stem, or the hub set's name without its owner.
     commit: str | None  # None for a file.
     size: int
-    digest: str  # Of the questions and answers in order. Moving the file, or saving it in another format, keeps it.
+    digest: str  # Of the prompts and answers in order. Moving the file, or saving it in another format, keeps it.
     problems: Sequence[Problem] = dataclasses.field(repr=False)  # Empty on the hosts that did not read the set.
+    # The same rows as a run folder of format 1 identifies them.
+    format_1: Sequence[Problem] = dataclasses.field(default=(), repr=False)
 
     @classmethod
     def of(cls, name: str, commit: str | None, problems: Sequence[Problem]) -> "ProblemSet":
-        digest = hashlib.sha256()
-        for problem in problems:
-            content = [problem.question, problem.answer] if problem.row is None else problem.row
-            digest.update(json.dumps(content, sort_keys=True, default=str).encode())
-        return cls(name, commit, len(problems), digest.hexdigest(), problems)
+        """Computes the size and the digest."""
+        contents = ([each.messages(), each.tools, each.answer, each.other_answers, each.row] for each in problems)
+        return cls(name, commit, len(problems), _digest(contents), problems)
 
     def pick(self, indices: Iterable[int]) -> list[Problem]:
         return [self.problems[index] for index in indices] if self.problems else []
@@ -59,19 +54,44 @@ def load_problems(
     revision: str | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    prompt: str | None = None,
     needs: tuple[str, ...] = ("question", "answer"),
 ) -> ProblemSet:
-    """Reads a file, or the hub set `owner/name[:config][:split]`. `split` applies when a hub id names none.
+    """Reads a source. `split` applies when it names none, and `prompt` is a template over the columns.
 
     Unless it `needs` an answer, which only the built-in grader does, each problem keeps its whole row.
     """
     name, commit, sources = locate(spec, split, revision)
-    columns = Columns(question_column, answer_column, needs)
-    problems = tuple(
-        Problem(*columns.read(row), row.origin, None if "answer" in needs else plain(row.cells))
-        for filename, path in sources.items()
-        for row in tables.read_rows(path, filename, columns.are_in, _MAX_ROW_CHARS)
-    )
+
+    def read(tally: Tally) -> ProblemSet:
+        columns = Columns(question_column, answer_column, prompt, needs, tally, training=split == "train")
+        problems, stored = [], []
+        for filename, path in sources.items():
+            for row in tables.read_rows(path, filename, columns.are_in, _MAX_ROW_CHARS):
+                if problem := columns.read(row):
+                    problems.append(problem)
+                if texts := format_1.question_and_answer(row, question_column, answer_column, needs):
+                    whole = problem.row if problem else None if "answer" in needs else plain(row.cells)
+                    as_stored = Problem(texts[0], texts[1], row.origin, whole)
+                    stored.append(problem if problem and problem == as_stored else as_stored)
+                elif problem:
+                    stored.append(problem)
+        return dataclasses.replace(ProblemSet.of(name, commit, tuple(problems)), format_1=tuple(stored))
+
+    problems = read_set(spec, read)
     if not problems:
         raise UserError(f"{spec} holds no problems")
-    return ProblemSet.of(name, commit, problems)
+    return problems
+
+
+def format_1_summary(problems: Sequence[Problem]) -> str:
+    """How the identity of a run of format 1 describes them."""
+    contents = ([each.question, each.answer] if each.row is None else each.row for each in problems)
+    return f"{len(problems)} problems ({_digest(contents)[:12]})"
+
+
+def _digest(contents: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for content in contents:
+        digest.update(json.dumps(content, sort_keys=True, default=str).encode())
+    return digest.hexdigest()

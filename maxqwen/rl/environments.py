@@ -32,15 +32,16 @@ class Environments:
         self.is_builtin = self._code is None
         # Then a prompt costs nothing to make, and has no effect on anything.
         self.asks_questions = not inspect.isclass(self._code)
+        if config.data.prompt and not self.asks_questions:
+            raise UserError(f"data.prompt has no use with {config.environment.name}, whose reset writes the prompt")
 
     def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, list[Message]]:
         """The environment of a new episode, and its first messages. `keep` gets it before a reset that may fail."""
-        question = [{"role": "user", "content": "\n\n".join(filter(None, [problem.question, self._instruction]))}]
         if self._code is None:
-            return _Maths(problem.answer, self._reward), list(question)
+            return _Maths(problem, self._reward), problem.messages(self._instruction)
         task = copy.deepcopy(problem.row)
         if self.asks_questions:
-            return _Judged(self._code, task), list(question)
+            return _Judged(self._code, task, problem.tools), problem.messages(self._instruction)
         keep(environment := self._code())
         return environment, _checked_messages(_awaited(environment.reset(task)), "reset")
 
@@ -72,22 +73,27 @@ def describe_failure(error: BaseException) -> str:
 
 
 class _Maths:
-    def __init__(self, gold: str, config: RewardConfig) -> None:
-        self._gold, self._config = gold, config
+    def __init__(self, problem: Problem, config: RewardConfig) -> None:
+        self._gold, self._others, self._config = problem.answer, problem.other_answers, config
+        self.tools = problem.tools
 
     def step(self, reply: Reply) -> StepResult:
         # A reply that was cut off has no last answer: its "18" may be the start of "180".
         result, config = Grade(correct=False, formatted=False, answer=None), self._config
         if not reply.truncated:
             prefilled = reply.reasoning_prefilled
-            result = grade(reply, self._gold, reasoning_prefilled=prefilled, require_tags=config.require_tags)
+            for gold in (self._gold, *self._others):
+                result = grade(reply, gold, reasoning_prefilled=prefilled, require_tags=config.require_tags)
+                if result.correct:
+                    break
         rewards = {"correct": config.correct * result.correct, "format": config.format * result.formatted}
         return StepResult(rewards=rewards, info=vars(result) | {"gold": self._gold})
 
 
 class _Judged:
-    def __init__(self, function: Callable[..., Any], task: Any) -> None:
+    def __init__(self, function: Callable[..., Any], task: Any, tools: Any) -> None:
         self._function, self._task = function, task
+        self.tools = tools
 
     def step(self, reply: Reply) -> StepResult:
         rewards = _awaited(self._function(reply, self._task))

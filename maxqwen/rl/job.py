@@ -40,8 +40,7 @@ class Job:
         sets = SetLoader(config, tasks)
         self._train_set, mean_prompt = sets.training_set()
         self.eval_sets = sets.evaluation_sets(self._train_set.commit)
-        if not self.eval_sets:
-            logging.info("No evaluation: data.eval is null")
+        self._data_identity = sets.identity
         self.programs = programs = Programs(config, placement, mean_prompt, tokenizer.stop_ids, tokenizer.decode)
         self.policy = programs.policy
         self.engine = LockstepEngine(programs.engine) if hosts.count() > 1 else programs.engine
@@ -73,7 +72,7 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """What must not change when a run resumes."""
         return describe_run("RL", self.config, self.origin, self.shapes) | {
-            "data.train": f"{len(self._train_set)} problems ({self._train_set.digest[:12]})",
+            **self._data_identity,
             # Not its code, since mending that and going on is what a failing environment asks for.
             "environment.name": (self.config.environment.name or "maths").rpartition(":")[2],
         }

@@ -1,5 +1,6 @@
 """Loads a run's problem sets, and checks their prompts before it starts."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,9 +8,11 @@ import numpy as np
 from absl import logging
 
 from maxqwen import hosts
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import OWN_TEST_SPLIT, Config
 from maxqwen.config.sources import eval_revision
 from maxqwen.data import Problem, ProblemSet, load_problems
+from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, question_key, report_overlap
+from maxqwen.data.problems import format_1_summary
 from maxqwen.errors import UserError
 from maxqwen.rl.tasks import Tasks
 
@@ -18,20 +21,35 @@ _TRIED_AHEAD = 4
 
 
 class SetLoader:
+    """Loads the training set, and then the evaluation sets, which it compares with that one."""
+
     def __init__(self, config: Config, tasks: Tasks) -> None:
         self._config, self._data, self._tasks = config, config.data, tasks
+        self._trained: ProblemSet | None = None
+        # What must not change in the training set when a run resumes.
+        self.identity: dict[str, str | None] = {}
 
     def training_set(self) -> tuple[ProblemSet, float]:
         """The problems, and the mean length of their prompts."""
-        return self._load(self._data.train, "train", self._data.revision, None)
+        self._trained, mean_length, summary = self._load(self._data.train, "train", self._data.revision, None)
+        self.identity = {
+            "data.train": summary,
+            "data.prompt": self._data.prompt,
+            "the digest of the prompts and answers": self._trained.digest[:12],
+        }
+        return self._trained, mean_length
 
     def evaluation_sets(self, train_commit: str | None) -> dict[str, ProblemSet]:
-        """By their sources."""
+        """By their sources. Without a training set to go with them, there must be one."""
         data = self._data
         sets: dict[str, ProblemSet] = {}
-        for name, spec in data.eval_sources:
-            revision = eval_revision(data, spec, train_commit)
-            problems, _ = self._load(spec, "test", revision, self._config.eval.limit)
+        for name, spec in evaluation_sources(data, train_commit):
+            try:
+                problems = self._load(spec, "test", eval_revision(data, spec, train_commit), self._config.eval.limit)[0]
+            except UserError as error:
+                if data.eval == OWN_TEST_SPLIT:
+                    error.add_note(AUTOMATIC_NOTE)
+                raise
             problems = replace(problems, name=name or problems.name)
             if spec in sets or any(problems.name == other.name for other in sets.values()):
                 raise UserError(
@@ -39,9 +57,19 @@ class SetLoader:
                     "Name the sets, as in data.eval={first: a/test.jsonl, second: b/test.jsonl}"
                 )
             sets[spec] = problems
+            if self._trained:
+                rows = [(problem.origin, self._key(problem)) for problem in problems]
+                report_overlap(spec, rows, data.train, map(self._key, self._trained))
+        if data.eval == OWN_TEST_SPLIT and not sets and not self._trained:
+            raise UserError(f"there is nothing to evaluate on: {data.train} has no test split. Set data.eval")
         return sets
 
-    def _load(self, spec: str, split: str, revision: str | None, limit: int | None) -> tuple[ProblemSet, float]:
+    def _key(self, problem: Problem) -> int:
+        if self._tasks.environments.asks_questions:
+            return question_key(problem.messages())
+        return hash(json.dumps(problem.row, sort_keys=True, default=str))
+
+    def _load(self, spec: str, split: str, revision: str | None, limit: int | None) -> tuple[ProblemSet, float, str]:
         """The leading host reads the set and keeps it. Each of the others sees only the share that it measures."""
         whole = self._read(spec, split, revision) if hosts.leads() else None
         problems, lengths = whole.problems[:limit] if whole else (), []
@@ -56,13 +84,23 @@ class SetLoader:
         purpose = "Training" if split == "train" else "Evaluating"
         logging.info("%s on %d of the %d problems in %s", purpose, len(problems), len(whole), spec)
         kept = whole if len(problems) == len(whole) else ProblemSet.of(whole.name, whole.commit, problems)
+        kept = replace(kept, format_1=())
         mean_length = float(np.mean([length for length in lengths if length <= self._data.max_prompt_tokens]))
-        hosts.from_leader([replace(kept, problems=()), mean_length])
-        return kept, mean_length
+        summary = self._summary(whole, lengths) if split == "train" else ""
+        hosts.from_leader([replace(kept, problems=()), mean_length, summary])
+        return kept, mean_length, summary
+
+    def _summary(self, whole: ProblemSet, lengths: list[int]) -> str:
+        """As a run of format 1 has it, which left out the prompts that were too long as it read them."""
+        if self._data.long_prompts == "error" or not self._tasks.environments.asks_questions:
+            return format_1_summary(whole.format_1)
+        known = dict(zip(map(id, whole.problems), lengths, strict=True))
+        sizes = ((each, known.get(id(each)) or len(self._tasks.first_prompt(each).tokens)) for each in whole.format_1)
+        return format_1_summary([each for each, size in sizes if size <= self._data.max_prompt_tokens])
 
     def _read(self, spec: str, split: str, revision: str | None) -> ProblemSet:
         data, kind = self._data, self._tasks.environments
-        columns = {"question_column": data.question_column, "answer_column": data.answer_column}
+        columns = {"question_column": data.question_column, "answer_column": data.answer_column, "prompt": data.prompt}
         needs = ("question",) * kind.asks_questions + ("answer",) * kind.is_builtin
         return load_problems(spec, split=split, revision=revision, needs=needs, **columns)
 

@@ -15,10 +15,7 @@ from maxqwen import memory
 from maxqwen.batch import Batch, Sample
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import eval_revision, resolved
-from maxqwen.data.conversations import ChatColumns
-from maxqwen.data.corpus import Corpus
-from maxqwen.errors import UserError
+from maxqwen.config.sources import resolved
 from maxqwen.identity import describe_run
 from maxqwen.learner import Learner
 from maxqwen.mesh import (
@@ -38,7 +35,8 @@ from maxqwen.ops.backends import chosen_backends, describe_backends, describe_qu
 from maxqwen.runtime import compiling
 from maxqwen.sft.footprint import check_fits
 from maxqwen.sft.loss import cross_entropy
-from maxqwen.sft.samples import Encoder, nothing_fits
+from maxqwen.sft.samples import nothing_fits
+from maxqwen.sft.sets import SkippingEncoder, open_sets
 from maxqwen.sft.stream import Stream, rows_per_pass
 from maxqwen.weights.origin import Origin
 
@@ -56,9 +54,8 @@ class Job:
         self._rows_per_pass = rows_per_pass(config, batch_shards(self.mesh))
         self._describe()
         self.tokenizer = load_tokenizer(self.origin.tokenizer)
-        self.encoder = Encoder(config, self.tokenizer, self.origin.architecture.vocab_size)
-        self.train_set = self._open(config.data.train, "train", config.data.revision, None)
-        self.eval_sets = self._evaluation_sets()
+        self.encoder = SkippingEncoder(config, self.tokenizer, self.origin.architecture.vocab_size)
+        self.train_set, self.eval_sets = open_sets(config, self.encoder, self._rows_per_pass)
         loss = partial(cross_entropy, mtp_weight=config.sft.mtp_weight)
         self.learner = Learner(self.shapes, self.mesh, loss, config.optimizer, config.steps)
         self._score = jax.jit(cross_entropy, out_shardings=NamedSharding(self.mesh, P()))
@@ -79,29 +76,6 @@ class Job:
         if empty := -rows % self._rows_per_pass:
             logging.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
 
-    def _open(self, spec: str, split: str, revision: str | None, limit: int | None) -> Stream:
-        columns = ChatColumns(self.config.data.question_column, self.config.data.answer_column)
-        corpus = Corpus(spec, columns, split=split, revision=revision, limit=limit)
-        self.encoder.check(corpus)
-        logging.info(
-            "%s on %d conversations in %s", "Training" if split == "train" else "Validating", len(corpus), spec
-        )
-        return Stream(corpus, self.encoder, self.config, self._rows_per_pass)
-
-    def _evaluation_sets(self) -> dict[str, Stream]:
-        """By their names."""
-        data, sets = self.config.data, {}
-        for name, spec in data.eval_sources:
-            revision = eval_revision(data, spec, self.train_set.corpus.commit)
-            stream = self._open(spec, "test", revision, self.config.eval.limit)
-            if (name := name or stream.corpus.name) in sets:
-                raise UserError(
-                    f"data.eval: {spec} repeats the name {name!r}. "
-                    "Name the sets, as in data.eval={first: a/test.jsonl, second: b/test.jsonl}"
-                )
-            sets[name] = stream
-        return sets
-
     def resolved_config(self) -> Config:
         origin, evals = self.origin, {each.corpus.spec: each.corpus.commit for each in self.eval_sets.values()}
         return resolved(self.config, origin.source.commit, origin.tokenizer.commit, self.train_set.corpus.commit, evals)
@@ -109,7 +83,7 @@ class Job:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What must not change when a run resumes."""
-        data = {"data.train": f"{len(self.train_set.corpus)} conversations"}
+        data = {"data.train": f"{len(self.train_set.corpus)} conversations", "data.prompt": self.config.data.prompt}
         return describe_run("SFT", self.config, self.origin, self.shapes) | data
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:

@@ -20,6 +20,7 @@ from maxqwen.sft.samples import Encoder, nothing_fits
 _WINDOW_ROWS, _BYTES_PER_TOKEN = 64, 4
 # Attention needs a bound on the samples in a row, which is reached only if they are shorter than this.
 _SHORT_SAMPLE = 32
+_FORMAT = 2
 
 type Row = list[Sample]
 
@@ -38,6 +39,7 @@ class Position(NamedTuple):
     window: int = 0  # over all epochs
     used: int = 0  # of that window's rows
     long_rows: int = 0  # met in the first epoch
+    format: int = 1  # of the digest that goes with it. A run of format 1 saved none.
 
 
 class Step(NamedTuple):
@@ -47,7 +49,17 @@ class Step(NamedTuple):
 
 
 class Stream:
-    def __init__(self, corpus: Corpus, encoder: Encoder, config: Config, rows_per_pass: int) -> None:
+    """`format_1` reads the corpus as the digest of a run of that format covers it."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        encoder: Encoder,
+        config: Config,
+        rows_per_pass: int,
+        format_1: Callable[[], Corpus] | None = None,
+    ) -> None:
+        self._format_1 = format_1
         self.corpus, self._encoder, self._rows_per_pass = corpus, encoder, rows_per_pass
         self._sft, self._seed = config.sft, config.seed
         self._order = PromptOrder(len(corpus), config.seed)
@@ -86,10 +98,15 @@ class Stream:
     def digest(self, position: Position) -> str:
         """Of the conversations met so far. The others may be mended without changing the run's past."""
         met = range(min(position.window + 1, position.windows))
-        return hashlib.sha256(b"".join(self._window_digest(position.windows, number) for number in met)).hexdigest()
+        if position.format == 1 and self._format_1:
+            stored = self._format_1()
+            digests = [stored.digest(self._shuffled(position.windows, number)) for number in met]
+        else:
+            digests = [self._window_digest(position.windows, number) for number in met]
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def _rows(self, start: Position) -> Generator[tuple[Row, Position, float]]:
-        count, first, used, long_rows = start
+        count, first, used, long_rows, _ = start
         last_filled = first
         with closing(_ahead(functools.partial(self._training_window, count), first, 2**62)) as windows:
             for number, (rows, too_long) in enumerate(windows, first):
@@ -105,7 +122,7 @@ class Stream:
                 elif number - last_filled >= 2 * count:
                     raise nothing_fits(self.corpus, self._sft.sequence_length)
                 for done, row in enumerate(rows[used:], used + 1):
-                    yield row, Position(count, number, done, long_rows), (number + done / len(rows)) / count
+                    yield row, Position(count, number, done, long_rows, _FORMAT), (number + done / len(rows)) / count
                 used = 0
 
     def _span(self, windows: int, number: int) -> range:

@@ -58,10 +58,10 @@ def test_columns(load):
     assert load("a.parquet", parquet([row]))[0] == Problem("p", "5", "a.parquet:1")
 
 
-def test_backslashes_that_json_ate_are_restored_aloud(load, caplog):
-    problem = load("a.jsonl", r'{"question": "$\frac12 \times 4$?", "answer": "\boxed{2}"}')[0]
-    assert (problem.question, problem.answer) == (r"$\frac12 \times 4$?", "2")
-    assert "a.jsonl:1: restored 2" in caplog.text
+def test_backslashes_that_cannot_be_anything_else_are_restored_aloud(load, caplog):
+    problem = load("a.jsonl", r'{"question": "$\frac12 * 4$?", "answer": "\boxed{2}"}')[0]
+    assert (problem.question, problem.answer) == (r"$\frac12 * 4$?", "2")
+    assert r"a.jsonl:1: restored the single backslashes of \frac, \boxed" in caplog.text
 
 
 def test_digest_follows_content_and_order(load):
@@ -74,13 +74,13 @@ def test_digest_follows_content_and_order(load):
     ("name", "content", "message"),
     [
         ("a.jsonl", LINES + '{"question": "q"}', "a.jsonl:4: the row has no answer"),
-        ("a.jsonl", LINES + '{"question": "q", "answer": null, "solution": 1}', "a.jsonl:4: the row has no answer"),
+        ("a.jsonl", LINES + '{"question": "q", "answer": null, "response": 1}', "a.jsonl:4: the row has no answer"),
         ("a.jsonl", '{"question": "q", "answer": NaN}', "a.jsonl:1: the row has no answer"),
         ("a.jsonl", '{"question": " ", "answer": 1}', "a.jsonl:1: the row has no question"),
         ("a.jsonl", '{"text": "q", "answer": 1}', "Its columns are 'text', 'answer'"),
         ("a.jsonl", '{"question": "q", "answer": "She adds them.\\nThen she has 5."}', "is not a short value"),
-        ("a.jsonl", '{"question": "q", "answer": [1, 2]}', "not a list of 2"),
-        ("a.jsonl", '{"question": "q", "answer": 1, "Answer": 2}', "both 'answer' and 'Answer'"),
+        ("a.jsonl", '{"question": "q", "answer": [[1, 2]]}', "not a list of 2"),
+        ("a.jsonl", '{"question": "q", "answer": 1, "Answer": 2}', "'answer' and 'Answer' differ only in case"),
         ("a.jsonl", '{"question": "\\ud83d", "answer": 1}', "surrogate"),
         ("a.csv", "question,answer\nq,1.23457E+11", "a.csv:2: the answer '1.23457E+11' may be a long number"),
         ("a.csv", "question,answer\nq,1\nr\n", "a.csv:3: the row has no answer"),

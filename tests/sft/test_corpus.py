@@ -75,7 +75,7 @@ def test_every_file_format_gives_the_same_tool_calls(tmp_path):
         ({"Question": None, "answer": 1}, "'Question' is empty"),
         ({"answer": 1}, "needs values for"),
         ({"messages": [USER, REPLY | {"content": float("nan")}]}, "NaN"),
-        ({"prompt": "Q", "Completion": "A", "completion": "B"}, "another column is called 'Completion'"),
+        ({"prompt": "Q", "Completion": "A", "completion": "B"}, "'Completion' and 'completion' differ only in case"),
         ({"messages": []}, "'messages' is empty"),
         ({"messages": [USER | {"content": " "}, REPLY]}, "answers nothing"),
         (GOOD | {"tools": '[{"a": ' + "[" * 900 + "]" * 900 + "}]"}, "'tools' is nested deeper than the limit"),

@@ -1,0 +1,61 @@
+"""Which sets a run evaluates on, and whether they are held out from its training."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+
+from absl import logging
+
+from maxqwen import hosts
+from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
+from maxqwen.config.sources import eval_revision
+from maxqwen.data.location import locate
+from maxqwen.data.messages import Message
+from maxqwen.data.tally import named
+from maxqwen.errors import UserError
+
+AUTOMATIC_NOTE = "That is the test split of data.train. Set data.eval to another source, or to null."
+
+
+def evaluation_sources(data: DataConfig, train_commit: str | None) -> list[tuple[str | None, str]]:
+    """Each set's given name and its source. For all hosts together; if there is none, the log says why."""
+    if data.eval != OWN_TEST_SPLIT:
+        if not data.eval_sources:
+            logging.info("No evaluation: data.eval is null")
+        return data.eval_sources
+    revision = eval_revision(data, data.train, train_commit)
+    source = hosts.from_leader(_own_test_split(data.train, revision) if hosts.leads() else None)
+    return [(None, source)] if source else []
+
+
+def question_key(messages: Iterable[Message]) -> int:
+    """Equal for prompts in which the user says the same, whatever the case and spacing."""
+    said = " ".join(word for each in messages if each["role"] == "user" for word in each["content"].casefold().split())
+    return int.from_bytes(hashlib.sha256(said.encode(errors="surrogatepass")).digest()[:8])
+
+
+def report_overlap(spec: str, rows: Collection[tuple[str, int]], train: str, trained: Iterable[int]) -> None:
+    """`rows` has the origin and key of each evaluation row, and `trained` the keys of the training rows."""
+    shared = {key for _, key in rows}.intersection(trained)
+    if origins := [origin for origin, key in rows if key in shared]:
+        logging.warning(
+            "%d of the %d evaluation rows in %s are also in the training set, %s, so its figures are not held out: %s",
+            *(len(origins), len(rows), spec, train, named(origins)),
+        )
+
+
+def _own_test_split(train: str, revision: str | None) -> str | None:
+    reason = ""
+    try:
+        trained = _files(train, "train", revision)
+        # The second replaces a split that the source names.
+        for source in [train, *([f"{train.rpartition(':')[0]}:test"] if ":" in train.rpartition("://")[2] else [])]:
+            if trained.isdisjoint(_files(source, "test", revision)):
+                return source
+    except UserError as error:
+        reason = f" ({error})"
+    logging.info("No evaluation: %s has no test split of its own%s. Set data.eval to evaluate", train, reason)
+    return None
+
+
+def _files(spec: str, split: str, revision: str | None) -> set[str]:
+    return set(map(str, locate(spec, split, revision)[2].values()))

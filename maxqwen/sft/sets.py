@@ -1,0 +1,64 @@
+"""Opens a run's sets of conversations, and checks them before it starts."""
+
+from absl import logging
+
+from maxqwen.config.schema import OWN_TEST_SPLIT, Config
+from maxqwen.config.sources import eval_revision
+from maxqwen.data.conversations import ChatColumns, Conversation
+from maxqwen.data.corpus import Corpus
+from maxqwen.data.format_1 import Format1Columns
+from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, report_overlap
+from maxqwen.data.tally import Tally, read_set
+from maxqwen.errors import UserError
+from maxqwen.sft.samples import Encoded, Encoder
+from maxqwen.sft.stream import Stream
+
+
+class SkippingEncoder(Encoder):
+    """Gives no samples for a row that is left out."""
+
+    def __call__(self, conversation: Conversation) -> Encoded:
+        return super().__call__(conversation) if conversation.messages else Encoded([], False)
+
+
+def open_sets(config: Config, encoder: Encoder, rows_per_pass: int) -> tuple[Stream, dict[str, Stream]]:
+    """The training set, and the evaluation sets by their names."""
+    data = config.data
+    train, trained = _open(config, encoder, data.train, "train", data.revision)
+    sets = {}
+    for name, spec in evaluation_sources(data, train.commit):
+        try:
+            corpus, columns = _open(config, encoder, spec, "test", eval_revision(data, spec, train.commit))
+        except UserError as error:
+            if data.eval == OWN_TEST_SPLIT:
+                error.add_note(AUTOMATIC_NOTE)
+            raise
+        if (name := name or corpus.name) in sets:
+            raise UserError(
+                f"data.eval: {spec} repeats the name {name!r}. "
+                "Name the sets, as in data.eval={first: a/test.jsonl, second: b/test.jsonl}"
+            )
+        rows = [(corpus[index].origin, key) for index, key in enumerate(columns.question_keys) if key]
+        report_overlap(spec, rows, data.train, trained.question_keys)
+        sets[name] = Stream(corpus, encoder, config, rows_per_pass)
+
+    def format_1() -> Corpus:
+        columns = Format1Columns(data.question_column, data.answer_column)
+        return Corpus(data.train, columns, split="train", revision=train.commit)
+
+    return Stream(train, encoder, config, rows_per_pass, format_1), sets
+
+
+def _open(config: Config, encoder: Encoder, spec: str, split: str, revision: str | None) -> tuple[Corpus, ChatColumns]:
+    data, training = config.data, split == "train"
+    limit = None if training else config.eval.limit
+
+    def read(tally: Tally) -> tuple[Corpus, ChatColumns, Tally]:
+        named = data.question_column, data.answer_column, data.prompt
+        columns = ChatColumns(*named, tally=tally, training=training, reasons=data.thinking is not False)
+        return Corpus(spec, columns, split=split, revision=revision, limit=limit), columns, tally
+
+    corpus, columns, tally = read_set(spec, read, limit)
+    encoder.check(corpus)
+    logging.info("%s on %d conversations in %s", "Training" if training else "Validating", tally.kept, spec)
+    return corpus, columns
