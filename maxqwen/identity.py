@@ -1,8 +1,8 @@
 """What must not change when a run resumes: its model, its data and its objective."""
 
-import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,9 +11,13 @@ from maxqwen.chat import TOKENIZER_FILES
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.errors import UserError
 from maxqwen.model import Model
-from maxqwen.weights.origin import Origin
+from maxqwen.run_folder import has_checkpoints, run_path
+from maxqwen.weights.base import search_exports
+from maxqwen.weights.fingerprint import is_sample
+from maxqwen.weights.origin import SAMPLE, WEIGHTS, Origin, flatten
 
-WEIGHTS = "the model's weights"
+# Recorded for `maxqwen export`. It may change, as it does when a run moves to other hardware.
+PRECISION = "the precision"
 _KIND = "the kind of training"
 _FIXED_SETTINGS = {
     "RL": (
@@ -26,14 +30,36 @@ _FIXED_SETTINGS = {
 
 
 def describe_run(kind: Literal["RL", "SFT"], config: Config, origin: Origin, shapes: Model) -> dict[str, Any]:
-    """As JSON, under the names that a refusal shows. The caller adds its data."""
-    settings, architecture = _settings(config), _flat(dataclasses.asdict(origin.architecture))
+    """As JSON, under the names that a refusal shows. The caller adds its data.
+
+    If the run began from an export that has since been set aside, `origin` is first pointed at that one.
+    """
+    folder = run_path(config.output_dir)
+    weights = newest_identity(folder).get(WEIGHTS) if config.model.init == "pretrained" else None
+    if shards := search_exports(config.model.path, weights, folder):
+        origin.read_from(shards)
+    origin.check(shapes)
+    settings = _settings(config)
     return (
-        {_KIND: kind, WEIGHTS: origin.check(shapes), "the tokenizer or its chat template": _tokenizer_digest(origin)}
-        | {f"the model's {name}": str(value) for name, value in architecture.items()}
+        {_KIND: kind, PRECISION: shapes.execution.dtype}
+        | origin.describe()
+        | {"the tokenizer or its chat template": _tokenizer_digest(origin)}
         | {"lora": config.lora.summary}
         | {key: settings[key] for key in _FIXED_SETTINGS[kind]}
     )
+
+
+def newest_identity(folder: Path) -> dict[str, Any]:
+    """What the newest readable checkpoint of a run records. It is empty if there is none."""
+    if not has_checkpoints(folder):
+        return {}
+    from maxqwen.checkpoint import Checkpoints  # Orbax takes seconds to import.
+
+    checkpoints = Checkpoints(folder)
+    for step in reversed(checkpoints.steps):
+        with suppress(UserError):  # Whatever reads that checkpoint's weights names the damage.
+            return checkpoints.record(step)["identity"]
+    return {}
 
 
 def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
@@ -41,7 +67,10 @@ def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
     if saved[_KIND] != now[_KIND]:
         raise different_run(folder, _changes({_KIND: saved[_KIND]}, now))
     defaults = _settings(Config(output_dir=".", model=ModelConfig(path=".")))
-    if changes := _changes(defaults | saved, now):
+    fixed = {key: value for key, value in now.items() if key not in (PRECISION, SAMPLE)}
+    if SAMPLE in now and is_sample(saved[WEIGHTS]):
+        fixed[WEIGHTS] = now[SAMPLE]
+    if changes := _changes(defaults | saved, fixed):
         raise different_run(folder, changes)
 
 
@@ -64,14 +93,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    return _flat(config.model_dump(mode="json"))
-
-
-def _flat(nested: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        flat |= {f"{key}.{k}": v for k, v in _flat(value).items()} if isinstance(value, Mapping) else {key: value}
-    return flat
+    return flatten(config.model_dump(mode="json"))
 
 
 def _tokenizer_digest(origin: Origin) -> str:

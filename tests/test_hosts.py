@@ -60,7 +60,8 @@ def assert_same_export(folder, alone, model):
     got, want, first = (load_file(at / "model.safetensors") for at in (folder / "export", alone / "export", model))
 
     def share_changed(one, other):
-        return np.mean(np.concatenate([(one[name] != other[name]).ravel() for name in first]))
+        changed = (one[name].astype("bfloat16") != other[name].astype("bfloat16") for name in first)
+        return np.mean(np.concatenate([each.ravel() for each in changed]))
 
     # The order of sums differs, which now and then tips a weight's rounding to bf16.
     assert got.keys() == want.keys() and share_changed(got, want) < 0.01 * share_changed(want, first)

@@ -18,10 +18,12 @@ from maxqwen.layers.weight import map_weights, named_weights
 from maxqwen.mesh import fetch
 from maxqwen.model import Model
 from maxqwen.weights.names import Entry
-from maxqwen.weights.tensor_file import FLOAT_DTYPES
+from maxqwen.weights.tensor_file import FLOAT_DTYPES, MAX_HEADER_BYTES, damaged
 
 SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+# In the weights' metadata, where PEFT does not mind it and a copy of the adapter's two files keeps it.
+_BASE_KEY = "maxqwen.base"
 # Each of these changes what an adapter computes, in a way that ours do not.
 _UNSUPPORTED = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
@@ -31,16 +33,18 @@ _UNSUPPORTED = (
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq")
 
 
-def adapter_files(model: Model, table: list[Entry], base: ModelSource) -> dict[str, bytes]:
-    """All hosts that hold a part of the model must call it together."""
+def adapter_files(
+    model: Model, table: list[Entry], base: ModelSource, base_record: dict[str, Any], dtype: str
+) -> dict[str, bytes]:
+    """The files' names and contents. All hosts that hold a part of the model must call it together."""
     config, weights, tensors = model.execution.lora, named_weights(model), {}
     adapted = [entry for entry in table if f"{entry.weight}_lora.a" in weights]
     assert config
     for entry in adapted:
         for factor in "ab":
             value = fetch(weights[f"{entry.weight}_lora.{factor}"])
-            tensors[_peft_name(entry, factor)] = np.ascontiguousarray(_to_peft(entry, factor, value))
-    modules = [entry.name.removesuffix(".weight") for entry in adapted if len(entry.shape) == 2]
+            tensors[_peft_name(entry, factor)] = np.ascontiguousarray(_to_peft(entry, factor, value), dtype)
+    modules = [_bare(entry.name).removesuffix(".weight") for entry in adapted if len(entry.shape) == 2]
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -51,13 +55,22 @@ def adapter_files(model: Model, table: list[Entry], base: ModelSource) -> dict[s
         "r": config.rank,
         "lora_alpha": config.alpha,
         "target_modules": modules,
-        "target_parameters": [entry.name for entry in adapted if len(entry.shape) == 3] or None,
+        "target_parameters": [_bare(entry.name) for entry in adapted if len(entry.shape) == 3] or None,
     }
-    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    content = _in_one_order(safetensors.numpy.save(tensors, {"format": "pt", _BASE_KEY: json.dumps(base_record)}))
     return {WEIGHTS_FILE: content, SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
 
 
+def _in_one_order(content: bytes) -> bytes:
+    """safetensors writes metadata in a random order, and one checkpoint should always give the same file."""
+    length = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + length]), sort_keys=True, separators=(",", ":"))
+    return b"".join((content[:8], header.encode().ljust(length), memoryview(content)[8 + length :]))
+
+
 class SavedAdapter:
+    """An adapter's folder or hub repository, whether maxqwen or PEFT wrote it."""
+
     def __init__(self, source: ModelSource) -> None:
         self._source, settings = source, source.read_json(SETTINGS_FILE)
         self.base, self.revision = settings.get("base_model_name_or_path"), settings.get("revision")
@@ -73,13 +86,23 @@ class SavedAdapter:
         stabilised = config.model_copy(update={"alpha": config.alpha * config.rank**0.5})
         self.config = stabilised if settings.get("use_rslora") else config
 
+    def base_record(self) -> dict[str, Any]:
+        """What it records of the model that it was trained on. One that PEFT wrote records nothing."""
+        with files.reading(path := self._source.fetch(WEIGHTS_FILE)), path.open("rb") as file:
+            length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+            try:
+                metadata = json.loads(file.read(length)).get("__metadata__") or {}
+                return dict(json.loads(metadata.get(_BASE_KEY, "{}")))
+            except (RecursionError, ValueError, TypeError, AttributeError) as error:
+                raise damaged(str(path), error) from None
+
     def read(self, shapes: Model, table: list[Entry]) -> Model:
         """Fills in `shapes`, which holds adapters alone. Those that the file lacks are zero."""
         with files.reading(path := self._source.fetch(WEIGHTS_FILE)):
             try:
                 stored = {_bare(name): view for name, view in safetensors.deserialize(path.read_bytes())}
             except safetensors.SafetensorError as error:
-                raise UserError(f"{path} is cut off or is not a safetensors file ({error})") from None
+                raise damaged(str(path), error) from None
         entries = {entry.weight: entry for entry in table}
         # With both of the experts' weights adapted, PEFT wraps one in the other. With one, the name cannot tell which.
         for name in (name for name in stored if ".experts.lora_" in name):
@@ -89,7 +112,7 @@ class SavedAdapter:
         def read(name: str, weight: Any) -> jax.Array:
             shape, entry, factor = weight.get_value(), entries[name[: -len("_lora.a")]], name[-1]
             value = np.zeros(shape.shape, shape.dtype)
-            if view := stored.pop(_bare(_peft_name(entry, factor)), None):
+            if view := stored.pop(_peft_name(entry, factor), None):
                 places = _to_peft(entry, factor, np.arange(value.size).reshape(value.shape))
                 if tuple(view["shape"]) != places.shape or view["dtype"] not in FLOAT_DTYPES:
                     raise UserError(f"{path}: {_peft_name(entry, factor)} is not floats of shape {list(places.shape)}")
@@ -113,12 +136,12 @@ def _unsupported(settings: dict[str, Any]) -> list[str]:
 
 
 def _bare(name: str) -> str:
-    """A multimodal checkpoint has this prefix or not, depending on the class that loaded it."""
+    """As a causal LM names it. Transformers builds one from a multimodal checkpoint without this level."""
     return name.replace(".language_model.", ".")
 
 
 def _peft_name(entry: Entry, factor: str) -> str:
-    module = entry.name.rpartition(".")[0] + ".base_layer" * entry.name.endswith("gate_up_proj")
+    module = _bare(entry.name).rpartition(".")[0] + ".base_layer" * entry.name.endswith("gate_up_proj")
     return f"{_PREFIX}{module}.lora_{factor.upper()}.weight"
 
 

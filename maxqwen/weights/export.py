@@ -1,4 +1,4 @@
-"""Writes a model as a Hugging Face folder that has its source's names, shapes, dtypes and other files."""
+"""Writes a model as a Hugging Face folder that has its source's names, shapes and other files."""
 
 import json
 import math
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -20,11 +21,12 @@ from maxqwen.errors import RunError
 from maxqwen.files import bucket, is_remote, lease, reading
 from maxqwen.hub import ModelSource
 from maxqwen.layers import lora
-from maxqwen.layers.weight import named_weights
+from maxqwen.layers.weight import MATRICES, map_weights, named_weights
 from maxqwen.mesh import fetch
-from maxqwen.model import Model
+from maxqwen.model import Execution, Model
 from maxqwen.weights.load import match_tensors
 from maxqwen.weights.names import TIED_HEAD, Entry, name_table
+from maxqwen.weights.precision import config_with_dtype, export_dtype, tensor_dtype
 from maxqwen.weights.shards import INDEX_FILE, SINGLE_FILE, Shards, Tensor
 from maxqwen.weights.tensor_file import FLOAT_DTYPES
 
@@ -44,11 +46,19 @@ _Writer = Callable[[Path], Iterator[str]]
 
 
 def export_model(
-    model: Model, folder: Path, source: ModelSource, tokenizer: ModelSource, shards: Shards | None
+    model: Model,
+    folder: Path,
+    source: ModelSource,
+    tokenizer: ModelSource,
+    shards: Shards | None,
+    dtype: str | None = None,
 ) -> None:
-    """`shards` is None for a model that began at random, which is written in bf16. Adapters are merged in."""
+    """Adapters are merged in. Without `dtype`, nothing is rounded further than it was for evaluation.
+
+    `shards` is None for a model that began at random.
+    """
     if not hosts.leads():
-        for _, values in _gather_files(model, shards):  # The leader cannot gather them alone.
+        for _, values in _gather_files(model, shards, dtype):  # The leader cannot gather them alone.
             values.clear()
         return
     copied = {}
@@ -56,10 +66,12 @@ def export_model(
         for name in set(names) & set(origin.files):
             with reading(path := origin.fetch(name)):
                 copied[name] = path.read_bytes()
+    if config := config_with_dtype(source.read_json("config.json"), export_dtype(model.execution, dtype)):
+        copied["config.json"] = config
 
     def write(draft: Path) -> Iterator[str]:
         yield from _write_files(copied, draft)
-        yield from _write_weights(model, draft, shards)
+        yield from _write_weights(model, draft, shards, dtype)
 
     _publish(write, folder, last="config.json")
 
@@ -131,10 +143,10 @@ def _publish_on_disk(write: _Writer, folder: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _write_weights(model: Model, folder: Path, shards: Shards | None) -> Iterator[str]:
+def _write_weights(model: Model, folder: Path, shards: Shards | None, dtype: str | None) -> Iterator[str]:
     weight_map: dict[str, str] = {}
     total_bytes = 0
-    for file, values in _gather_files(model, shards):
+    for file, values in _gather_files(model, shards, dtype):
         for name in [name for name, value in values.items() if value is None]:
             assert shards
             values[name] = shards.read(name)
@@ -149,12 +161,13 @@ def _write_weights(model: Model, folder: Path, shards: Shards | None) -> Iterato
         yield INDEX_FILE
 
 
-def _gather_files(model: Model, shards: Shards | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _gather_files(model: Model, shards: Shards | None, dtype: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each file's tensors, fetched from the devices. Those that are only carried over are None."""
     table = match_tensors(model, shards.tensors, shards.name) if shards else name_table(model)
-    tensors = shards.tensors if shards else _new_tensors(table)
+    tensors = shards.tensors if shards else _new_tensors(table, export_dtype(model.execution, dtype))
     entries = {name: entry for entry in table for name in entry.tensors}
     weights = named_weights(model)
+    is_matrix = named_weights(map_weights(lambda _, weight: weight.kind in MATRICES, model))
     files = defaultdict(list)
     for name, tensor in tensors.items():
         files[tensor.file].append(name)
@@ -162,17 +175,25 @@ def _gather_files(model: Model, shards: Shards | None) -> Iterator[tuple[str, di
         values: dict[str, Any] = dict.fromkeys(names)
         for name in names:
             trained = {}
-            if values[name] is None and (entry := entries.get(name)):
-                weight = weights[entry.weight]
-                if (config := model.execution.lora) and f"{entry.weight}_lora.a" in weights:
-                    factors = (weights[f"{entry.weight}_lora.{factor}"] for factor in "ab")
-                    weight = lora.merged(weight, *factors, config.alpha / config.rank)
+            entry = entries.get(name)
+            if entry and values[name] is None:
+                weight = _with_adapter(weights, entry.weight, model.execution)
                 trained = entry.split(fetch(weight if entry.period is None else weight[entry.period]))
-            elif name == TIED_HEAD and name not in entries:
+            elif name == TIED_HEAD and not entry:
                 trained = {name: fetch(model.head)}
             for part in trained.keys() & values.keys():
-                values[part] = np.ascontiguousarray(trained[part], FLOAT_DTYPES[tensors[part].dtype])
+                matrix = not entry or is_matrix[entry.weight]
+                stored = tensor_dtype(model.execution, dtype, tensors[part].dtype, is_matrix=matrix)
+                values[part] = np.ascontiguousarray(trained[part], FLOAT_DTYPES[stored])
         yield file, values
+
+
+def _with_adapter(weights: dict[str, jax.Array], name: str, execution: Execution) -> jax.Array:
+    """The sum is in FP32, of factors rounded as the sampler rounds them."""
+    if not execution.lora or f"{name}_lora.a" not in weights:
+        return weights[name]
+    factors = (weights[f"{name}_lora.{factor}"].astype(execution.dtype) for factor in "ab")
+    return lora.merged(weights[name], *factors, execution.lora.alpha / execution.lora.rank)
 
 
 def _save(values: dict[str, np.ndarray], path: Path) -> None:
@@ -185,8 +206,8 @@ def _save(values: dict[str, np.ndarray], path: Path) -> None:
     os.chmod(path, path.parent.stat().st_mode & 0o666)
 
 
-def _new_tensors(table: list[Entry]) -> dict[str, Tensor]:
-    sizes = np.array([2 * math.prod(entry.shape) for entry in table])
+def _new_tensors(table: list[Entry], dtype: str) -> dict[str, Tensor]:
+    sizes = np.array([np.dtype(dtype).itemsize * math.prod(entry.shape) for entry in table])
     _, numbers = np.unique((sizes.cumsum() - sizes) // _FILE_BYTES, return_inverse=True)
     count = numbers[-1] + 1
     files = [f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE for number in numbers]

@@ -1,6 +1,5 @@
 """The safetensors files of a model folder."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 
@@ -9,11 +8,11 @@ import numpy as np
 from maxqwen import files, hosts
 from maxqwen.errors import UserError
 from maxqwen.hub import ModelSource
+from maxqwen.weights import fingerprint
 from maxqwen.weights.names import Region
 from maxqwen.weights.tensor_file import BucketFile, LocalFile, RemoteFile
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_SAMPLES, _SAMPLE_BYTES = 64, 16384
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,10 @@ class Shards:
     """Lists every tensor, and reads parts of them."""
 
     def __init__(self, source: ModelSource) -> None:
+        self.source = source
         self.name = source.name
+        self._fingerprint = ""
+        self._sample = ""
         self.tensors: dict[str, Tensor] = {}
         self._files = {file: _open(source, file) for file in _shard_files(source)}
         self.are_remote = any(isinstance(file, RemoteFile) for file in self._files.values())
@@ -42,12 +44,18 @@ class Shards:
         return self._files[self.tensors[name].file].read(name, region)
 
     def fingerprint(self) -> str:
-        """Tells checkpoints apart by a few dozen samples of each file."""
-        digest = hashlib.sha256()
-        for file in self._files.values():
-            offsets = np.linspace(0, file.size, _SAMPLES, endpoint=False, dtype=np.int64).tolist()
-            digest.update(file.read_ranges([(start, min(start + _SAMPLE_BYTES, file.size)) for start in offsets]))
-        return digest.hexdigest()[:16]
+        """Of every byte of every tensor, as they were at the first call."""
+        self._fingerprint = self._fingerprint or fingerprint.of_every_byte(self._files.values())
+        return self._fingerprint
+
+    def sample(self) -> str:
+        """The fingerprint that some stored runs hold in place of the whole one."""
+        self._sample = self._sample or fingerprint.of_a_sample(self._files.values())
+        return self._sample
+
+    def fingerprint_like(self, stored: str) -> str:
+        """The fingerprint of the kind that can be compared with `stored`."""
+        return self.sample() if fingerprint.is_sample(stored) else self.fingerprint()
 
 
 def _open(source: ModelSource, name: str) -> LocalFile | RemoteFile:

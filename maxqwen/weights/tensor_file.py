@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from etils import epath
 
 from maxqwen import files
 from maxqwen.errors import UserError
@@ -17,7 +18,7 @@ from maxqwen.weights.names import Region
 
 FLOAT_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 _DTYPES = FLOAT_DTYPES | {"BOOL": np.bool_} | {f"{k}{8 * n}": f"{k.lower()}{n}" for k in "IU" for n in (1, 2, 4, 8)}
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _REQUEST_BYTES = 32 * 2**20  # One stream is slow, so a larger read is several.
 
 
@@ -37,14 +38,14 @@ class LocalFile:
             return opened.get_tensor(name) if region is None else opened.get_slice(name)[region]
 
     def read_ranges(self, ranges: list[tuple[int, int]]) -> bytes:
-        with open(self._path, "rb") as file:
+        with files.reading(epath.Path(self._path)), open(self._path, "rb") as file:
             return b"".join(os.pread(file.fileno(), end - start, start) for start, end in ranges)
 
     def _open(self) -> Any:
         try:
             return safetensors.safe_open(self._path, framework="numpy")
         except (safetensors.SafetensorError, OSError) as error:
-            raise _damaged(self._path, error) from None
+            raise damaged(self._path, error) from None
 
 
 class _Ranges(Protocol):
@@ -73,7 +74,7 @@ class RemoteFile:
         length = int.from_bytes(self.read_ranges([(0, 8)]), "little") if self.size >= 8 else 0
         self._data_start = 8 + length
         try:
-            if not 0 < length <= min(self.size - 8, _MAX_HEADER_BYTES):
+            if not 0 < length <= min(self.size - 8, MAX_HEADER_BYTES):
                 raise ValueError("it has no whole header")
             self._header = json.loads(self.read_ranges([(8, self._data_start)]))
             self._header.pop("__metadata__", None)
@@ -81,7 +82,7 @@ class RemoteFile:
         except UserError:
             raise  # The transfer failed, which says nothing about the file.
         except (RecursionError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise _damaged(self._path, error) from None
+            raise damaged(self._path, error) from None
 
     def _check_layout(self) -> None:
         position = 0
@@ -111,5 +112,15 @@ class RemoteFile:
         return rows[:, *region[1:]] if region else rows
 
 
-def _damaged(path: str, error: Exception) -> UserError:
+def tensor_spans(file: LocalFile | RemoteFile) -> dict[str, tuple[int, int]]:
+    """Where each tensor's bytes start and end, in a file that `listing` has found whole."""
+    data_start = 8 + int.from_bytes(file.read_ranges([(0, 8)]), "little")
+    header = json.loads(file.read_ranges([(8, data_start)]))
+    header.pop("__metadata__", None)
+    offsets = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: (data_start + start, data_start + end) for name, (start, end) in offsets.items()}
+
+
+def damaged(path: str, error: Exception) -> UserError:
+    """The refusal of a file that cannot be read as safetensors."""
     return UserError(f"{path} is cut off or is not a safetensors file ({error})")

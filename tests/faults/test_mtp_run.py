@@ -29,7 +29,7 @@ def test_the_mtp_layer_trains_resumes_and_is_exported(folder):
     assert_same_outcome(run, folder / "whole")
     assert all(row["mtp/loss"] > 0 and row["grad_norm"] > 0 for row in read_metrics(run)[1:])
     exported = load_file(run / "export/model.safetensors")
-    assert {k: (v.shape, v.dtype) for k, v in exported.items()} == {k: (v.shape, v.dtype) for k, v in source.items()}
+    assert {k: v.shape for k, v in exported.items()} == {k: v.shape for k, v in source.items()}
     assert [name for name in source if name.startswith("mtp.") and np.array_equal(exported[name], source[name])] == []
     maxqwen(folder, "export", "run", "again")
     assert contents(folder / "again") == contents(run / "export")

@@ -43,7 +43,7 @@ def edit(path, old, new):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_checkpoint_gives_the_export_that_was_stored_with_it(run, folder):
-    export_run(run, folder / "again")
+    export_run(run, folder / "again", dtype="bfloat16")
     weights = [contents(at)["model.safetensors"] for at in (folder / "again", run / "export", folder / "model")]
     assert weights[0] == weights[1] != weights[2]
 

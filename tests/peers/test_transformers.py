@@ -1,28 +1,33 @@
 """Live comparisons with transformers, which runs in an environment of its own."""
 
+import json
 import os
 import subprocess
 from itertools import islice
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import maxqwen
 from maxqwen.config.reader import read_config
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.engine import Request, Sampling, generate
+from maxqwen.engine.native import sampler_shapes
+from maxqwen.model import Execution
 from maxqwen.rl.train import train
 from maxqwen.run_folder import read_run_config
+from maxqwen.saved import find_model
 from maxqwen.sft.job import Job as SFTJob
+from maxqwen.weights.origin import Origin
 from tests.against_transformers import check_gradients, check_logits
-from tests.models import MODELS, error
+from tests.models import GOLDENS, MODELS, error, golden, mesh_of, shapes_of
 from tests.runs import CHECKSUM, QUICKSTART, read_metrics, run
 from tests.test_lora import LORA, PARTS, TOKENS, origin_of
 from tests.test_lora import fresh as new_adapters
 from tests.test_lora import trained as trained_adapters
+from tests.weights.test_precision import release
 
 pytestmark = pytest.mark.peers
 HERE = Path(__file__).parent
@@ -57,31 +62,54 @@ def test_gradients(fresh, name):
     check_gradients(fresh, name)
 
 
-def test_an_export_gives_the_logits_of_the_trained_weights_rounded(tmp_path):
+def test_an_export_gives_the_logits_of_the_trained_weights(tmp_path):
     overrides = [f"output_dir={tmp_path}/run", "steps=2", "data.eval=null", "optimizer.learning_rate=1e-3"]
     job = train(read_config(Config, "quickstart", overrides))
     tokens = np.random.default_rng(0).integers(400, size=(1, 100))
     expected = transformers_run(tmp_path / "run/export", tmp_path, tokens=tokens)["logits"]
     trained = jax.device_get(job.policy.learner.model)
-    rounded = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16).astype(np.float32), trained)
-    assert error(rounded.logits(tokens), expected) < 1e-4
+    assert error(trained.logits(tokens), expected) < 1e-4
     assert error(maxqwen.load_model(QUICKSTART / "model").logits(tokens), expected) > 1e-2
 
 
-def test_peft_loads_each_target_to_the_same_logits(tmp_path):
-    cases = [("moe", trained_adapters(new_adapters()[1], part)) for part in PARTS.values()]
-    cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision")[1])))
-    only_experts = LORA.model_copy(update={"targets": ("experts",)})
-    cases.append(("moe_vision", trained_adapters(new_adapters("moe_vision", config=only_experts)[1])))
-    for number, (name, model) in enumerate(cases):
-        origin_of(name).export_adapter(model, tmp_path / str(number))
+@pytest.mark.parametrize(
+    ("loader", "name"), [*(("adapters", name) for name in MODELS), ("vision", "dense_vision"), ("vision", "moe_vision")]
+)
+def test_peft_loads_each_target_to_the_same_logits(tmp_path, loader, name):
+    architecture = origin_of(name).architecture
+    lacking = {"gdn": not architecture.gdn, "experts": not architecture.moe}
+    present = tuple(target for target in PARTS if not lacking.get(target))
+    ours = {}
+    for targets in (*((target,) for target in present), present):
+        model = trained_adapters(new_adapters(name, config=LORA.model_copy(update={"targets": targets}))[1])
+        origin_of(name).export_adapter(model, folder := tmp_path / "+".join(targets))
+        ours[folder] = model.logits(TOKENS)
     np.savez(tmp_path / "in.npz", tokens=TOKENS)
-    reference("adapters", tmp_path / "in.npz", tmp_path / "out.npz", *(tmp_path / str(n) for n in range(len(cases))))
-    errors = [
-        error(model.logits(TOKENS), want)
-        for (_, model), want in zip(cases, np.load(tmp_path / "out.npz")["logits"], strict=True)
-    ]
-    assert max(errors) < 1e-4, errors
+    reference(loader, tmp_path / "in.npz", tmp_path / "out.npz", *ours)
+    base = maxqwen.load_model(GOLDENS / name).logits(TOKENS)
+    for folder, theirs in zip(ours, np.load(tmp_path / "out.npz")["logits"], strict=True):
+        assert error(ours[folder], theirs) < 1e-4 and error(base, theirs) > 1e-2, folder.name
+
+
+def test_an_adapter_that_peft_made_loads_to_its_logits(tmp_path):
+    tokens, adapter = golden("dense_vision")["tokens"], tmp_path / "adapter"
+    np.savez(tmp_path / "in.npz", tokens=tokens)
+    reference("new_adapter", GOLDENS / "dense_vision", adapter, tmp_path / "in.npz", tmp_path / "out.npz")
+    saved = find_model(ModelConfig(path=str(adapter)))
+    model, _ = saved.weights(sampler_shapes(saved.origin.architecture, Execution(lora=saved.lora), mesh_of()))
+    (theirs,) = np.load(tmp_path / "out.npz")["logits"]
+    assert error(model.logits(tokens), theirs) < 1e-4 and error(golden("dense_vision")["logits"], theirs) > 1e-2
+
+
+def test_transformers_loads_an_export_in_its_precision(tmp_path):
+    expected = {}
+    for name in ("dense", "moe_vision"):
+        origin = Origin(ModelConfig(path=str(release(name, tmp_path / name))), seed=0)
+        for dtype in ("float32", "bfloat16"):
+            origin.export(origin.weights(shapes_of(name, dtype=dtype)), tmp_path / f"{name}-{dtype}")
+            expected[tmp_path / f"{name}-{dtype}"] = [f"torch.{dtype}"]
+    reference("dtypes", tmp_path / "dtypes.json", *expected)
+    assert json.loads((tmp_path / "dtypes.json").read_text()) == list(expected.values())
 
 
 @pytest.fixture

@@ -2,10 +2,15 @@
 
 goldens FOLDER                  builds the tiny checkpoints, each with its inputs, logits and gradients
 run MODEL IN.npz OUT.npz        logits of `tokens`, and with `new_tokens` the greedy continuation
-adapters IN.npz OUT.npz DIR...  logits of `tokens` with each adapter, as PEFT loads it
+adapters IN.npz OUT.npz DIR...  logits of `tokens` with each adapter, as AutoPeftModelForCausalLM loads it
+vision IN.npz OUT.npz DIR...    the same on the class with the vision tower, by the code in docs/lora.md
+dtypes OUT.json MODEL...        the dtypes of the weights that transformers loads by default
+new_adapter MODEL DIR IN OUT    has PEFT make an adapter, and gives its logits
 sft MODEL IN.npz OUT.npz        the loss at each AdamW step, on one packed row a step, a sequence at a time
 """
 
+import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -124,17 +129,56 @@ def run(path, inputs, outputs):
 
 
 @torch.no_grad()
+def save_logits(models, inputs, outputs):
+    tokens = torch.from_numpy(np.load(inputs)["tokens"]).long()
+    np.savez(outputs, logits=[model(input_ids=tokens, use_cache=False).logits.numpy() for model in models])
+
+
 def run_adapters(inputs, outputs, *folders):
     import peft
 
-    logits = []
+    models = [peft.AutoPeftModelForCausalLM.from_pretrained(folder) for folder in folders]
+    for model, folder in zip(models, folders, strict=True):
+        assert peft.get_peft_model_state_dict(model).keys() == load_file(f"{folder}/adapter_model.safetensors").keys()
+    save_logits(models, inputs, outputs)
+
+
+def run_adapters_with_vision(inputs, outputs, *folders):
+    import peft
+
+    page = (Path(__file__).parents[2] / "docs/lora.md").read_text()
+    (code,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "key_mapping" in block]
+    models = []
     for folder in folders:
         base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
-        architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(base).architectures[0])
-        model = peft.PeftModel.from_pretrained(architecture.from_pretrained(base, dtype=torch.float32), folder)
-        assert peft.get_peft_model_state_dict(model).keys() == load_file(f"{folder}/adapter_model.safetensors").keys()
-        logits.append(model(input_ids=torch.from_numpy(np.load(inputs)["tokens"]).long(), use_cache=False).logits)
-    np.savez(outputs, logits=torch.stack(logits).numpy())
+        try:
+            peft.PeftModel.from_pretrained(transformers.AutoModelForImageTextToText.from_pretrained(base), folder)
+        except ValueError:
+            exec(code.replace('"runs/lora/adapter"', repr(folder)), names := {})
+            models.append(names["model"])
+        else:
+            raise AssertionError(f"{folder} loads under names that it does not have, and so changes nothing")
+    save_logits(models, inputs, outputs)
+
+
+def make_adapter(path, folder, inputs, outputs):
+    import peft
+
+    base = transformers.AutoModelForImageTextToText.from_pretrained(path)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "in_proj_qkv", "down_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(base, config)
+    model.save_pretrained(folder)
+    save_logits([model], inputs, outputs)
+
+
+def list_dtypes(output, *folders):
+    found = []
+    for folder in folders:
+        named = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+        models = [loader.from_pretrained(folder) for loader in (named, transformers.AutoModelForCausalLM)]
+        found.append(sorted({str(weight.dtype) for model in models for weight in model.parameters()}))
+    Path(output).write_text(json.dumps(found))
 
 
 def fine_tune(path, inputs, outputs):
@@ -159,4 +203,6 @@ def fine_tune(path, inputs, outputs):
 
 
 if __name__ == "__main__":
-    {"goldens": write_goldens, "run": run, "adapters": run_adapters, "sft": fine_tune}[sys.argv[1]](*sys.argv[2:])
+    commands = {"goldens": write_goldens, "run": run, "sft": fine_tune, "dtypes": list_dtypes}
+    commands |= {"adapters": run_adapters, "vision": run_adapters_with_vision, "new_adapter": make_adapter}
+    commands[sys.argv[1]](*sys.argv[2:])

@@ -129,7 +129,7 @@ def test_every_weight_trains_and_is_exported(straight, tmp_path):
     first, exported = (named_weights(maxqwen.load_model(folder)) for folder in (MODEL, tmp_path / "export"))
     for name, value in jax.device_get(named_weights(straight[0].actor_trainer.model.model)).items():
         assert not np.array_equal(value, first[name]), name
-        np.testing.assert_array_equal(exported[name], value.astype("bfloat16").astype(np.float32), err_msg=name)
+        np.testing.assert_array_equal(exported[name], value, err_msg=name)
 
 
 def test_the_optimizer_state_is_sharded_as_the_weights_are(straight):

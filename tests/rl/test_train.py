@@ -4,7 +4,6 @@ import signal
 import subprocess
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -70,7 +69,7 @@ def test_a_run_leaves_its_logs_checkpoints_and_export(six_steps):
     exported, first = named_weights(load("export", root=folder)), named_weights(load("model", root=QUICKSTART))
     for name, trained in final_weights(folder).items():
         assert not np.array_equal(trained, first[name]), name
-        np.testing.assert_array_equal(exported[name], trained.astype(jnp.bfloat16).astype(jnp.float32))
+        np.testing.assert_array_equal(exported[name], trained)
 
 
 def test_six_steps_equal_some_a_new_process_and_the_rest(six_steps, tmp_path):
@@ -96,7 +95,7 @@ def test_any_checkpoint_can_be_exported(six_steps, tmp_path):
     folder = six_steps[0]
     run("export", folder, tmp_path / "step3", "--step", 3, module="maxqwen")
     head = load_file(tmp_path / "step3/model.safetensors")["lm_head.weight"]
-    np.testing.assert_array_equal(head, final_weights(folder, 3)["lm_head.weight"].astype(jnp.bfloat16))
+    np.testing.assert_array_equal(head, final_weights(folder, 3)["lm_head.weight"])
     assert "already exists" in run("export", folder, tmp_path / "step3", module="maxqwen", code=2).stderr
     assert "it has 3, 6" in run("export", folder, tmp_path / "new", "--step", 4, module="maxqwen", code=2).stderr
 

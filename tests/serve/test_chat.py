@@ -13,7 +13,6 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.errors import UserError
-from maxqwen.identity import WEIGHTS
 from maxqwen.integrations import chat
 from maxqwen.integrations.loading import load_engine, model_parser
 from maxqwen.layers.weight import named_weights
@@ -115,7 +114,7 @@ def test_a_run_gives_its_export_or_else_its_newest_checkpoint(tmp_path):
     write_config(tmp_path, config)
     with pytest.raises(UserError, match="no checkpoint yet"):
         loaded(tmp_path)
-    checkpoints, record = Checkpoints(tmp_path), {"identity": {WEIGHTS: Origin(config.model, 0).check(first)}}
+    checkpoints, record = Checkpoints(tmp_path), {"identity": Origin(config.model, 0).describe()}
     for step in (9, 10):
         trained = jax.tree.map(lambda x, step=step: jax.device_put(np.asarray(x) + step, x.sharding), first)
         checkpoints.save(step, {"weights": named_weights(trained)}, record, keep=2)

@@ -57,19 +57,18 @@ def test_sharded_loading_gives_the_same_weights(tmp_path, name, axes):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_an_export_has_the_sources_names_shapes_dtypes_and_files(tmp_path, name):
+def test_an_export_has_the_sources_names_shapes_and_files_and_in_bf16_its_dtypes(tmp_path, name):
     source = like_a_release(name, tmp_path / name)
     origin = Origin(ModelConfig(path=str(tmp_path / name)), seed=0)
     doubled = jax.tree.map(lambda weight: 2 * weight, origin.weights(shapes_of(name, mesh_of(fsdp=2))))
-    origin.export(doubled, tmp_path / "export")
+    origin.export(doubled, tmp_path / "export", "bfloat16")
     exported = tensors_in(tmp_path / "export")
     assert exported.keys() == source.keys()
     for key, value in source.items():
         carried = key.startswith(("mtp.", "model.visual."))
         np.testing.assert_array_equal(exported[key], value if carried else value + value, key, strict=True)
     assert {p.name for p in (tmp_path / "export").iterdir()} == {p.name for p in (tmp_path / name).iterdir()}
-    for file in ("config.json", "tokenizer_config.json"):
-        assert (tmp_path / "export" / file).read_bytes() == (tmp_path / name / file).read_bytes()
+    assert (tmp_path / "export/tokenizer_config.json").read_text() == '{"kept": true}'
     assert_equal_weights(load("export", root=tmp_path), doubled)
 
 
@@ -110,7 +109,7 @@ def test_random_weights_ignore_the_mesh_remember_long_and_export(tmp_path):
     decay = np.exp(-np.exp(model.layers[0].linear_attn.A_log[...]) * np.log(2))
     assert decay.min() >= 0.9 and decay.max() <= 0.9999
     Origin(ModelConfig(path=str(GOLDENS / "moe"), init="random"), seed=1).export(model, tmp_path / "export")
-    assert_equal_weights(load("export", root=tmp_path), jax.tree.map(lambda w: w.astype(jnp.bfloat16), model))
+    assert_equal_weights(load("export", root=tmp_path), model)
 
 
 @pytest.mark.slow
@@ -119,7 +118,7 @@ def test_the_host_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = shapes_of("", mesh_of(fsdp=8), root=tmp_path)
     model = random_weights(shapes, 0)
-    Origin(ModelConfig(path=str(tmp_path), init="random"), 0).export(model, tmp_path / "big")
+    Origin(ModelConfig(path=str(tmp_path), init="random"), 0).export(model, tmp_path / "big", "bfloat16")
     # A CPU device may adopt a host buffer, which an accelerator would copy.
     put = jax.device_put
     monkeypatch.setattr(jax, "device_put", lambda x, device: jnp.copy(put(x, device)))
