@@ -105,22 +105,23 @@ def url_of(listener):
 class Served:
     """`tamper`, if set, may change each ASGI message on its way in or out."""
 
-    def __init__(self, listener=None, queue=16, token=TOKEN, public=False):
+    def __init__(self, listener=None, queue=16, token=TOKEN):
         listener = listener or bound()
         self.url, self.port, self.tamper = url_of(listener), listener.getsockname()[1], None
         self.engine, self.steps, self._gate = fresh_engine(), 0, None
         self._step, self.engine.step = self.engine.step, self._gated_step
         self.worker = Worker(self.engine, queue)
-        self._app = build_app(self.worker, local()[1], "toy", token, public)
+        self._app = build_app(self.worker, local()[1], "toy", token)
         self._server = Server(self._tampered, self.worker)
         self._server.config.interface = "asgi3"
         listener.listen(512)
         self.thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self.thread.start()
-        self.http = httpx.Client(base_url=self.url, timeout=20, trust_env=False, verify=False)
+        self.stranger = httpx.Client(base_url=self.url, timeout=20, trust_env=False, verify=False)
+        self.http = httpx.Client(base_url=self.url, timeout=20, trust_env=False, verify=False, headers=AUTHORIZED)
 
     def health(self):
-        return self.http.get("/health", headers=AUTHORIZED).json()
+        return self.http.get("/health").json()
 
     @contextmanager
     def held(self):
@@ -144,6 +145,7 @@ class Served:
 
     def close(self):
         self.http.close()
+        self.stranger.close()
         self._server.should_exit = True
         self.thread.join(20)
         assert not self.thread.is_alive()

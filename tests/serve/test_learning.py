@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.serve.servers import MODEL, announced_url, process, until
+from tests.serve.servers import AUTHORIZED, MODEL, announced_url, process, until
 
 OVERRIDES = [
     "rl.objective=m2po",
@@ -43,7 +43,7 @@ def test_the_quickstart_learns_through_two_servers_of_which_one_is_killed_and_re
         remote = ["rollout.engine=remote", f"rollout.servers={json.dumps(urls)}", f"sync.mode={mode}"]
         trainer = stack.enter_context(process(logs[3], "rl", "quickstart", f"output_dir={run}", *remote, *OVERRIDES))
         until(lambda: training(lambda rows: len(rows) > 5), 900, 0.2)
-        http = stack.enter_context(httpx.Client(base_url=urls[1], trust_env=False, timeout=30))
+        http = stack.enter_context(httpx.Client(base_url=urls[1], trust_env=False, timeout=30, headers=AUTHORIZED))
         until(lambda: training(lambda _: http.get("/health").json()["waiting"]), 120)
         servers[1].kill()
         servers[1].wait()

@@ -160,7 +160,7 @@ def test_a_damaged_delta_falls_back_to_full(serve, remote, fault):
 
 @pytest.mark.slow
 def test_a_full_server_is_waited_for_until_the_deadline(serve, remote):
-    server, asked = serve(queue=1), requests(SLOTS + 1, samples=1)
+    server, asked = serve(queue=1), requests(2, samples=SLOTS)
     first, patient, impatient = remote(server), remote(server), remote(server, wait=0.7)
     for engine in (first, patient, impatient):
         engine.load(nudged(0), 0)
@@ -173,6 +173,13 @@ def test_a_full_server_is_waited_for_until_the_deadline(serve, remote):
             generate(impatient, asked)
     assert_native(finish(patient, asked), nudged(0), 0, asked)
     assert patient.metrics()["rollout/reissued_groups"] == 0
+
+
+def test_a_step_and_a_group_that_are_larger_than_the_queue_are_served(serve, remote):
+    engine, asked = remote(serve(queue=1)), requests(8, samples=3, max_new_tokens=2)
+    asked[2] = dataclasses.replace(asked[2], samples=3 * SLOTS)
+    engine.load(nudged(0), 0)
+    assert_native(generate(engine, asked), nudged(0), 0, asked)
 
 
 def test_the_first_load_waits_for_a_server_until_the_deadline(serve, closed_after):

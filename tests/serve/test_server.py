@@ -25,7 +25,7 @@ ROUTES = {
 
 
 def statuses(server, headers=None):
-    return [server.http.request(*route, json=body, headers=headers).status_code for route, body in ROUTES.items()]
+    return [server.stranger.request(*route, json=body, headers=headers).status_code for route, body in ROUTES.items()]
 
 
 def snapshot(seed, version):
@@ -33,7 +33,7 @@ def snapshot(seed, version):
 
 
 def put(server, content):
-    return server.http.put("/weights", content=content, headers=AUTHORIZED)
+    return server.http.put("/weights", content=content)
 
 
 def sample(server, asked, **fields):
@@ -49,14 +49,13 @@ def native_tokens(weights, asked):
     return [[completion.tokens for completion in group] for group in generate(fresh_engine(weights), asked)]
 
 
-def test_weights_always_need_the_token_and_off_loopback_everything_does(server, serve):
+def test_a_token_that_is_set_is_required_and_without_one_weights_stay_closed(server, serve):
     allowed, wrong = [200, 200, 200, 200, 200, 413, 404], {"authorization": "Bearer wrong"}
     assert statuses(server, AUTHORIZED) == allowed
-    assert statuses(server) == statuses(server, wrong) == [200, 200, 200, 200, 401, 401, 404]
-    assert statuses(server, {"host": "rebound.example"}) == [401] * 7
-    public = serve(public=True)
-    assert statuses(public) == statuses(public, wrong) == [401] * 7 and statuses(public, AUTHORIZED) == allowed
+    assert statuses(server) == statuses(server, wrong) == [401] * 7
+    assert statuses(server, AUTHORIZED | {"host": "proxy.example"}) == allowed
     tokenless = serve(token=None)
+    assert statuses(tokenless, {"host": "rebound.example"}) == [403] * 7
     for headers in (None, AUTHORIZED, {"authorization": "Bearer None"}, {"authorization": "Bearer"}):
         assert statuses(tokenless, headers) == [200, 200, 200, 200, 403, 403, 404]
 
@@ -92,7 +91,9 @@ def test_bad_addresses_are_refused_before_the_model_loads(monkeypatch):
         ({"samples": 10**9}, 400, "samples"),
         ({"seed": [-1]}, 400, "seed"),
         ({"temperature": float("nan")}, 400, "temperature"),
-        (json.dumps({"requests": [ASK] * 21}).encode(), 400, "at most 20 requests"),
+        (json.dumps({"requests": [ASK] * 21}).encode(), 400, "21 sequences"),
+        (json.dumps({"requests": [ASK | {"samples": 1024}] * 280}).encode(), 400, "286,720 sequences"),
+        ({"samples": 20}, 400, "holds at most 20"),
         (json.dumps({"requests": [ASK], "checksum": "0"}).encode(), 409, "other weights"),
         ([b" " * 2**16] * 17, 413, "1,048,576 bytes"),  # in chunks, with no length declared
     ],
@@ -103,6 +104,24 @@ def test_a_bad_call_is_refused_and_never_reaches_the_engine(server, body, status
     response = server.http.post("/generate", content=content, headers={"content-type": "application/json"})
     assert response.status_code == status and named in response.json()["error"]["message"]
     assert server.health()["waiting"] == 0 and server.steps == steps
+
+
+def test_the_queue_counts_the_sequences_of_all_routes(serve):
+    server = serve()
+
+    def post(samples, **fields):
+        return server.http.post("/generate", json={"requests": [ASK | {"samples": n} for n in samples], **fields})
+
+    with ThreadPoolExecutor(2) as pool, server.held():
+        taken = [pool.submit(post, [SLOTS, 12])]
+        until(lambda: server.health()["waiting"] == 12)
+        assert post([2, 3]).status_code == 503
+        assert server.http.post("/v1/chat/completions", json={"messages": MESSAGES, "n": 5}).status_code == 503
+        taken.append(pool.submit(post, [4]))
+        until(lambda: server.health()["waiting"] == 16)
+    assert [call.result().status_code for call in taken] == [200, 200]
+    checksum = put(server, transfer.send(snapshot(0, 1))).json()["checksum"]
+    assert post([1024] * 280, checksum=checksum).status_code == 400
 
 
 def test_a_form_that_a_web_page_could_post_is_refused(server):
@@ -149,7 +168,7 @@ def test_an_update_waits_for_running_sequences_and_goes_ahead_of_the_queue(serve
             until(lambda: server.health()["running"])
             waiting = [pool.submit(sample, server, asked) for _ in range(3)]
             pinned = pool.submit(sample, server, asked, checksum=old.checksum)
-            until(lambda: server.health()["waiting"] == 4)
+            until(lambda: server.health()["waiting"] == 4 * SLOTS)
             update = pool.submit(put, server, transfer.send(snapshot(1, 2)))
             until(lambda: server.worker._update)
             assert server.health()["version"] == 1 and not update.done()

@@ -17,7 +17,8 @@ from maxqwen.integrations.serve.trainer_api import trainer_routes
 from maxqwen.integrations.serve.worker import Worker
 
 
-def build_app(worker: Worker, tokenizer: Tokenizer, name: str, token: str | None, public: bool) -> Guard:
+def build_app(worker: Worker, tokenizer: Tokenizer, name: str, token: str | None) -> Guard:
+    """All routes behind their guard. Without a token, it is safe only on loopback."""
     app = FastAPI(openapi_url=None)
     body_limit = max(2**20, 32 * worker.engine.capacity.max_prompt_tokens)
     app.include_router(trainer_routes(worker, tokenizer, body_limit))
@@ -35,7 +36,7 @@ def build_app(worker: Worker, tokenizer: Tokenizer, name: str, token: str | None
     async def no_route(_: Request, error: HTTPException) -> Response:
         return refused(Refusal(error.status_code, error.detail))
 
-    return Guard(app, token, public)
+    return Guard(app, token)
 
 
 class Server(uvicorn.Server):

@@ -22,10 +22,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Stands before every route. Without the token, a client may only sample, and only from a server on loopback."""
+    """Stands before every route. A token that is set is required. A server without one only lets clients sample."""
 
-    def __init__(self, app: ASGIApp, token: str | None, public: bool) -> None:
-        self._app, self._token, self._public = app, token, public
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app = app
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp | Response = self._app
@@ -34,16 +35,16 @@ class Guard:
         await app(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if self._token and scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._token.encode()):
-            return None
+        if self._token:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._token.encode()):
+                return None
+            return Refusal(401, f"the token is missing or wrong: send the server's {TOKEN_VARIABLE} as a bearer token")
         # A web page can point a name of its own at 127.0.0.1, and the request then bears that name.
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
-        if not self._public and is_loopback(host) and not path.startswith("/weights"):
+        if is_loopback(host) and not path.startswith("/weights"):
             return None
-        if not self._token:
-            return Refusal(403, f"this needs a token, and the server was started without {TOKEN_VARIABLE}")
-        return Refusal(401, f"the token is missing or wrong: send the server's {TOKEN_VARIABLE} as a bearer token")
+        return Refusal(403, f"this needs a token, and the server was started without {TOKEN_VARIABLE}")
 
 
 class Body:

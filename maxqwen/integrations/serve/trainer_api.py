@@ -35,7 +35,7 @@ def trainer_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int) -> API
             slots=capacity.slots,
             max_prompt_tokens=capacity.max_prompt_tokens,
             max_new_tokens=capacity.max_new_tokens,
-            max_requests=worker.max_requests,
+            max_requests=worker.max_sequences,
             max_body_bytes=body_limit,
             version=worker.snapshot.version,
             checksum=worker.snapshot.checksum,
@@ -75,7 +75,6 @@ def trainer_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int) -> API
 
     @routes.post("/generate")
     async def generate(request: Request) -> Response:
-        worker.check_room()
         call = wire.parse(wire.Call, await read_json(request, body_limit))
         order = worker.submit([ask.request(place) for place, ask in enumerate(call.requests)], call.checksum)
         return Stream(_groups(order, call), _LINES, partial(worker.cancel, order))

@@ -67,8 +67,11 @@ class _Job:
 
 
 class Worker:
+    """Holds `queue` sequences beyond the engine's slots."""
+
     def __init__(self, engine: NativeEngine, queue: int) -> None:
-        self.engine, self.max_requests = engine, engine.capacity.slots + queue
+        self.engine = engine
+        self.max_sequences = engine.capacity.slots + queue
         weights, version = engine.loaded
         self.snapshot = Snapshot(named_weights(weights), version)
         # Held from an update's first byte until it serves, so that there are never more than two sets of weights.
@@ -79,26 +82,37 @@ class Worker:
         self._ids, self._wake, self._stopped = itertools.count(), asyncio.Event(), False
 
     def load(self) -> dict[str, int]:
-        return {"running": sum(job.unfinished for job in self._running.values()), "waiting": len(self._waiting)}
+        """How many sequences run, and how many wait."""
+        running = sum(job.unfinished for job in self._running.values())
+        return {"running": running, "waiting": sum(job.unfinished for job in self._waiting)}
 
-    def check_room(self, requests: int = 1) -> None:
+    def check_room(self, samples: Sequence[int] = (1,), for_trainer: bool = False) -> None:
+        """Refuses requests of these sizes unless all of their sequences fit."""
         if self._stopped:
             raise Refusal(503, "the server is stopping")
-        if requests > self.max_requests:
-            raise Refusal(400, f"the server holds at most {self.max_requests} requests (--slots plus --queue)")
-        if len(self._waiting) + len(self._running) + requests > self.max_requests:
-            raise Refusal(503, f"the server is full: it holds at most {self.max_requests} requests; try again shortly")
+        asked = sum(samples)
+        limit = self.max_sequences
+        if for_trainer:  # It keeps twice the slots under way, and cannot split a group.
+            limit = max(limit, 2 * self.engine.capacity.slots + max(samples))
+        if asked > limit:
+            raise Refusal(
+                400,
+                f"{asked:,} sequences were asked for, and the server holds at most {limit:,} (--slots plus --queue)",
+            )
+        if sum(self.load().values()) + asked > limit:
+            raise Refusal(503, f"the server is full: it holds at most {limit:,} sequences; try again shortly")
 
     def submit(self, requests: Sequence[Request], checksum: str | None = None, streaming: bool = False) -> Order:
         """Takes all of the requests or none."""
-        self.check_room(len(requests))
+        if checksum not in (None, self.snapshot.checksum):
+            raise self._other_weights()
+        # Weights have a checksum only once a holder of the token has sent them.
+        self.check_room([request.samples for request in requests], for_trainer=checksum is not None)
         try:
             for request in requests:
                 check_request(request, self.engine.capacity, self.engine.shapes.architecture.vocab_size)
         except ValueError as error:
             raise Refusal(400, str(error)) from None
-        if checksum not in (None, self.snapshot.checksum):
-            raise self._other_weights()
         order = Order(sum(request.samples for request in requests), checksum, streaming)
         for place, request in enumerate(requests):
             self._waiting.append(_Job(order, place, replace(request, id=next(self._ids)), request.samples))
