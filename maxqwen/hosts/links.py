@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from jax._src.distributed import global_state
 
 from maxqwen.errors import RESTART_CODE, exit_status
+from maxqwen.hosts.addresses import bind_address
 from maxqwen.hosts.codec import decode, encode
 from maxqwen.text import printable
 
@@ -50,18 +51,18 @@ class Star:
 
 
 def connect(name: str) -> Star:
+    """Every host calls it with the same name. The first listens only until the others have connected."""
     store: Any = global_state.client
     index, size, key = global_state.process_id, global_state.num_processes, f"maxqwen/{name}"
-    host = str(global_state.coordinator_address).rpartition(":")[0]
+    coordinator = str(global_state.coordinator_address)
     if index:
         port, secret = decode(store.blocking_key_value_get_bytes(key, _CONNECT_MILLISECONDS))
-        hub = Client((host, port), authkey=secret)
+        hub = Client((coordinator.rpartition(":")[0], port), authkey=secret)
         hub.send_bytes(encode(index))
         return Star(index, size, [hub])
     secret = secrets.token_bytes(32)
     peers: dict[int, Connection] = {}
-    interface = "127.0.0.1" if host in ("127.0.0.1", "localhost") else ""
-    with Listener((interface, 0), backlog=size, authkey=secret) as listener:
+    with Listener((bind_address(coordinator)[0], 0), backlog=size, authkey=secret) as listener:
         store.key_value_set_bytes(key, encode([listener.address[1], secret]))
         while len(peers) < size - 1:
             with contextlib.suppress(AuthenticationError):
