@@ -5,14 +5,17 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from absl import flags
 from etils import epath
 from jax.sharding import Mesh
@@ -20,13 +23,11 @@ from jax.sharding import Mesh
 from maxqwen import files, hosts
 from maxqwen.errors import RunError, UserError, is_out_of_device_memory
 from maxqwen.files import bucket, lease
-from maxqwen.run_folder import FORMAT, NewerFormat, read_record
+from maxqwen.run_folder import COMMIT_FILE, FORMAT, NewerFormat, is_whole, read_record, saved_steps
 
 # How tensorstore, which Orbax quotes, says that a bucket refused a request or did not answer.
 _STORE_FAULTS = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED")
 _UNFINISHED = ocp.path.step.TMP_DIR_SUFFIX
-# A bucket cannot rename a folder, so Orbax writes in place and adds this last.
-_MARKER = "commit_success.txt"
 
 
 class Checkpoints:
@@ -41,8 +42,7 @@ class Checkpoints:
         )
         # Saves are synchronous: a failed write then fails its own step, and the next update may donate the state.
         self._orbax = ocp.Checkpointer(handler, multiprocessing_options=among)
-        with files.reading(self.folder):
-            self.steps = sorted(int(path.name) for path in self._listing() if _is_whole(path))
+        self.steps = saved_steps(run_folder)
 
     def save(self, step: int, state: dict[str, Any], record: dict[str, Any], keep: int | None) -> None:
         """`record` is JSON. Older checkpoints go only once this one is whole, until `keep` are left; None keeps all."""
@@ -59,8 +59,8 @@ class Checkpoints:
                 with suppress(OSError):  # On a full disk it would hold the last of the room.
                     self.remove_unfinished()
             raise RunError(
-                f"the checkpoint of step {step} could not be written to {self.folder}; earlier ones are whole. "
-                f"{_cause(error)}"
+                f"the checkpoint of step {step} could not be written to {self.folder / str(step)}; "
+                f"earlier ones are whole. {_cause(error)}"
             ) from None
         steps = [*self.steps, step]
         older, self.steps = (steps[:-keep], steps[-keep:]) if keep else ([], steps)
@@ -71,26 +71,40 @@ class Checkpoints:
     def remove_unfinished(self) -> None:
         """What a killed run left. For the run that holds the folder."""
         for path in self._listing() if hosts.leads() else ():
-            if _UNFINISHED in path.name or (path.name.isdecimal() and not _is_whole(path)):
+            if _UNFINISHED in path.name or (path.name.isdecimal() and not is_whole(path)):
                 path.rmtree()
 
     def record(self, step: int) -> dict[str, Any]:
-        with self._reading(step):
+        with self._reading(step, lambda _: ["run/metadata"]):
             record = read_record(self.folder / str(step))
             if record.pop("checksum") != _json_checksum(record):
-                raise ValueError("run/metadata does not match its checksum")
+                raise ValueError("it does not match its checksum")
         return record
 
     def restore(self, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
         """Reads the parts of the state that `shapes` names into its shardings, whatever mesh saved them."""
         saved = self.record(step)["state_checksums"]
-        placements = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(dtype=x.dtype, sharding=x.sharding), shapes)
-        wanted = ocp.args.Composite(state=ocp.args.PyTreeRestore(shapes, placements, partial_restore=True))
-        with self._reading(step), _only_the_first_failure():
-            state = self._orbax.restore(self.folder / str(step), wanted)["state"]
-            if changed := [name for name, checksum in _checksums(state).items() if checksum != saved[name]]:
-                raise ValueError(f"{changed[0]} does not match its checksum")
+        with self._reading(step, partial(_damaged_files, self.folder / str(step))), _only_the_first_failure():
+            if any(x.dtype.itemsize != 4 for x in jax.tree.leaves(shapes)):
+                return jax.tree.map_with_path(partial(self._read_rounded, step, saved), shapes)
+            placements = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(dtype=x.dtype, sharding=x.sharding), shapes)
+            state = self._read(step, shapes, placements)
+            _compare(_checksums(state), saved)
         return state
+
+    def _read(self, step: int, shapes: Any, placements: Any) -> Any:
+        wanted = ocp.args.Composite(state=ocp.args.PyTreeRestore(shapes, placements, partial_restore=True))
+        return self._orbax.restore(self.folder / str(step), wanted)["state"]
+
+    def _read_rounded(self, step: int, saved: dict[str, int], path: tuple[Any, ...], shape: Any) -> jax.Array:
+        """The checksum is of all 32 bits, for which the devices may lack room. So each array is checked on the host."""
+
+        def alone(leaf: Any) -> Any:
+            return reduce(lambda inner, part: {part.key: inner}, reversed(path), leaf)
+
+        [whole] = jax.tree.leaves(self._read(step, alone(0), alone(ocp.RestoreArgs(restore_type=np.ndarray))))
+        _compare({_name(path): int(whole.view(np.uint32).sum(dtype=np.uint32))}, saved)
+        return jax.make_array_from_callback(shape.shape, shape.sharding, lambda at: whole[at].astype(shape.dtype))
 
     def _listing(self) -> list[epath.Path]:
         return list(self.folder.iterdir()) if self.folder.exists() else []
@@ -100,13 +114,13 @@ class Checkpoints:
         """It stops counting in one move, so that a kill leaves no part of it to be taken for the whole."""
         with suppress(FileNotFoundError):  # The user may have moved it somewhere safe.
             if files.is_remote(checkpoint):
-                (checkpoint / _MARKER).unlink()
+                (checkpoint / COMMIT_FILE).unlink()
             else:
                 checkpoint = checkpoint.rename(f"{checkpoint}{_UNFINISHED}")
             checkpoint.rmtree()
 
     @contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
+    def _reading(self, step: int, suspects: Callable[[Exception], list[str]]) -> Iterator[None]:
         path = self.folder / str(step)
         try:
             with bucket.errors():
@@ -115,11 +129,61 @@ class Checkpoints:
             if isinstance(error, NewerFormat | MemoryError) or is_out_of_device_memory(error):
                 raise
             refused = isinstance(error, bucket.BucketError | PermissionError)
-            if refused or any(fault in str(error) for fault in _STORE_FAULTS):
+            if refused or any(fault in f"{error} {_origin(error)}" for fault in _STORE_FAULTS):
                 raise RunError(f"{path} cannot be read: {_cause(error)}") from None
             earlier = [each for each in self.steps if each < step]
-            then = f"continue from step {earlier[-1]}" if earlier else "start again, since there is no earlier one"
-            raise UserError(f"{path} is damaged ({_cause(error)}). Move it out of that folder to {then}") from None
+            then = "There is no earlier one: restore the file from a copy, or start again in another output_dir"
+            if earlier:
+                then = f"Move the folder {step} out of {self.folder} to continue from step {earlier[-1]}"
+            where = " or ".join(str(path / name) for name in suspects(error))
+            raise UserError(f"{path} is damaged, in {where} ({_cause(error)}). {then}") from None
+
+
+def _damaged_files(checkpoint: epath.Path, error: Exception) -> list[str]:
+    """The files that can have caused a failure to read the state. Orbax itself seldom names one."""
+    text = str(_origin(error)).partition(" [tensorstore_spec")[0]
+    if quoted := re.findall(rf'/checkpoints/{checkpoint.name}/(state/[\w./]*\w)"', text):
+        return quoted[-1:]
+    with suppress(OSError, ValueError, LookupError), bucket.errors():
+        if not (checkpoint / "state/manifest.ocdbt").exists():
+            return ["state/manifest.ocdbt"]
+        if isinstance(error, _WrongArray):
+            return _files_of(checkpoint, error.name.replace("/", "."))
+        if array := re.search(r'"([\w.]+)/[\d.]+" in OCDBT', text):
+            return _files_of(checkpoint, array[1])
+        indexes = [f"state/array_metadatas/{each.name}" for each in checkpoint.glob("state/array_metadatas/*")]
+        indexes = [name for name in ("state/_METADATA", "state/_sharding", *indexes) if (checkpoint / name).exists()]
+        return [name for name in indexes if not _is_json(checkpoint / name)] or indexes
+    return ["state"]
+
+
+def _files_of(checkpoint: epath.Path, array: str) -> list[str]:
+    """Tensorstore's index has each piece of an array as `value:FOLDER:FILE:OFFSET:LENGTH`."""
+    store = tensorstore.KvStore.open(f"{checkpoint.as_uri()}/state/").result()
+    root = tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]["location"]
+    entries = tensorstore.ocdbt.dump(store, root).result()["entries"]
+    places = [each.get("indirect_value") for each in entries if each["key"].startswith(f"{array}/".encode())]
+    return sorted({"state/" + "".join(place.split(":")[1:3]) for place in places if place}) or ["state"]
+
+
+def _is_json(path: epath.Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except ValueError:
+        return False
+    return True
+
+
+class _WrongArray(ValueError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} does not match its checksum")
+        self.name = name
+
+
+def _compare(checksums: dict[str, int], saved: dict[str, int]) -> None:
+    for name, checksum in checksums.items():
+        if checksum != saved[name]:
+            raise _WrongArray(name)
 
 
 @contextmanager
@@ -137,15 +201,14 @@ def _only_the_first_failure() -> Iterator[None]:
         logger.removeFilter(wanted)
 
 
-def _is_whole(path: epath.Path) -> bool:
-    return path.name.isdecimal() and (not files.is_remote(path) or (path / _MARKER).exists())
-
-
 def _checksums(state: dict[str, Any]) -> dict[str, int]:
-    """Orbax checks no array's bytes. Sums of bits are alike on every mesh; an array read in 16 bits has none."""
-    named = jax.tree.leaves_with_path(state)
-    arrays = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in named if x.dtype.itemsize == 4}
+    """Orbax checks no array's bytes. Sums of bits are alike on every mesh."""
+    arrays = {_name(path): x for path, x in jax.tree.leaves_with_path(state) if x.dtype.itemsize == 4}
     return {name: int(total) for name, total in jax.device_get(_sum_bits(arrays)).items()}
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 @jax.jit
@@ -167,7 +230,18 @@ def _among(mesh: Mesh) -> ocp.options.MultiprocessingOptions:
     return ocp.options.MultiprocessingOptions(primary_host=hosts.index_of(jax.devices()[0]), active_processes=members)
 
 
+def _origin(error: BaseException) -> BaseException:
+    return _origin(error.__cause__) if error.__cause__ else error
+
+
 def _cause(error: Exception) -> str:
-    if code := re.search(r"os_error_code='(\d+)'", str(error)):  # Tensorstore puts it after several long paths.
+    """In a few words. Tensorstore puts them between several long paths and its whole configuration."""
+    first = _origin(error)
+    if isinstance(first, OSError) and first.strerror:
+        return first.strerror
+    if code := re.search(r"os_error_code='(\d+)'", str(first)):
         return os.strerror(int(code[1]))
-    return (str(error).splitlines() or [type(error).__name__])[0][:300]
+    text = (str(first).splitlines() or [type(first).__name__])[0]
+    if text.startswith(("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")):
+        return "it is missing, cut off or changed"
+    return text[:300]

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from absl import logging
 
-from maxqwen.config.reader import read_config
+from maxqwen.config.reader import Request, read_request, validate
 from maxqwen.config.schema import Config
 from maxqwen.errors import exit_status
 from maxqwen.text import printable
@@ -23,8 +23,14 @@ def config_parser(program: str, description: str) -> argparse.ArgumentParser:
 
 def parse_config(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[Config, argparse.Namespace]:
     """Overrides may come before, between or after the options."""
+    request, arguments = parse_request(parser, argv)
+    return validate(Config, request), arguments
+
+
+def parse_request(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[Request, argparse.Namespace]:
+    """For a command that may resume a run, and so must know which settings it was given."""
     arguments = parser.parse_intermixed_args(argv)
-    return read_config(Config, arguments.config, arguments.overrides), arguments
+    return read_request(Config, arguments.config, arguments.overrides), arguments
 
 
 def run_command(command: Callable[[], object]) -> NoReturn:

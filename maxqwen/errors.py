@@ -1,5 +1,8 @@
 """The ways in which a command stops with a message instead of a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 # xpk restarts a job only on exit codes 42 and 127-255. This is the one that an unhandled SIGTERM gives.
 RESTART_CODE = 143
 
@@ -25,6 +28,17 @@ class Cancelled(Exception):
     """The run is ending, and drops the work in hand. Every host raises this at the same point."""
 
 
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turns a failure to write `path`, such as a full disk, into a message that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"{path} cannot be written: {error.strerror or error}. Mend that and run the same command again"
+        ) from None
+
+
 def is_out_of_device_memory(error: BaseException) -> bool:
     # XLA has no type for it, and Orbax passes it on as a bare Exception.
     return any(words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory allocating"))
@@ -34,6 +48,8 @@ def exit_status(error: BaseException) -> tuple[int, str] | None:
     """The exit code and message, or None for a fault of ours, which deserves its traceback."""
     if isinstance(error, UserError):
         code, message = 2, str(error)
+    elif isinstance(error, OSError) and error.filename and error.strerror:
+        code, message = 1, f"{error.filename2 or error.filename}: {error.strerror}"
     elif isinstance(error, RunError | OSError):
         code, message = 1, str(error)
     elif isinstance(error, KeyboardInterrupt):

@@ -35,6 +35,7 @@ from maxqwen.weights.load import read_weights
 from maxqwen.weights.origin import Origin
 from maxqwen.weights.shards import Shards
 from tests.fake_gcs import FakeGCS, Refusal
+from tests.faults.counting import count
 from tests.metrics.test_run_log import assert_logged, board
 from tests.metrics.test_run_log import run as log_steps
 from tests.models import GOLDENS, load, mesh_of, shapes_of
@@ -266,6 +267,37 @@ def test_a_runs_own_files_are_told_from_a_users(store):
     assert run_folder.read_run_config(folder) == config
 
 
+def test_a_kill_at_any_write_of_an_extension_keeps_the_earlier_export(store):
+    def extend(*overrides):
+        return count("quickstart", f"output_dir={RUN}", *overrides)
+
+    def held(objects, folder):
+        return {name.removeprefix(folder): found.data for name, found in objects.items() if name.startswith(folder)}
+
+    extend("steps=1", "optimizer.learning_rate=0.5")
+    first, folder = {"config.json": b"1", "weights": b"1"}, run_folder.run_path(RUN)
+    store.history.clear()
+    assert extend("steps=2").optimizer.learning_rate == 0.5
+    history, places = list(store.history), ("run/export/", "run/exports/step_1/export/")
+    assert all(first in [held(objects, place) for place in places] for objects in history)
+    moving = [objects for objects in history if held(objects, places[1]) and "run/.export-outdated" in objects]
+    assert len(moving) >= 4
+    for objects in moving:
+        store.objects = dict(objects)
+        assert not run_folder.has_current_export(folder)
+        run_folder.keep_outdated_export(folder)
+        assert [held(store.objects, place) for place in places] == [{}, first]
+    assert held(history[-1], places[0]) == {"config.json": b"2", "weights": b"2"}
+
+
+def test_a_start_that_saved_nothing_keeps_its_logs(store):
+    with pytest.raises(RunError, match="a fault"):
+        count("quickstart", f"output_dir={RUN}", failing_step=1)
+    earlier = {name: store.objects[f"run/{name}"].data for name in store.names("run/") if "history" not in name}
+    count("quickstart", f"output_dir={RUN}", "steps=1")
+    assert {name: store.objects[f"run/attempts/1/{name}"].data for name in store.names("run/attempts/1/")} == earlier
+
+
 @pytest.fixture
 def short_lease(monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
@@ -346,7 +378,15 @@ def test_a_whole_run_is_killed_in_a_save_resumes_and_exports(store, tmp_path):
     assert metrics[2]["grad_norm"] == killed[2]["grad_norm"] > 0
     assert [event.step for event in board(folder).Scalars("loss")] == [1, 2, 3]
     assert {path.name for path in folder.iterdir()} == {
-        *("config.yml", "metrics.jsonl", "samples.jsonl", "tensorboard", "checkpoints", "export")
+        *(
+            "config.yml",
+            "settings_history.json",
+            "metrics.jsonl",
+            "samples.jsonl",
+            "tensorboard",
+            "checkpoints",
+            "export",
+        )
     }
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["2", "3"]
     before, after = (load_file(path / "model.safetensors") for path in (QUICKSTART / "model", folder / "export"))

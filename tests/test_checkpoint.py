@@ -65,19 +65,24 @@ def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
         checkpoints.record(1)
 
 
-def test_damage_to_any_file_is_named_or_does_no_harm(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_damage_to_any_file_is_named_or_does_no_harm(tmp_path, dtype):
     values = np.random.default_rng(0).random(4096, np.float32)  # Too many to be kept inside tensorstore's index.
-    wanted = {"weights": jax.ShapeDtypeStruct(values.shape, np.float32, sharding=shapes()["weights"].sharding)}
-    Checkpoints(tmp_path).save(1, {"weights": jax.numpy.asarray(values)}, {}, keep=1)
+    shape = jax.ShapeDtypeStruct(values.shape, dtype, sharding=NamedSharding(mesh_of(fsdp=2), P("fsdp")))
+    for step in (1, 2):
+        Checkpoints(tmp_path).save(step, {"weights": {"a.b": jax.numpy.asarray(values)}}, {}, keep=2)
     messages = []
-    for file in [path for path in tmp_path.rglob("*") if path.is_file()]:
-        whole = file.read_bytes()
-        for damaged in (b"", bytes(byte ^ (at == len(whole) // 2) for at, byte in enumerate(whole))):
-            file.write_bytes(damaged)
+    for file in [path for path in (tmp_path / "checkpoints/2").rglob("*") if path.is_file()]:
+        whole, middle = file.read_bytes(), file.stat().st_size // 2
+        for damaged in (None, b"", whole[:middle], bytes(byte ^ (at == middle) for at, byte in enumerate(whole))):
+            file.unlink() if damaged is None else file.write_bytes(damaged)
             try:
-                np.testing.assert_array_equal(Checkpoints(tmp_path).restore(1, wanted)["weights"], values)
+                restored = Checkpoints(tmp_path).restore(2, {"weights": {"a.b": shape}})["weights"]["a.b"]
+                np.testing.assert_array_equal(restored, values.astype(dtype), strict=True)
+                assert restored.sharding == shape.sharding
             except UserError as error:
+                assert str(file) in str(error) and "\n" not in str(error)
                 messages.append(str(error))
         file.write_bytes(whole)
-    assert all("checkpoints/1 is damaged" in message for message in messages)
-    assert any("weights does not match its checksum" in message for message in messages)
+    assert all("checkpoints/2 is damaged" in each and "continue from step 1" in each for each in messages)
+    assert any("weights/a.b does not match its checksum" in message for message in messages)

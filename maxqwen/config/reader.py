@@ -1,10 +1,11 @@
 """Reads a config: its chain of base files, the file itself, then `key=value` overrides, checked by a schema."""
 
 import difflib
+import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 import yaml
@@ -24,21 +25,51 @@ def recipes_dir() -> Path:
     return package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
 
 
+class Given(pydantic.BaseModel):
+    """Which of a command's settings came from where, by their dotted keys."""
+
+    file: str
+    written: dict[str, Any]  # what the file and its bases say, as JSON, with `${here}` and `${recipes}` left in
+    overridden: list[str]
+
+
+class Request(NamedTuple):
+    """What a command asks for. It is not checked yet, since a run's saved settings may complete it."""
+
+    settings: dict[str, Any]  # by dotted key
+    given: Given
+    origins: dict[values.Key, str]
+
+
 def read_config[T: pydantic.BaseModel](schema: type[T], source: str, overrides: Sequence[str] = ()) -> T:
     """Reads the file or bundled recipe `source`. Of two overrides of one key, the later wins."""
+    return validate(schema, read_request(schema, source, overrides))
+
+
+def read_request(schema: type[pydantic.BaseModel], source: str, overrides: Sequence[str] = ()) -> Request:
+    """The settings that `source` and the overrides name, without the defaults."""
     path = _locate(source, named_by=None)
-    settings: dict[str, Any] = {}
-    origins: dict[values.Key, str] = {}
-    for file, layer in (*_file_layers(path, ()), *((path, _override_layer(override)) for override in overrides)):
-        here = str(file.parent) if files.is_remote(file) else os.path.abspath(file.parent)
-        converter = values.Converter(schema, {"recipes": str(recipes_dir()), "here": here})
-        settings = values.merge(settings, converter.settings(layer))
-        origins |= converter.origins
+    file_layers = list(_file_layers(path, ()))
+    override_layers = [(path, _override_layer(override)) for override in overrides]
+    settings, origins = _convert(schema, file_layers + override_layers, expand=True)
+    written, _ = _convert(schema, file_layers, expand=False)
+    overridden, _ = _convert(schema, override_layers, expand=False)
+    given = Given(file=str(path), written=json.loads(json.dumps(written)), overridden=list(overridden))
+    return Request(settings, given, origins)
+
+
+def validate[T: pydantic.BaseModel](schema: type[T], request: Request) -> T:
+    """Fills in the defaults, and names every setting that the schema refuses."""
     try:
-        return schema.model_validate(_over_defaults(schema, settings))
+        return schema.model_validate(_over_defaults(schema, values.nested(request.settings)))
     except pydantic.ValidationError as error:
-        problems = dict.fromkeys(_explain(problem, origins, str(path)) for problem in error.errors())
+        problems = dict.fromkeys(_explain(problem, request.origins, request.given.file) for problem in error.errors())
         raise UserError("\n".join(problems)) from None
+
+
+def settings_of(config: pydantic.BaseModel) -> dict[str, Any]:
+    """Every setting as JSON, by its dotted key."""
+    return values.dotted(type(config), config.model_dump(mode="json"))
 
 
 def dump_config(config: pydantic.BaseModel) -> str:
@@ -55,6 +86,19 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _convert(
+    schema: type[pydantic.BaseModel], layers: list[tuple[epath.Path, document.Mapping]], *, expand: bool
+) -> tuple[dict[str, Any], dict[values.Key, str]]:
+    settings: dict[str, Any] = {}
+    origins: dict[values.Key, str] = {}
+    for file, layer in layers:
+        here = str(file.parent) if files.is_remote(file) else os.path.abspath(file.parent)
+        converter = values.Converter(schema, {"recipes": str(recipes_dir()), "here": here} if expand else {})
+        settings = values.merge(settings, converter.settings(layer))
+        origins |= converter.origins
+    return values.dotted(schema, settings), origins
 
 
 def _locate(name: str, named_by: epath.Path | None) -> epath.Path:

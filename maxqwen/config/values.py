@@ -133,6 +133,30 @@ def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def dotted(section: type[pydantic.BaseModel], settings: dict[str, Any]) -> dict[str, Any]:
+    """Opens the sections, and leaves whole a setting whose value has keys of its own."""
+    flat = {}
+    for name, value in settings.items():
+        kind: Any = section.model_fields[name].annotation
+        if _is_section(kind):
+            flat |= {f"{name}.{key}": inner for key, inner in dotted(kind, value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `dotted`."""
+    root: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        inner = root
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        inner[name] = value
+    return root
+
+
 def _is_section(option: Any) -> bool:
     return isinstance(option, type) and issubclass(option, pydantic.BaseModel)
 

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from maxqwen.config.reader import recipes_dir
-from maxqwen.errors import UserError
+from maxqwen.errors import RunError, UserError, writing
 
 _ROWS = {"train.jsonl": 500, "test.jsonl": 100, "solutions_train.jsonl": 500, "solutions_test.jsonl": 100}
 
@@ -32,8 +32,15 @@ def main(argv: list[str] | None = None) -> None:
     if taken := [name for name in contents if (folder / name).exists(follow_symlinks=False)]:
         raise UserError(f"{folder} already has {', '.join(taken)}. Nothing was written; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in contents.items():
-        with (folder / name).open("x") as file:
-            file.write(text)
+    written = []
+    try:
+        for name, text in contents.items():
+            with writing(folder / name), (folder / name).open("x") as file:
+                written.append(folder / name)
+                file.write(text)
+    except RunError:
+        for path in written:  # They would make the same command refuse the folder.
+            path.unlink()
+        raise
     commands = "".join(f"\n  maxqwen {kind} {shlex.quote(str(folder / f'{kind}.yml'))}" for kind in ("rl", "sft"))
     print(f"Wrote {', '.join(contents)} in {folder}. Try:{commands}")

@@ -14,6 +14,7 @@ from typing import Any
 from etils import epath
 
 from maxqwen import files
+from maxqwen.errors import writing
 from maxqwen.metrics.journal import Journal, open_records
 from maxqwen.text import printable
 
@@ -36,7 +37,8 @@ class EventLog:
             stamp = max([stamp, *(int(part) + 1 for part in path.name.split(".")[3:4] if part.isdigit())])
             if last_step < 0:
                 path.unlink()
-            else:
+                continue
+            with writing(path):
                 files.replace(path, _records_up_to(path, last_step))
         self._journal = Journal(folder / f"events.out.tfevents.{stamp}.maxqwen")
         self._write(Event(file_version="brain.Event:2"))

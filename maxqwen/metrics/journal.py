@@ -10,6 +10,7 @@ from absl import logging
 from etils import epath
 
 from maxqwen import files
+from maxqwen.errors import writing
 from maxqwen.files import bucket
 
 
@@ -18,23 +19,26 @@ class Journal:
 
     def __init__(self, path: epath.Path) -> None:
         self._path = path
-        self._file = None if files.is_remote(path) else open(path, "ab", buffering=0)  # noqa: SIM115
+        with writing(path):
+            self._file = None if files.is_remote(path) else open(path, "ab", buffering=0)  # noqa: SIM115
         self._unsent: list[bytes] = []
 
     def append(self, record: bytes) -> None:
         if self._file is None:
             self._unsent.append(record)
             return
-        while record:
-            record = record[self._file.write(record) :]
+        with writing(self._path):
+            while record:
+                record = record[self._file.write(record) :]
 
     def flush(self) -> None:
-        if self._file is not None:
-            return os.fsync(self._file.fileno())
         # Not kept for a second try: an append that seemed to fail may have gone through.
         records, self._unsent = self._unsent, []
-        if records:
-            bucket.append(self._path, b"".join(records))
+        with writing(self._path), bucket.errors():
+            if self._file is not None:
+                os.fsync(self._file.fileno())
+            elif records:
+                bucket.append(self._path, b"".join(records))
 
     def close(self) -> None:
         if self._file is not None:

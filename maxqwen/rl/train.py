@@ -6,7 +6,8 @@ from typing import Any
 from absl import logging
 
 from maxqwen import hosts
-from maxqwen.command import config_parser, parse_config, run_command
+from maxqwen.command import config_parser, parse_request, run_command
+from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.loop import Loop
@@ -15,25 +16,27 @@ from maxqwen.rl.episodes import EpisodesFailed, training_samples
 from maxqwen.rl.evaluate import evaluation_metrics
 from maxqwen.rl.feed import Rollout
 from maxqwen.rl.job import Job
-from maxqwen.run import open_run, with_earlier_pins
+from maxqwen.run import check_hosts_agree, open_run, preview, settle, with_earlier_pins
 from maxqwen.run_folder import check_free
 from maxqwen.runtime import configure_jax
 
 
-def train(config: Config) -> Job:
+def train(config: Config, provenance: Provenance | None = None) -> Job:
+    """Starts or resumes the run, with every setting as `config` has it. `settle` gives a command's two arguments."""
     check_free(config.output_dir)
+    check_hosts_agree(config)
     job = Job(with_earlier_pins(config))
-    with closing(job.engine), open_run(job.config, job.mesh, lambda: job.identity) as run:
+    with closing(job.engine), open_run(job.resolved_config(), job.mesh, lambda: job.identity, provenance) as run:
         job.start(run.restore if run.done else None)
-        run.begin(job.resolved_config())
+        run.begin()
         training = _Training(job, run.progress)
         with job.rollouts.running(first_step=run.done + 1):
             job.publish(run.done)
             stopped = Loop(config, run, training).take_steps()
         if stopped:
             raise stopped
-        if config.steps and job.trains:
-            run.export(job.origin, job.policy.learner.model)
+        if config.steps:
+            run.export(job.origin, job.policy.learner.model if job.trains else None)
     return job
 
 
@@ -99,16 +102,17 @@ def main(argv: list[str] | None = None) -> None:
     parser = config_parser("maxqwen rl", "Trains with GRPO or one of its kin. The same command again resumes.")
     parser.add_argument("--dry-run", action="store_true", help="show the config, a prompt and the plan, and stop")
     parser.add_argument("--target", help="with --dry-run: plan for this hardware (v5p-64, h100-8), not this machine")
-    config, arguments = parse_config(parser, argv)
+    request, arguments = parse_request(parser, argv)
     configure_jax()  # also for a dry run, which may ask a device for its memory
     if arguments.dry_run:
         from maxqwen.plan.dry_run import dry_run
 
-        return dry_run(config, arguments.target)
+        return dry_run(preview(request), arguments.target)
     if arguments.target:
         raise UserError("--target goes with --dry-run; a run uses this machine's devices. See also maxqwen submit")
+    config, provenance = settle(request)
     with hosts.joined():
-        train(config)
+        train(config, provenance)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,15 @@ from typing import Any
 from absl import logging
 
 from maxqwen import hosts
-from maxqwen.command import config_parser, parse_config, run_command
+from maxqwen.command import config_parser, parse_request, run_command
+from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.identity import different_run
 from maxqwen.learner import Learner
 from maxqwen.loop import Loop, check_stop
 from maxqwen.metrics import PhaseTimer, Report
-from maxqwen.run import Run, open_run, with_earlier_pins
+from maxqwen.run import Run, check_hosts_agree, open_run, preview, settle, with_earlier_pins
 from maxqwen.run_folder import check_free
 from maxqwen.runtime import configure_jax
 from maxqwen.sft.dry_run import dry_run
@@ -24,13 +25,15 @@ from maxqwen.sft.job import Job
 from maxqwen.sft.stream import Position, Step
 
 
-def train(config: Config) -> Job:
+def train(config: Config, provenance: Provenance | None = None) -> Job:
+    """Starts or resumes the run, with every setting as `config` has it. `settle` gives a command's two arguments."""
     check_free(config.output_dir)
+    check_hosts_agree(config)
     job = Job(with_earlier_pins(config))
-    with open_run(job.config, job.mesh, lambda: job.identity) as run:
+    with open_run(job.resolved_config(), job.mesh, lambda: job.identity, provenance) as run:
         position = _saved_position(job, run) if run.done else job.train_set.start
         job.start(run.restore if run.done else None)
-        run.begin(job.resolved_config())
+        run.begin()
         with closing(job.train_set.steps(position)) as data:
             if stopped := Loop(config, run, _Training(job, data)).take_steps():
                 raise stopped
@@ -84,12 +87,13 @@ def _saved_position(job: Job, run: Run) -> Position:
 def main(argv: list[str] | None = None) -> None:
     parser = config_parser("maxqwen sft", "Fine-tunes on conversations. The same command again resumes.")
     parser.add_argument("--dry-run", action="store_true", help="show the config, a row and the memory, and stop")
-    config, arguments = parse_config(parser, argv)
+    request, arguments = parse_request(parser, argv)
     configure_jax()
     if arguments.dry_run:
-        return dry_run(config)
+        return dry_run(preview(request))
+    config, provenance = settle(request)
     with hosts.joined():
-        train(config)
+        train(config, provenance)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def test_reads_that_fail_after_the_first_print_no_traceback(tmp_path, monkeypatc
     checkpoints = Checkpoints(tmp_path)
     monkeypatch.setattr(checkpoints, "record", lambda step: {"state_checksums": {}})
     monkeypatch.setattr(checkpoints, "_orbax", SimpleNamespace(restore=lambda *_: asyncio.run(read_all())))
-    with pytest.raises(UserError, match=r"is damaged \(the first array\)"):
+    with pytest.raises(UserError, match=r"is damaged, in .* \(the first array\)"):
         checkpoints.restore(1, {})
     assert "Traceback" not in caplog.text
 

@@ -30,11 +30,11 @@ def fill_it_again_and_again(kind, folder, whole):
 
     fails("config.yml cannot be written", "maxqwen.run:Run.begin", 1, room=0)
     fails("step 4 could not be written", SAVE, 2, room=100)
-    fails("the logs in run cannot be written", "maxqwen.metrics:RunLog.__enter__", 1, room=0)
+    fails("cannot be written", "maxqwen.metrics:RunLog.__enter__", 1, room=0)
     fails("step 4 could not be written", SAVE, 1, room=0)
     assert saved_steps(run) == [2]
     # SFT's short log lines still fit in their files' last pages, so its next save is the first write to fail.
-    first_write = "the logs in run cannot be written" if kind == "rl" else "step 4 could not be written"
+    first_write = "run/samples.jsonl cannot be written" if kind == "rl" else "step 4 could not be written"
     fails(first_write, "maxqwen.learner:Learner.accumulate", 1, room=0)
     fails("the export to run/export is unfinished", "maxqwen.weights.origin:Origin.export", 1, room=12)
     train(kind, folder)

@@ -65,7 +65,7 @@ def test_twenty_kills_change_nothing(folder, unbroken, kind):
 
     whole = unbroken(kind, *LONG)
     assert_same_outcome(run, whole)
-    assert sorted(os.listdir(run)) == sorted(os.listdir(whole))
+    assert set(os.listdir(run)) - {"attempts"} == set(os.listdir(whole))
     assert sorted(os.listdir(run / "checkpoints")) == ["76", "80"]
     assert all(row["grad_norm"] > 0 for row in read_metrics(run)[1:])
     assert contents(run / "export")["model.safetensors"] != contents(folder / "model")["model.safetensors"]

@@ -1,49 +1,21 @@
 """The loop with a real folder, checkpoints and logs, around a training whose one weight counts its steps."""
 
-import signal
-import threading
-from types import SimpleNamespace
-
-import jax.numpy as jnp
 import pytest
 
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
-from maxqwen.loop import Loop, check_stop
-from maxqwen.metrics import Report
+from maxqwen.loop import Loop
 from maxqwen.run import open_run
+from tests.faults.counting import Counting
 from tests.faults.support import saved_steps
 from tests.models import mesh_of
 from tests.runs import read_metrics
 
 
-class Counting:
-    progress, shared_faults = None, ()
-
-    def __init__(self, done, failing_step, signalled_evaluation):
-        self.learner, self.moments, self.stop = self, SimpleNamespace(count=done), threading.Event()
-        self._failing_step, self._signalled_evaluation = failing_step, signalled_evaluation
-
-    def state(self):
-        return {"weight": jnp.int32(self.moments.count)}
-
-    def step(self, step):
-        if step == self._failing_step:
-            raise RunError("a fault")
-        self.moments.count += 1
-        return Report({"loss": 1 / step}, {})
-
-    def evaluate(self):
-        if self.moments.count == self._signalled_evaluation:
-            signal.raise_signal(signal.SIGTERM)
-        check_stop(self.stop)
-        return Report({"score": self.moments.count}, {})
-
-
 def take(folder, steps, failing_step=None, signalled_evaluation=None):
     config = Config(output_dir=str(folder), steps=steps, model={"path": "."}, checkpoint={"every": 3, "keep": 1})
     with open_run(config, mesh_of(), lambda: {"the kind of training": "counting"}) as run:
-        run.begin(config)
+        run.begin()
         return Loop(config, run, Counting(run.done, failing_step, signalled_evaluation)).take_steps()
 
 

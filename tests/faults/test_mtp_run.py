@@ -22,9 +22,9 @@ def test_the_mtp_layer_trains_resumes_and_is_exported(folder):
     assert saved_steps(run) == [2, 3]
     # An engine has no MTP layer, and reads the rest of the checkpoint.
     maxqwen(folder, "eval", "rl.yml", "model.path=run")
-    assert "sft.mtp_weight was 0.3 and is 0.0" in train("sft", folder, code=2).errors
+    assert "sft.mtp_weight was 0.3 and is 0.0" in train("sft", folder, "sft.mtp_weight=0", code=2).errors
 
-    train("sft", folder, MTP)
+    train("sft", folder)
     train("sft", folder, MTP, "output_dir=whole")
     assert_same_outcome(run, folder / "whole")
     assert all(row["mtp/loss"] > 0 and row["grad_norm"] > 0 for row in read_metrics(run)[1:])

@@ -9,11 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 from maxqwen import identity
 from maxqwen.checkpoint import Checkpoints
-from maxqwen.config.reader import read_config
+from maxqwen.config.reader import read_config, read_request
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.export import export_run
 from maxqwen.rl import train as rl
+from maxqwen.run import settle
 from maxqwen.run_folder import has_current_export, read_run_config
 from maxqwen.sft import train as sft
 from tests.faults.support import KINDS, STORED, contents, outcome, saved_steps, train
@@ -51,7 +52,7 @@ def test_a_stored_checkpoint_gives_the_export_that_was_stored_with_it(run, folde
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_run_continues_with_more_steps(run, folder, kind):
-    errors = train(kind, folder, *MADE_WITH[kind], "steps=3", "optimizer.learning_rate=0").errors
+    errors = train(kind, folder, "steps=3", "optimizer.learning_rate=0").errors
     assert "steps was 2 and is 3" in errors and "optimizer.learning_rate was 0.001 and is 0.0" in errors
     *earlier, last = read_metrics(run)
     assert earlier == read_metrics(STORED / kind) and last["step"] == 3 and last["grad_norm"] > 0
@@ -59,6 +60,8 @@ def test_a_stored_run_continues_with_more_steps(run, folder, kind):
     assert now["curves"]["loss"][:2] == then["curves"]["loss"] and saved_steps(run) == [2, 3]
     assert now["state"]["weights"] == then["state"]["weights"] and now["state"]["mu"] != then["state"]["mu"]
     assert has_current_export(run)
+    for name in ("export", "adapter"):
+        assert contents(run / "exports/step_2" / name) == contents(STORED / kind / name)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +99,28 @@ def test_a_changed_setting_is_named(run, kind, override, message):
 def test_a_changed_file_is_named(run, folder, kind, file, old, new, message):
     edit(folder / file, old, new)
     assert_refused(kind, run, message)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_finished_run_refuses_another_rate(run, kind):
+    message = "cannot act: optimizer.learning_rate was 0.001 and is 0.1. Raise steps"
+    assert_refused(kind, run, message, "steps=2", "optimizer.learning_rate=0.1")
+
+
+@pytest.mark.parametrize("kind", ["sft"])
+def test_with_no_record_of_the_file_the_saved_settings_win_and_only_a_larger_steps_is_new(run, folder, caplog):
+    edit(folder / "sft.yml", "1e-3", "5e-5")
+    config, _ = settle(read_request(Config, "sft.yml"))
+    assert (config.optimizer.learning_rate, config.lora.rank, config.steps) == (1e-3, 2, 6)
+    assert "no record of what sft.yml said" in caplog.text and "file: optimizer.learning_rate\n" in caplog.text
+    with pytest.raises(UserError, match=r"learning_rate was 0.001 and is 5e-05.*give them again"):
+        sft.main(["sft.yml", "steps=2", "--dry-run"])
+
+
+@pytest.mark.parametrize("kind", ["rl"])
+def test_with_no_record_a_path_that_is_gone_yields_to_the_files(run):
+    edit(run / "config.yml", "name: reward.py", "name: /moved/away/reward.py")
+    assert settle(read_request(Config, "rl.yml"))[0].environment.name == "reward.py:checksum"
 
 
 @pytest.mark.parametrize("kind", ["rl"])
