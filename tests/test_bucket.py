@@ -272,10 +272,12 @@ def test_a_kill_at_any_write_of_an_extension_keeps_the_earlier_export(store):
         return count("quickstart", f"output_dir={RUN}", *overrides)
 
     def held(objects, folder):
-        return {name.removeprefix(folder): found.data for name, found in objects.items() if name.startswith(folder)}
+        inside = [name for name in objects if name.startswith(folder) and name != folder]
+        return {name.removeprefix(folder): objects[name].data for name in inside}
 
     extend("steps=1", "optimizer.learning_rate=0.5")
     first, folder = {"config.json": b"1", "weights": b"1"}, run_folder.run_path(RUN)
+    store.put("run/export/", b"")  # What a console or a mounted bucket makes for a folder.
     store.history.clear()
     assert extend("steps=2").optimizer.learning_rate == 0.5
     history, places = list(store.history), ("run/export/", "run/exports/step_1/export/")

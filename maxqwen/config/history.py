@@ -1,7 +1,7 @@
 """What a run remembers of its settings: those that each step trained with, and what its config files said."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 
@@ -29,6 +29,12 @@ class History(pydantic.BaseModel):
     files: dict[str, Settings] = {}  # what each config file said when it last started the run
     followed: Settings = {}  # the settings that the run has from a file, as they are written there
     has_saved: bool = False  # tells a run whose checkpoints were deleted from one that was killed before its first
+
+    @pydantic.model_validator(mode="after")
+    def _covers_every_step(self) -> Self:
+        if self.stretches[0].first_step != 1:
+            raise ValueError("the first stretch must begin at step 1")
+        return self
 
     @classmethod
     def of(cls, config: Config) -> "History":

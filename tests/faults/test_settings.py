@@ -168,8 +168,9 @@ def test_a_dry_run_goes_on_without_a_folder_that_it_cannot_reach(caplog):
     assert "cannot tell whether a run would resume" in caplog.text
 
 
-def test_a_damaged_record_is_named():
-    edit(RUN / "settings_history.json", '"first_step"', "")
+@pytest.mark.parametrize("damage", ["", '"first_step": 9'])
+def test_a_damaged_record_is_named(damage):
+    edit(RUN / "settings_history.json", '"first_step": 1', damage)
     with pytest.raises(UserError, match=r"settings_history\.json is damaged"):
         settled("recipe.yml")
 
