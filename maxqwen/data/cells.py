@@ -15,6 +15,7 @@ from maxqwen.errors import UserError
 
 SPREADSHEET_ERROR = re.compile(r"#(?:n/a|[a-z/0]+[!?])", re.IGNORECASE)
 SPREADSHEET_TOTAL = re.compile(r"(?:grand |sub)?total:?|sum:?", re.IGNORECASE)
+_TEXT_OR_OBJECT_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -160,15 +161,10 @@ def nested(cell: Any) -> Any:
 
 def _python_literal(text: str) -> Any:
     # NumPy prints an array without commas, and Python would join its neighbouring texts into one.
-    tokens = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^'"\s]|\s+|.""", text, re.DOTALL)
-    source, after_value = [], False
-    for token in (each for each in tokens if not each.isspace()):
-        is_text = len(token) > 1
-        source.append("," + token if after_value and (is_text or token == "{") else token)
-        after_value = is_text or token == "}"
+    source = _TEXT_OR_OBJECT_END.sub(lambda end: end[1] + "," * bool(end[2]), text.strip())
     try:
         with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval("".join(source))
+            value = ast.literal_eval(source)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
     return plain(value) if isinstance(value, list | dict) else None

@@ -24,6 +24,11 @@ class Choices:
     texts: list[str]
     labels: list[str]
     are_numbers: bool = False
+    are_shown: bool = True  # Otherwise the model sees no letters, and must give the right one's text.
+
+    def reference(self, positions: list[int]) -> str:
+        """What a reply says to pick these."""
+        return ", ".join(LETTERS[at] if self.are_shown else self.texts[at] for at in positions)
 
     def lettered(self) -> str:
         """One on each line, from "A. "."""

@@ -9,16 +9,24 @@ from typing import Any
 from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
 from maxqwen.data.cells import SPREADSHEET_TOTAL, Cells, fold, is_empty, plain
-from maxqwen.data.choices import LETTERS, Choices, find_choices
+from maxqwen.data.choices import Choices
 from maxqwen.data.messages import Message, read_messages, unused_keys
-from maxqwen.data.prompts import CHATS, Prompt, PromptColumns, check_wanted, question_position, with_context
+from maxqwen.data.prompts import (
+    CHATS,
+    Prompt,
+    PromptColumns,
+    check_flags,
+    check_wanted,
+    question_position,
+    with_context,
+)
 from maxqwen.data.tables.row import Row
 from maxqwen.data.tally import Tally, Unusable, Unwanted, no_answer
 from maxqwen.data.template import Template
 from maxqwen.errors import UserError
 
 # In order of preference.
-_QUESTIONS = ("question", "problem", "prompt", "query", "input", "instruction")
+_QUESTIONS = ("question", "problem", "prompt", "query", "instruction", "input")
 _ANSWERS = (
     *("answer", "final_answer", "ground_truth", "reward_model.ground_truth", "expected_answer", "gold", "target"),
     *("solution", "response", "label", *references.ALTERNATIVES, "correct_answer", "output", "completion"),
@@ -63,6 +71,7 @@ class Columns:
         self._reads_chats = not (question or template)
         self._answer, self._needs, self._training = answer, needs, training
         self._tally = tally
+        tally.passes_rows_on = "answer" not in needs
 
     def are_in(self, header: Sequence[str]) -> bool:
         """Whether these are the names of the columns, as opposed to a title."""
@@ -98,6 +107,8 @@ class Columns:
             if row.delimiter and SPREADSHEET_TOTAL.fullmatch(question):
                 raise UserError(f"{question!r} looks like a spreadsheet's total, not a question; remove the row")
             answers = self._read_answers(cells, prompt.choices, reply, row.delimiter)
+        elif self._training:  # Any other flag may be what a reward function judges by.
+            check_flags(cells, ["train"])
         messages = [{key: value for key, value in each.items() if key != "weight"} for each in plain(prompt.messages)]
         if re.search("[\ud800-\udfff]", json.dumps([messages, prompt.tools, answers], ensure_ascii=False, default=str)):
             raise UserError("the row holds half of a Unicode surrogate pair")
@@ -121,23 +132,16 @@ class Columns:
         # The model must not see how the question was answered.
         return with_context(messages[: question_position(messages) + 1], cells), messages[-1]["content"]
 
-    def _read_answers(self, cells: Cells, shown: Choices | None, reply: str | None, delimiter: str | None) -> list[str]:
+    def _read_answers(
+        self, cells: Cells, choices: Choices | None, reply: str | None, delimiter: str | None
+    ) -> list[str]:
         check_wanted(cells, training=self._training, named=self._answer)
-        choices = shown or self._hidden_choices(cells)
         column, cell = self._answer_cell(cells, bool(choices), reply)
         if choices:
-            positions = references.chosen(cell, column, choices, self._tally)
-            return [", ".join(LETTERS[at] if shown else choices.texts[at] for at in positions)]
+            return [references.chosen(cell, column, choices, self._tally)]
         if delimiter and isinstance(cell, str):
             references.check_spreadsheet_habits(cell, delimiter)
         return references.references(cell, column, self._tally)
-
-    def _hidden_choices(self, cells: Cells) -> Choices | None:
-        """Those that a template leaves out, so that the answer is a choice's text."""
-        template = self._prompt.template
-        choices = find_choices(cells) if template else None
-        is_shown = choices and any(column.startswith(choices.columns[0]) for column in cells.used)
-        return None if is_shown else choices
 
     def _answer_cell(self, cells: Cells, has_choices: bool, reply: str | None) -> tuple[str, Any]:
         usual = [*_ANSWERS[:1], *references.KEYS, *_ANSWERS[1:]] if has_choices else _ANSWERS

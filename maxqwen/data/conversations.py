@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
 from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, Cells, fold, is_empty, nested, plain
-from maxqwen.data.choices import LETTERS, AnswerKey, Choices
+from maxqwen.data.choices import AnswerKey, Choices
 from maxqwen.data.held_out import question_key
 from maxqwen.data.messages import REASONING, Message, is_messages, read_messages, unused_keys
 from maxqwen.data.prompts import CHATS, PromptColumns, check_wanted, with_context
@@ -122,7 +122,7 @@ class ChatColumns:
             elif isinstance(answers := references.listed(cell), list):
                 reply["content"] = answers[0] if answers else None
         elif choices and (not isinstance(cell, str) or re.fullmatch(r"-?\d+", cell.strip())):
-            reply["content"] = ", ".join(LETTERS[at] for at in references.chosen(cell, column, choices, self._tally))
+            reply["content"] = references.chosen(cell, column, choices, self._tally)
         elif isinstance(cell, list) and not any(isinstance(each, dict) for each in cell):
             if len(cell) > 1:
                 raise UserError(f"{column!r} lists {len(cell)} replies; keep one, or call the column 'answers'")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxqwen.data.cells import fold, is_empty, plain, scalar_text, whole_as_whole
+from maxqwen.data.columns import Problem
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.messages import REASONING, ROLES, Message, content_text, objects
 from maxqwen.data.tables.row import Row, flatten
@@ -27,9 +28,17 @@ _COMPLETIONS = ("completion", "response", "output", "solution", "answer")
 _EATEN_BACKSLASH = re.compile(r"\x08(?=[a-z])|\x0c(?=rac|box|orall)|\t(?=imes\b|ext\{|heta\b)|\r(?=ight\b)")
 
 
-def question_and_answer(row: Row, question: str | None, answer: str | None, needs: Sequence[str]) -> list[str] | None:
+def stored_problem(row: Row, question: str | None, answer: str | None, needs: Sequence[str]) -> Problem | None:
     """None for a row that no run of format 1 can have had."""
-    cells = {fold(name): cell for name, cell in flatten(row.cells).items()}
+    cells = _with_unix_lines(row)
+    texts = _question_and_answer(cells, question, answer, needs)
+    return Problem(texts[0], texts[1], row.origin, None if "answer" in needs else plain(cells)) if texts else None
+
+
+def _question_and_answer(
+    given: dict[str, Any], question: str | None, answer: str | None, needs: Sequence[str]
+) -> list[str] | None:
+    cells = {fold(name): cell for name, cell in flatten(given).items()}
     texts = {"question": "", "answer": ""}
     for role, named, usual in (("question", question, _QUESTIONS), ("answer", answer, _ANSWERS))[: len(needs)]:
         cell = cells.get(_first(cells, named, usual))
@@ -50,7 +59,8 @@ class Format1Columns(ChatColumns):
 
     def read(self, row: Row) -> Conversation:
         """A row that no run of format 1 can have had is empty."""
-        cells = {fold(name): cell for name, cell in row.cells.items() if isinstance(cell, str) or not is_empty(cell)}
+        given = _with_unix_lines(row).items()
+        cells = {fold(name): cell for name, cell in given if isinstance(cell, str) or not is_empty(cell)}
         try:
             messages = self._messages(cells)
             if (system := cells.get("system") or cells.get("systemprompt")) and messages[0]["role"] != "system":
@@ -76,6 +86,13 @@ class Format1Columns(ChatColumns):
             asked = f"{content_text(asked)}\n\n{content_text(cells['input'])}"
         context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in _side(asked, "user")]
         return context + _side(cells[_first(cells, self.completion, _COMPLETIONS)], "assistant")
+
+
+def _with_unix_lines(row: Row) -> dict[str, Any]:
+    return {
+        name: re.sub(r"\r\n?", "\n", cell) if row.delimiter and isinstance(cell, str) else cell
+        for name, cell in row.cells.items()
+    }
 
 
 def _first(cells: dict[str, Any], named: str | None, usual: Sequence[str]) -> str:

@@ -37,7 +37,9 @@ def is_messages(cell: Any) -> bool:
     """Whether the cell is a list of messages, or the text of one."""
     entries = nested(cell)
     first = nested(entries[0]) if isinstance(entries, list) and entries else None
-    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+    if not isinstance(first, dict) or not (speaker := first.get("role") or first.get("from")):
+        return False
+    return isinstance(cell, list) or str(speaker).strip().lower() in ROLES
 
 
 def read_messages(cell: Any, column: str, *, trained: bool) -> list[Message]:

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from maxqwen.config.schema import DataConfig
 from maxqwen.data import format_1, tables
-from maxqwen.data.cells import plain
+from maxqwen.data.choices import AnswerKey
 from maxqwen.data.columns import Columns, Problem
 from maxqwen.data.location import locate
 from maxqwen.data.tally import Tally, read_set
@@ -70,18 +71,22 @@ def load_problems(
             for row in tables.read_rows(path, filename, columns.are_in, _MAX_ROW_CHARS):
                 if problem := columns.read(row):
                     problems.append(problem)
-                if texts := format_1.question_and_answer(row, question_column, answer_column, needs):
-                    whole = problem.row if problem else None if "answer" in needs else plain(row.cells)
-                    as_stored = Problem(texts[0], texts[1], row.origin, whole)
+                as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
+                if as_stored:
                     stored.append(problem if problem and problem == as_stored else as_stored)
-                elif problem:
-                    stored.append(problem)
         return dataclasses.replace(ProblemSet.of(name, commit, tuple(problems)), format_1=tuple(stored))
 
     problems = read_set(spec, read)
     if not problems:
         raise UserError(f"{spec} holds no problems")
     return problems
+
+
+def stream_prompts(data: DataConfig) -> Iterator[Problem]:
+    """The training set's problems without their answers, a few in memory at a time, and with no report."""
+    columns = Columns(data.question_column, None, data.prompt, ("question",), Tally(AnswerKey()), training=True)
+    for filename, path in locate(data.train, "train", data.revision)[2].items():
+        yield from filter(None, map(columns.read, tables.stream_rows(path, filename, columns.are_in, _MAX_ROW_CHARS)))
 
 
 def format_1_summary(problems: Sequence[Problem]) -> str:

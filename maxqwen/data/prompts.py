@@ -21,15 +21,19 @@ _PASSAGES = (
     *("document", "documents", "background", "table", "schema", "sql_context", "history"),
 )
 # What an instruction applies to, or what a question is about.
-_SUBJECTS = ("question", "query", "input")
+_SUBJECTS = ("question", "problem", "query", "input")
 # These are the question only of a row that has choices.
 _STEMS = ("question.stem", "ctx", "goal", "sentence")
 # A shorter text may stand in a question by chance.
 _QUOTED_CHARS = 20
+# Messages whose text was cut short or holds Python's objects are refused, and not asked as a question.
+_BROKEN_MESSAGES = re.compile(
+    r"""\s*\[\{\s*["'](?:content["']:|role["']:\s*["'](?:user|system)).*(?:\]|\.\.\.)\s*""", re.S
+)
 
 
 class Prompt(NamedTuple):
-    """`choices` are those that the model sees with their letters."""
+    """`choices` are those that the row's answer picks from."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None
@@ -79,7 +83,7 @@ def with_context(messages: list[Message], cells: Cells) -> Prompt:
             turns = nested(cells.take(column))
             rest = (read_messages(turns, column, trained=False) if turns else []) + rest
     messages = opening + rest
-    for column in cells.filled(_SYSTEM):
+    for column in _texts(cells, _SYSTEM):
         system = content_text(cells[column])
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
@@ -97,7 +101,12 @@ def check_wanted(cells: Cells, *, training: bool, named: str | None) -> None:
         names.append("label")
     elif cells.present(["response", "output", *CHATS]):
         names += [column for column in cells.filled(["label"]) if str(cells[column]).isalpha()]
-    for column in cells.filled(name for name in names if fold(name) != fold(named or "")):
+    check_flags(cells, [name for name in names if fold(name) != fold(named or "")])
+
+
+def check_flags(cells: Cells, names: Sequence[str]) -> None:
+    """Raises `Unwanted` if one of these columns is false or 0."""
+    for column in cells.filled(names):
         # A loss of 0.0 is a measurement.
         is_flag = fold(column) != "loss" or "." not in str(cells[column])
         if is_flag and flag(cells[column]) is not None and not flag(cells.take(column)):
@@ -115,10 +124,9 @@ def question_position(messages: Sequence[Message]) -> int:
 def _composed(column: str, cells: Cells) -> tuple[list[Message], Choices | None]:
     """The question, with the instruction and the passages before it, and its input and choices after it."""
     cell = cells.take(column)
-    if is_messages(cell):
+    if is_messages(cell) or (isinstance(cell, str) and _BROKEN_MESSAGES.fullmatch(cell)):
         messages = read_messages(cell, column, trained=False)
     else:
-        _check_is_not_broken_messages(cell, column)
         has_parts = isinstance(cell, list) and all(isinstance(part, dict) for part in cell)
         messages = [{"role": "user", "content": content_text(cell) if has_parts else scalar_text(cell, column)}]
     asking = messages[question_position(messages)]
@@ -129,7 +137,7 @@ def _composed(column: str, cells: Cells) -> tuple[list[Message], Choices | None]
         texts = [any_text(cells.take(each), each) for each in columns]
         return [text for text in texts if not _repeats(text, question)]
 
-    instructions = parts(cells.filled(_INSTRUCTIONS))
+    instructions = parts(_texts(cells, _INSTRUCTIONS))
     passages = parts(_passage_columns(cells))
     if is_instruction:
         subjects = [any_text(cells.take(each), each) for each in cells.filled(_SUBJECTS)]
@@ -153,14 +161,12 @@ def _filled(template: Template, cells: Cells) -> tuple[list[Message], Choices | 
                 f"For the text itself, write {{ {name} }}"
             )
         columns[name] = present[0]
-    has_list = any(isinstance(nested(cells[column]), list | dict) for column in columns.values())
-    choices = find_choices(cells) if has_list else None
-    shown = choices if choices and len(choices.columns) == 1 and choices.columns[0] in columns.values() else None
+    choices = _choices_for(list(columns.values()), cells)
 
     def value_of(name: str) -> str:
         cell = cells.take(column := columns[name])
-        if shown and column in shown.columns:
-            return shown.lettered()
+        if choices and choices.columns == [column]:
+            return choices.lettered()
         if is_messages(cell):
             raise UserError(f"{column!r} holds messages, which data.prompt cannot insert as text; leave that unset")
         return any_text(cell, column)
@@ -168,16 +174,30 @@ def _filled(template: Template, cells: Cells) -> tuple[list[Message], Choices | 
     question = template.fill(value_of)
     if all(is_empty(cells[column]) for column in columns.values()):
         raise UserError("the row has no question: every column that data.prompt names is empty")
-    return [{"role": "user", "content": question}], shown
+    return [{"role": "user", "content": question}], choices
 
 
-def _check_is_not_broken_messages(cell: Any, column: str) -> None:
-    if isinstance(cell, str) and re.fullmatch(r"""\s*\[\{\s*["'](?:role|content)["']\s*:.*[\].]\s*""", cell, re.DOTALL):
-        read_messages(cell, column, trained=False)
+def _choices_for(inserted: list[str], cells: Cells) -> Choices | None:
+    """None if the template lays them out in a way of its own, which the answer is then taken to follow."""
+    try:
+        choices = find_choices(cells)
+    except UserError:
+        return None
+    if not choices:
+        return None
+    if not any(column == own or column.startswith(f"{own}.") for column in inserted for own in choices.columns):
+        return dataclasses.replace(choices, are_shown=False)
+    is_lettered = len(choices.columns) == 1 or choices.labels[0] == "A"
+    return choices if is_lettered and set(choices.columns) <= set(inserted) else None
+
+
+def _texts(cells: Cells, names: Sequence[str]) -> list[str]:
+    """A number in such a column counts or identifies something."""
+    return [column for column in cells.filled(names) if isinstance(cells[column], str | list | dict)]
 
 
 def _passage_columns(cells: Cells) -> list[str]:
-    columns = [column for column in cells.filled(_PASSAGES) if not _is_history(column, cells[column])]
+    columns = [column for column in _texts(cells, _PASSAGES) if not _is_history(column, cells[column])]
     return [column for column in columns if not any(other.startswith(f"{column}.") for other in columns)]
 
 

@@ -68,22 +68,24 @@ def references(cell: Any, column: str, tally: Tally) -> list[str]:
     return [", ".join(golds)]
 
 
-def chosen(cell: Any, column: str, choices: Choices, tally: Tally) -> list[int]:
-    """The positions of the right choices."""
-    cell = listed(cell) if isinstance(cell, str) and cell.strip() in choices.texts else nested(cell)
+def chosen(cell: Any, column: str, choices: Choices, tally: Tally) -> str:
+    """The letters of the right choices, or their texts if the model sees no letters."""
+    values = cell if isinstance(cell, str) and cell.strip() in choices.texts else nested(cell)
     positions = []
-    for value in cell if isinstance(cell, list) else [cell]:
+    for value in values if isinstance(values, list) else [values]:
         if (position := tally.key.position(choices, value)) is not None:
             positions.append(position)
             continue
         [gold] = references(value, column, tally)
         letters = re.sub(r"[\s,]", "", gold)
-        parts = letters if len(letters) > 1 and set(letters) <= set(LETTERS[: len(choices.texts)]) else [gold]
-        for part in parts:
-            if (position := tally.key.position(choices, part)) is None:
+        for part in letters if set(letters) <= set(LETTERS[: len(choices.texts)]) else [gold]:
+            if (position := tally.key.position(choices, part)) is not None:
+                positions.append(position)
+            elif not choices.are_shown:
+                return gold
+            else:
                 raise no_answer(f"{column!r} is {gold[:40]!r}, which is none of the {len(choices.texts)} choices")
-            positions.append(position)
-    return positions
+    return choices.reference(positions)
 
 
 def check_spreadsheet_habits(written: str, delimiter: str) -> None:

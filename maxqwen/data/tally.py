@@ -33,6 +33,7 @@ class Tally:
     def __init__(self, key: AnswerKey) -> None:
         self.key = key
         self.rows = 0
+        self.passes_rows_on = False  # to the user's code, which may use any column
         self.restored: dict[str, None] = {}  # The LaTeX commands that got their backslash back in the row at hand.
         self._mended: dict[str, list[str]] = {}
         self._unusable: list[tuple[str, str]] = []
@@ -87,9 +88,8 @@ class Tally:
         if reading := self.key.described(spec):
             logging.info("%s: an answer is read as %s", spec, reading.replace("its text", "a choice's text"))
         if unused := [repr(column[:40]) for column in self._unused if column not in self._used]:
-            logging.warning(
-                "%s: columns not used: %s. data.prompt can put a column in the prompt", spec, named(unused, 40)
-            )
+            where = " in the prompt, and only passed to your code" if self.passes_rows_on else ""
+            logging.warning("%s: columns not used%s: %s. data.prompt can add them", spec, where, named(unused, 40))
 
 
 def read_set[T](spec: str, read: Callable[[Tally], T], limit: int | None = None) -> T:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from absl import logging
@@ -12,7 +14,7 @@ from maxqwen.config.schema import OWN_TEST_SPLIT, Config
 from maxqwen.config.sources import eval_revision
 from maxqwen.data import Problem, ProblemSet, load_problems
 from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, question_key, report_overlap
-from maxqwen.data.problems import format_1_summary
+from maxqwen.data.problems import format_1_summary, stream_prompts
 from maxqwen.errors import UserError
 from maxqwen.rl.tasks import Tasks
 
@@ -57,12 +59,26 @@ class SetLoader:
                     "Name the sets, as in data.eval={first: a/test.jsonl, second: b/test.jsonl}"
                 )
             sets[spec] = problems
-            if self._trained:
+            if hosts.leads():
                 rows = [(problem.origin, self._key(problem)) for problem in problems]
-                report_overlap(spec, rows, data.train, map(self._key, self._trained))
+                report_overlap(spec, rows, data.train, self._trained_keys)
         if data.eval == OWN_TEST_SPLIT and not sets and not self._trained:
             raise UserError(f"there is nothing to evaluate on: {data.train} has no test split. Set data.eval")
         return sets
+
+    @cached_property
+    def _trained_keys(self) -> list[int]:
+        """Without a run, the training set is read only if that needs no download that a run has not made."""
+        if self._trained:
+            return list(map(self._key, self._trained))
+        data = self._data
+        if not self._tasks.environments.asks_questions or not (data.revision or Path(data.train).expanduser().exists()):
+            return []
+        try:
+            return list(map(self._key, stream_prompts(data)))
+        except UserError as error:
+            logging.info("The evaluation sets are not compared with data.train: %s", error)
+            return []
 
     def _key(self, problem: Problem) -> int:
         if self._tasks.environments.asks_questions:
