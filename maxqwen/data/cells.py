@@ -27,9 +27,7 @@ class Cells:
         self.names = tuple(cells)
         self._cells = cells | flatten(cells)
         self._cells |= flatten(self._cells)
-        self._names: dict[str, list[str]] = {}
-        for name in self._cells:
-            self._names.setdefault(fold(name), []).append(name)
+        self._columns = tuple(self._cells)
         self.used: set[str] = set()
 
     def __getitem__(self, column: str) -> Any:
@@ -37,7 +35,7 @@ class Cells:
 
     def present(self, names: Iterable[str]) -> list[str]:
         """The row's own spelling of those of `names` that it has, filled or not."""
-        return [self._spelling(found) for name in names if (found := self._names.get(fold(name)))]
+        return [self._spelling(found) for found in _spellings(self._columns, tuple(names))]
 
     def filled(self, names: Iterable[str]) -> list[str]:
         """As `present`, without the empty cells and those that were used."""
@@ -64,6 +62,8 @@ class Cells:
         return column in self.used or any(each.startswith(f"{column}.") for each in self.used)
 
     def _spelling(self, columns: list[str]) -> str:
+        if len(columns) == 1:
+            return columns[0]
         first, *others = [column for column in columns if not is_empty(self[column])] or columns[:1]
         for other in others:
             if self[other] != self[first]:
@@ -75,6 +75,12 @@ class Cells:
 def fold(name: str) -> str:
     """A column's name without what does not matter in it."""
     return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings(columns: tuple[str, ...], names: tuple[str, ...]) -> list[list[str]]:
+    """Cached, since the rows of a set mostly have the same columns."""
+    return [found for name in names if (found := [column for column in columns if fold(column) == fold(name)])]
 
 
 def is_empty(cell: Any) -> bool:

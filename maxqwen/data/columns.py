@@ -81,21 +81,24 @@ class Columns:
         answers = map(fold, [self._answer] if self._answer else [*_ANSWERS, *references.KEYS])
         return self._prompt.are_in(header) and (self._needs == ("question",) or not names.isdisjoint(answers))
 
-    def read(self, row: Row) -> Problem | None:
-        """None for a row that is left out, which the tally counts."""
+    def read(self, row: Row, *, is_columnar: bool = False) -> Problem | None:
+        """None for a row that is left out, which the tally counts.
+
+        Columnar formats give each object the keys of all the others, which would put every argument in every tool.
+        """
         if not self._needs:
             self._tally.keep(row.origin, (), ())
             return Problem("", "", row.origin, plain(row.cells))
+        cells = {name: _without_nulls(cell) for name, cell in row.cells.items()} if is_columnar else row.cells
         try:
-            return self._problem(row)
+            return self._problem(row, Cells(cells))
         except (Unusable, Unwanted) as reason:
             self._tally.leave_out(row.origin, reason)
             return None
         except UserError as error:
             raise UserError(f"{row.origin}: {error}") from None
 
-    def _problem(self, row: Row) -> Problem:
-        cells = Cells(row.cells)
+    def _problem(self, row: Row, cells: Cells) -> Problem:
         prompt, reply = self._read_prompt(cells)
         check_messages(prompt.messages, self._tally)
         at = question_position(prompt.messages)
@@ -146,7 +149,7 @@ class Columns:
     def _answer_cell(self, cells: Cells, has_choices: bool, reply: str | None) -> tuple[str, Any]:
         usual = [*_ANSWERS[:1], *references.KEYS, *_ANSWERS[1:]] if has_choices else _ANSWERS
         columns = references.answer_columns(cells, [self._answer] if self._answer else usual)
-        if self._answer and not columns:
+        if self._answer and not columns and not self._tally.kept:
             raise UserError(f"no column {self._answer!r}, which data.answer_column names. There are {cells.listing()}")
         # KTO's label was taken as a flag.
         columns = [column for column in columns if fold(column) != "label" or column not in cells.used]
@@ -159,3 +162,9 @@ class Columns:
         if reply:
             return "the last reply", reply
         raise no_answer(f"its columns are {cells.listing()}; call one 'answer', or set data.answer_column to its name")
+
+
+def _without_nulls(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {name: _without_nulls(value) for name, value in cell.items() if value is not None}
+    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell

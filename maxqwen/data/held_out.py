@@ -29,7 +29,7 @@ def evaluation_sources(data: DataConfig, train_commit: str | None) -> list[tuple
 
 def question_key(messages: Iterable[Message]) -> int:
     """Equal for prompts in which the user says the same, whatever the case and spacing."""
-    said = " ".join(word for each in messages if each["role"] == "user" for word in each["content"].casefold().split())
+    said = " ".join(" ".join(each["content"] for each in messages if each["role"] == "user").casefold().split())
     return int.from_bytes(hashlib.sha256(said.encode(errors="surrogatepass")).digest()[:8])
 
 

@@ -68,8 +68,9 @@ def load_problems(
         columns = Columns(question_column, answer_column, prompt, needs, tally, training=split == "train")
         problems, stored = [], []
         for filename, path in sources.items():
+            is_columnar = tables.split_format(filename)[1] in (".parquet", ".arrow")
             for row in tables.read_rows(path, filename, columns.are_in, _MAX_ROW_CHARS):
-                if problem := columns.read(row):
+                if problem := columns.read(row, is_columnar=is_columnar):
                     problems.append(problem)
                 as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
                 if as_stored:

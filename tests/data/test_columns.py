@@ -304,6 +304,13 @@ def test_tools_and_calls(save):
         chats_of(save({"messages": [ASKED, SAID | {"tool_calls": [{"name": "f", "kwargs": {"x": 1}}]}]}))
 
 
+def test_a_tool_in_parquet_has_only_its_own_arguments(tmp_path):
+    tools = [{"name": "f", "parameters": {name: {"type": "number"}}} for name in "xy"]
+    rows = [{"question": "Q", "answer": 1, "tools": [tool]} for tool in tools]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [problem.tools for problem in problems_of(tmp_path / "a.parquet")] == [[tool] for tool in tools]
+
+
 def test_a_chosen_conversation_does_not_repeat_its_prompt(save):
     [chat] = chats_of(save({"prompt": "Q", "chosen": [ASKED, SAID], "rejected": [ASKED, SAID]}))
     assert turns(chat.messages) == ["user: Q", "assistant: A"]
