@@ -20,15 +20,18 @@ _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 
 
 class Cells:
-    """A row's cells by name, whatever its case and spacing, with a record of the columns that were used."""
+    """A row's cells by name, whatever its case and spacing, with a record of the columns that were used.
 
-    def __init__(self, cells: dict[str, Any]) -> None:
+    The column that the user named as the `answer` counts as used from the start, so no other part takes it.
+    """
+
+    def __init__(self, cells: dict[str, Any], answer: str | None) -> None:
         self._row = cells
         self.names = tuple(cells)
         self._cells = cells | flatten(cells)
         self._cells |= flatten(self._cells)
         self._columns = tuple(self._cells)
-        self.used: set[str] = set()
+        self.used = set(self.present([answer] if answer else []))
 
     def __getitem__(self, column: str) -> Any:
         return self._cells[column]

@@ -138,7 +138,7 @@ def _own_columns(names: tuple[str, ...]) -> list[tuple[str, str]]:
             count = next((at for at, label in enumerate(labels) if label not in family), len(labels))
             # Columns a and b are more likely a sum's operands, and answer1 and answer2 are two replies.
             is_bare = not prefix and not family.get("A", "").isupper()
-            if count >= (4 if is_bare or (prefix == "answer" and labels[0].isdigit()) else 2):
+            if count >= (4 if is_bare else 3 if prefix == "answer" else 2):
                 return [(label, family[label]) for label in labels[:count]]
     return []
 

@@ -91,7 +91,7 @@ class Columns:
             return Problem("", "", row.origin, plain(row.cells))
         cells = {name: _without_nulls(cell) for name, cell in row.cells.items()} if is_columnar else row.cells
         try:
-            return self._problem(row, Cells(cells))
+            return self._problem(row, Cells(cells, self._answer))
         except (Unusable, Unwanted) as reason:
             self._tally.leave_out(row.origin, reason)
             return None
@@ -138,7 +138,7 @@ class Columns:
     def _read_answers(
         self, cells: Cells, choices: Choices | None, reply: str | None, delimiter: str | None
     ) -> list[str]:
-        check_wanted(cells, training=self._training, named=self._answer)
+        check_wanted(cells, training=self._training)
         column, cell = self._answer_cell(cells, bool(choices), reply)
         if choices:
             return [references.chosen(cell, column, choices, self._tally)]
@@ -151,8 +151,8 @@ class Columns:
         columns = references.answer_columns(cells, [self._answer] if self._answer else usual)
         if self._answer and not columns and not self._tally.kept:
             raise UserError(f"no column {self._answer!r}, which data.answer_column names. There are {cells.listing()}")
-        # KTO's label was taken as a flag.
-        columns = [column for column in columns if fold(column) != "label" or column not in cells.used]
+        if not self._answer:  # KTO's label was taken as a flag.
+            columns = [column for column in columns if fold(column) != "label" or column not in cells.used]
         for column in columns[:1] + [each for each in columns[1:] if fold(each) not in _DOUBTFUL]:
             if not references.is_missing(references.listed(cells[column])):
                 return column, cells.take(column)

@@ -80,13 +80,13 @@ class ChatColumns:
         return conversation
 
     def _conversation(self, row: Row) -> Conversation:
-        cells = Cells(row.cells)
+        cells = Cells(row.cells, self.completion)
         chats = cells.present(CHATS) if self._reads_chats else []
         if filled := cells.filled(chats):
-            check_wanted(cells, training=self._training, named=None)
+            check_wanted(cells, training=self._training)
             messages, tools, _ = with_context(read_messages(cells.take(filled[0]), filled[0], trained=True), cells)
         elif prompt := self._prompt.read(cells):
-            check_wanted(cells, training=self._training, named=self.completion)
+            check_wanted(cells, training=self._training)
             messages, tools, choices = prompt
             replies = self._replies(cells, choices, bool(tools))
             messages += _without_prompt(replies, messages)

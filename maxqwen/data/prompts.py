@@ -92,8 +92,8 @@ def with_context(messages: list[Message], cells: Cells) -> Prompt:
     return Prompt(messages, plain(_tools(messages, cells)) or None, None)
 
 
-def check_wanted(cells: Cells, *, training: bool, named: str | None) -> None:
-    """Raises `Unwanted` if a flag of the row's says so. The column that is `named` as the answer is no flag."""
+def check_wanted(cells: Cells, *, training: bool) -> None:
+    """Raises `Unwanted` if a flag of the row's says so."""
     # What is held out of training may be evaluated on.
     names = ["kto_tag", *(("train", "weight", "loss") if training else ())]
     # KTO's label judges a reply. In other sets, a label is the answer or a class.
@@ -101,7 +101,7 @@ def check_wanted(cells: Cells, *, training: bool, named: str | None) -> None:
         names.append("label")
     elif cells.present(["response", "output", *CHATS]):
         names += [column for column in cells.filled(["label"]) if str(cells[column]).isalpha()]
-    check_flags(cells, [name for name in names if fold(name) != fold(named or "")])
+    check_flags(cells, names)
 
 
 def check_flags(cells: Cells, names: Sequence[str]) -> None:

@@ -270,6 +270,14 @@ def test_a_row_that_says_so_is_not_trained_on(save, caplog, read, flag):
     assert "Rows not to train on: 1 of the 2" in caplog.text
 
 
+@pytest.mark.parametrize("column", ["story", "input", "label", "system", "weight"])
+def test_the_column_that_is_named_as_the_answer_is_nothing_else(save, column):
+    path = save({"prompt": "Q", "completion": "A", column: "0"})
+    [problem] = problems_of(path, answer_column=column)
+    assert (turns(problem.messages()), problem.answer) == (["user: Q"], "0")
+    assert turns(Corpus(str(path), ChatColumns(None, column), split="train")[0].messages) == ["user: Q", "assistant: 0"]
+
+
 def test_what_only_looks_like_a_flag(save):
     assert problems_of(save({"question": "Q", "label": False}))[0].answer == "false"
     assert chats_of(save({"input": "Q", "output": "bad", "label": 0, "loss": 0.0}))[0].messages
