@@ -1,4 +1,4 @@
-"""Finds the one answer that a text gives. The reference plays no part, so a completion never gets two tries.
+"""Finds the one answer that a text gives. The reference's value plays no part, so a completion never gets two tries.
 
 Time is linear in the text: each pattern passes over it once, and only bounded pieces are looked at more closely.
 """
@@ -7,10 +7,11 @@ import dataclasses
 import re
 
 from maxqwen.grading import notation
+from maxqwen.grading.forms import lists_several
+from maxqwen.grading.reasoning import outside_reasoning
 from maxqwen.grading.values import MAX_ANSWER_CHARS, read_value
 
 _SPECIAL_TOKEN = re.compile(r"<\|[\w-]{1,32}\|>|</s>|<eos>|<end_of_turn>")
-_THINK_TAG = re.compile(r"(</?think>)")
 _ANSWER_TAG = re.compile(r"</?answer>")
 _BRACE = re.compile(r"\\(?:boxed|fbox) {0,4}\{|\\boxed (?P<bare>[^\s${}]{1,64})|\\.|[{}]", re.DOTALL)
 _MARKER = re.compile(
@@ -26,6 +27,7 @@ _PLACEHOLDER = re.compile(r"\W*(?:and|(?:(?:your|the|final) )*(?:answer|number|r
 _SENTENCE_END = re.compile(r"\n|。|!(?=\s)|(?<!\b(?:sq|Mr|Ms|Dr))(?<!\bMrs)(?<!approx)\.[*_]*(?=\s)")
 _DISPLAY_MATH = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]", re.DOTALL)
 _LEAD_IN = re.compile(r"(?:[\s:#>]|[*_}]+(?=[\s:])|-\s)*")
+_JOINS = re.compile(r"(?:[\s$,;*{}]|\\[()\[\],; ]|\\q?quad|\\text|and|or|和|或|[A-Za-z](?:_\{?\d\}?)? ?=){1,24}")
 _MAX_GOLD_WORDS = 6
 
 
@@ -33,40 +35,41 @@ _MAX_GOLD_WORDS = 6
 class _Marked:
     start: int
     end: int
-    kind: str  # box, hashes, label ("Answer:") or verb ("the answer is").
+    kind: str  # tag, box, hashes, label ("Answer:") or verb ("the answer is").
     content: str = ""
 
 
-def opens_reasoning(rendered_prompt: str) -> bool:
-    """Whether the completion starts inside `<think>`. Tags that an earlier turn mentions do not count."""
-    _, turn_mark, last_turn = rendered_prompt.rpartition("<|im_start|>")
-    if turn_mark:
-        return last_turn.rfind("<think>") > last_turn.rfind("</think>")
-    return rendered_prompt.rstrip().endswith("<think>")
+def final_answer(completion: str, *, reasoning_prefilled: bool, several: bool = False) -> tuple[str | None, bool]:
+    """The last answer outside the reasoning, and whether it is in tags that follow all reasoning.
 
-
-def final_answer(completion: str, *, reasoning_prefilled: bool) -> tuple[str | None, bool]:
-    """The last answer outside the reasoning, and whether it is in tags that follow all reasoning."""
-    parts = _outside_reasoning(_SPECIAL_TOKEN.sub("\n", completion), reasoning_prefilled)
+    With `several`, values in boxes or tags of their own are gathered into one list.
+    """
+    parts = outside_reasoning(_SPECIAL_TOKEN.sub("\n", completion), reasoning_prefilled)
     for index, part in enumerate(reversed(parts)):
-        tagged, rest = _last_tag(part)
-        firm, doubtful = _last_marked(rest)
-        if firm is None and tagged is not None:
-            return _last_marked(tagged)[0] or tagged, index == 0
+        tags = _tags(part)
+        rest = part[tags[-1].end :] if tags else part
+        firm, doubtful = _last_marked(rest, several)
+        if firm is None and tags:
+            tagged = _side_by_side(part, tags) if several else tags[-1:]
+            return ", ".join(_last_marked(tag.content, several)[0] or tag.content for tag in tagged), index == 0
         if firm or doubtful:
             return firm or doubtful, False
     return None, False
 
 
-def gold_answer(text: str) -> str | None:
-    """The reference answer in a GSM8K solution (`#### 18`), a boxed solution or a bare value; None if there is none."""
+def gold_answer(text: str, *, several: bool = False) -> str | None:
+    """The reference answer in a GSM8K solution (`#### 18`), a boxed solution or a bare value; None if there is none.
+
+    With `several`, boxes that end a solution side by side, as two roots do, give a list.
+    """
     text = text.strip()
     _, hashes, ending = text.rpartition("####")
     if hashes and "\n" not in ending.strip():
         text = ending.strip()
-    text = _last_tag(text)[0] or text
+    if tags := _tags(text):
+        text = tags[-1].content
     if boxes := [box for box in _boxes(text) if _has_content(box.content)]:
-        text = boxes[-1].content
+        text = _listed(_side_by_side(text, boxes)) if several else boxes[-1].content
     elif stated := _last_marked(text)[0]:
         text = stated
     elif len(text) > MAX_ANSWER_CHARS or len(notation.words(text)) > _MAX_GOLD_WORDS or _is_working(text):
@@ -78,35 +81,42 @@ def _is_working(text: str) -> bool:
     return "<<" in text or r"\boxed" in text or ("\n" in text and bool(notation.words(text)))
 
 
-def _outside_reasoning(text: str, inside: bool) -> list[str]:
-    """The stretches that are not reasoning. There are none if the last `<think>` is never closed."""
-    first, *rest = _THINK_TAG.split(text)
-    parts = [] if inside else [first]
-    for tag, following in zip(rest[::2], rest[1::2], strict=True):
-        if tag == "</think>":
-            if not inside:  # It closes reasoning that nothing opened, so all before it was reasoning.
-                parts.clear()
-            parts.append(following)
-        inside = tag == "<think>"
-    return [] if inside else parts
-
-
 def _has_content(text: str) -> bool:
     """False for the empty tags and placeholders with which models repeat their instructions."""
     plain = notation.unwrap(text[:MAX_ANSWER_CHARS])
     return any(character.isalnum() or character == "∅" for character in plain) and not _PLACEHOLDER.fullmatch(plain)
 
 
-def _last_tag(text: str) -> tuple[str | None, str]:
-    """The content of the last closed, non-empty answer tag, and the text after it."""
-    content, end, opened = None, 0, None
+def _tags(text: str) -> list[_Marked]:
+    """The closed, non-empty answer tags, in order."""
+    tags, opened = [], None
     for tag in _ANSWER_TAG.finditer(text):
         if tag[0] == "</answer>" and opened is not None:
-            inside = text[opened : tag.start()].strip()
+            inside = text[opened.end() : tag.start()].strip()
             if _has_content(inside):
-                content, end = inside, tag.end()
-        opened = tag.end() if tag[0] == "<answer>" else None
-    return content, text[end:]
+                tags.append(_Marked(opened.start(), tag.end(), "tag", inside))
+        opened = tag if tag[0] == "<answer>" else None
+    return tags
+
+
+def _side_by_side(text: str, marks: list[_Marked]) -> list[_Marked]:
+    """The last marks that only a comma, "and" or "or" parts."""
+    first = len(marks) - 1
+    while first and _JOINS.fullmatch(text, marks[first - 1].end, marks[first].start):
+        first -= 1
+    return marks[first:]
+
+
+def _gathered(text: str) -> str:
+    """The last box if it lists values itself; else the last boxes that stand side by side; else all, one for a case."""
+    boxes = [box for box in _boxes(text) if _has_content(box.content)]
+    last = _side_by_side(text, boxes)
+    is_whole = len(last) > 1 or lists_several(boxes[-1].content)
+    return _listed(last if is_whole else boxes)
+
+
+def _listed(boxes: list[_Marked]) -> str:
+    return ", ".join(dict.fromkeys(box.content for box in boxes))
 
 
 def _boxes(text: str) -> list[_Marked]:
@@ -144,7 +154,7 @@ def _marks(text: str) -> list[_Marked]:
     return outermost
 
 
-def _last_marked(text: str) -> tuple[str | None, str | None]:
+def _last_marked(text: str, several: bool = False) -> tuple[str | None, str | None]:
     """The last firm answer; and failing that the last doubtful one, such as "The answer is yes" or "#### Summary"."""
     doubtful = None
     limit = len(text)
@@ -158,7 +168,7 @@ def _last_marked(text: str) -> tuple[str | None, str | None]:
             answer, firm = _statement(following, labelled=mark.kind == "label")
         if _has_content(answer):
             if firm:
-                return answer, None
+                return _gathered(text[: mark.end]) if several and mark.kind == "box" else answer, None
             doubtful = doubtful or answer
     return None, doubtful
 

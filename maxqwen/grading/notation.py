@@ -74,7 +74,7 @@ def words(text: str) -> list[str]:
 
 def starts_with_value(plain: str) -> bool:
     plain = without_filler(plain)
-    return bool(re.match(r"[-+(\[.]*(?:\d|\\[a-z{])|[A-Za-z]\w? ?=", plain)) or not words(plain)
+    return bool(re.match(r"[-+(\[.]*(?:\d|\\[a-z{])|[A-Za-z]\w? ?=|\(?[A-J]\)", plain)) or not words(plain)
 
 
 def _trim(text: str) -> str:

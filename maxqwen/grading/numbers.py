@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from typing import NamedTuple
 
 from maxqwen.grading import notation
 
@@ -26,6 +27,7 @@ _SIGN_UNIT = re.compile(
     rf" ?(?:\^ ?\{{? ?\\circ ?\}}?(?: ?[CF]\b)?|\\degree|¢)|(?:st|nd|rd|th)\b|(?i:{_SYMBOL_UNITS})\b"
 )
 _LETTER_UNIT = re.compile(r"(?: ?[mgL]| [shlJKNVWCF])\b")
+_LETTER_UNITS = re.compile(rf"{_LETTER_UNIT.pattern}(?: ?/ ?(?:[shL]|min|kg|mol))?")
 _UNIT_START = re.compile(
     rf" (?:(?:[A-Z]-)?[A-Za-z]{{3,}}|(?i:{_SYMBOL_UNITS}|of|to|is|tv|a (?=[a-z]{{3}}))\b)"
     r"| ?[\u3400-\u9fff]| ?/ ?[a-z]{2}"
@@ -50,8 +52,16 @@ _ALTERNATIVE = re.compile(
 )
 
 
-def read_number(plain: str, *, lenient: bool) -> tuple[Fraction, bool] | None:
-    """The one number that `plain` gives, and whether it has a percent sign.
+class Reading(NamedTuple):
+    """A number, and what is written after it."""
+
+    number: Fraction
+    percent: bool = False
+    after: str = ""
+
+
+def read_number(plain: str, *, lenient: bool) -> Reading | None:
+    """The one number that `plain` gives.
 
     A model's answer is read with `lenient`: "5m" is then five metres, and a sentence with one number gives it.
     """
@@ -59,7 +69,7 @@ def read_number(plain: str, *, lenient: bool) -> tuple[Fraction, bool] | None:
     if enclosed := re.fullmatch(r"\( ?([^(),]+?) ?\)|\{ ?([^{},]+?) ?\}", plain):
         plain = enclosed[1] or enclosed[2]
     if plain.lower() in _SPELLED:
-        return Fraction(_SPELLED[plain.lower()]), False
+        return Reading(Fraction(_SPELLED[plain.lower()]))
     match = _NUMBER.search(plain)
     if match is None:
         return None
@@ -68,11 +78,11 @@ def read_number(plain: str, *, lenient: bool) -> tuple[Fraction, bool] | None:
         return None
     percent = _PERCENT.match(after)
     # In a reference, "5 m" is a length, while "5m" and "\frac{5}{4} m" are multiples of a variable.
-    has_letter_unit = not match["top"] and after.startswith(" ") and _LETTER_UNIT.fullmatch(after)
+    has_letter_unit = not match["top"] and after.startswith(" ") and _LETTER_UNITS.fullmatch(_UNIT_POWER.sub("", after))
     if not has_letter_unit and not _is_unit(after[percent.end() :] if percent else after, lenient):
         return None
     try:
-        return _evaluate(match), bool(percent)
+        return Reading(_evaluate(match), bool(percent), after)
     except ZeroDivisionError:
         return None
 

@@ -26,22 +26,22 @@ class _Worker:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._verdicts: dict[tuple[str, str], bool | None] = {}
+        self._verdicts: dict[tuple[str, str, float], bool | None] = {}
 
-    def ask(self, gold: str, answer: str) -> bool | None:
+    def ask(self, question: tuple[str, str, float]) -> bool | None:
         with self._lock:
-            if (gold, answer) not in self._verdicts:
+            if question not in self._verdicts:
                 if len(self._verdicts) >= _CACHED_VERDICTS:
                     self._verdicts.clear()
                 try:
-                    self._verdicts[gold, answer] = self._exchange(gold, answer)
+                    self._verdicts[question] = self._exchange(question)
                 except (TimeoutError, EOFError, BrokenPipeError):
                     self.stop()
                     return None
                 except BaseException:  # After Ctrl-C the pending reply must not answer the next question.
                     self.stop()
                     raise
-            return self._verdicts[gold, answer]
+            return self._verdicts[question]
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -50,11 +50,11 @@ class _Worker:
             with contextlib.suppress(BrokenPipeError), process:  # Closes the pipes and waits.
                 pass
 
-    def _exchange(self, gold: str, answer: str) -> bool | None:
+    def _exchange(self, question: tuple[str, str, float]) -> bool | None:
         if self._process is None or self._process.poll() is not None:
             self._start()
         assert self._process is not None and self._process.stdin is not None
-        self._process.stdin.write(json.dumps([gold, answer, _CPU_SECONDS]).encode() + b"\n")
+        self._process.stdin.write(json.dumps([*question, _CPU_SECONDS]).encode() + b"\n")
         self._process.stdin.flush()
         return self._reply(_WALL_SECONDS)
 
@@ -88,9 +88,9 @@ class _Worker:
 _workers: dict[int, _Worker] = {}  # By process id, so that a forked child never shares its parent's pipes.
 
 
-def equivalent(gold: str, answer: str) -> bool | None:
-    """Whether two LaTeX expressions are equal; None after a timeout or an error."""
-    return _workers.setdefault(os.getpid(), _Worker()).ask(gold, answer)
+def equivalent(gold: str, answer: str, tolerance: float = 0) -> bool | None:
+    """Whether two LaTeX expressions are equal, constants to a relative `tolerance`; None if the check fails."""
+    return _workers.setdefault(os.getpid(), _Worker()).ask((gold, answer, tolerance))
 
 
 @atexit.register
