@@ -35,6 +35,7 @@ def start_distributed() -> bool:
     if "proxy" in platforms:
         return False
     launched = any(int(os.environ.get(name, 1)) > 1 for name in _LAUNCHERS)
+    cluster: _Cluster | None
     if not launched and any(name in os.environ for name in _BY_HAND):
         cluster = _cluster_by_hand()
     elif launched or (cloud_tpu_init.running_in_cloud_tpu_vm and "tpu" in platforms):
