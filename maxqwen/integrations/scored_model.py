@@ -7,14 +7,13 @@ from pathlib import Path
 
 from absl import logging
 
-from maxqwen.config.reader import read_config, recipes_dir
+from maxqwen.config.reader import read_config, read_request, recipes_dir, validate
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.config.sources import with_settings
 from maxqwen.files import bucket
 from maxqwen.run_folder import run_path
 from maxqwen.saved import SavedModel
 
-_UNNAMED = "unnamed"
 _SIGNS_OF_WEIGHTS = ("export/config.json", "adapter/adapter_config.json", "checkpoints/*/run/metadata")
 
 
@@ -22,19 +21,18 @@ def config_to_score(source: str, overrides: Sequence[str]) -> Config:
     """The settings, with `model.path` at the run if `source` is a run's folder or config and no other is named."""
     run = _run_of(source)
     file = source if run is None else str(run / "config.yml")
-    config = read_config(Config, file, overrides)
-    # Only the reader knows every way to write an override. The later of two wins.
-    blanks = [f"model.path={_UNNAMED}", "model.revision=null", "model.init=pretrained"]
-    given = read_config(Config, file, [*blanks, *overrides]).model
+    request = read_request(Config, file, overrides)
+    config, named = validate(Config, request), request.given.overridden
     if run is None:
-        if given.path == _UNNAMED:
+        if "model.path" not in named:
             _warn_if_trained(config)
         return config
-    if given.path == read_config(Config, file).model.path:
+    if "model.path" not in named:  # Not output_dir, which is out of date if the folder was moved.
+        config = with_settings(config, "model", path=str(run))
+    elif config.model.path == read_config(Config, file).model.path:
         return config
-    # A run's revision and init are those of its base, and its output_dir is out of date if the folder was moved.
-    path = str(run) if given.path == _UNNAMED else given.path
-    return with_settings(config, "model", path=path, revision=given.revision, init=given.init)
+    of_any_model = {"revision": None, "init": "pretrained"}  # The run's own are those of its base.
+    return with_settings(config, "model", **{k: v for k, v in of_any_model.items() if f"model.{k}" not in named})
 
 
 def describe_weights(model: ModelConfig, saved: SavedModel, step: int) -> str:

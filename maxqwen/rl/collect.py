@@ -15,7 +15,6 @@ from maxqwen.config.schema import EnvironmentConfig
 from maxqwen.data import Problem
 from maxqwen.engine import Completion, Engine, Request, Sampling
 from maxqwen.errors import Cancelled
-from maxqwen.grading import opens_reasoning
 from maxqwen.rl import environments
 from maxqwen.rl.calls import Calls, Outcome
 from maxqwen.rl.conversation import Conversation
@@ -104,7 +103,7 @@ class _Game:
         prompt, turn = first.conversation.prompt, len(first.episode.lengths)
         seed = (*first.seed, first.index, turn) if first.index or turn else first.seed
         request = Request(
-            next(self._ids), list(prompt.tokens), len(players), self._sampling, seed, opens_reasoning(prompt.text)
+            next(self._ids), list(prompt.tokens), len(players), self._sampling, seed, prompt.reasoning_prefilled
         )
         self._sampling_for |= {(request.id, index): player for index, player in enumerate(players)}
         self._engine.submit([request])
