@@ -30,7 +30,10 @@ def test_an_install_runs_the_quickstart(tmp_path, source):
 @pytest.mark.slow
 @pytest.mark.fresh
 def test_this_environment_runs_the_quickstart(tmp_path):
-    check_quickstart(Path(sys.executable).with_name("maxqwen"), tmp_path, "eval.limit=8")
+    (tmp_path / "set").mkdir()
+    shutil.copy(ROOT / "configs/quickstart/train.jsonl", tmp_path / "set")
+    settings = ["data.train=set", "data.eval=null", "rl.kl_beta=0", "trainer.rows_per_device=1"]  # Less to compile.
+    check_quickstart(Path(sys.executable).with_name("maxqwen"), tmp_path, *settings)
 
 
 def check_quickstart(maxqwen, tmp_path, *settings):
