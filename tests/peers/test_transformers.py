@@ -15,6 +15,7 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.engine.native import sampler_shapes
+from maxqwen.layers.weight import named_weights, with_weights
 from maxqwen.model import Execution
 from maxqwen.rl.train import train
 from maxqwen.run_folder import read_run_config
@@ -72,23 +73,31 @@ def test_an_export_gives_the_logits_of_the_trained_weights(tmp_path):
     assert error(maxqwen.load_model(QUICKSTART / "model").logits(tokens), expected) > 1e-2
 
 
-@pytest.mark.parametrize(
-    ("loader", "name"), [*(("adapters", name) for name in MODELS), ("vision", "dense_vision"), ("vision", "moe_vision")]
-)
-def test_peft_loads_each_target_to_the_same_logits(tmp_path, loader, name):
+def each_target_and_all(name):
     architecture = origin_of(name).architecture
     lacking = {"gdn": not architecture.gdn, "experts": not architecture.moe}
     present = tuple(target for target in PARTS if not lacking.get(target))
+    return [*((target,) for target in present), present]
+
+
+@pytest.mark.parametrize(
+    ("loader", "names"),
+    [("adapters", ["dense", "moe", "dense_vision", "moe_vision"]), ("vision", ["dense_vision", "moe_vision"])],
+)
+def test_peft_loads_each_target_to_the_same_logits(tmp_path, loader, names):
     ours = {}
-    for targets in (*((target,) for target in present), present):
-        model = trained_adapters(new_adapters(name, config=LORA.model_copy(update={"targets": targets}))[1])
-        origin_of(name).export_adapter(model, folder := tmp_path / "+".join(targets))
-        ours[folder] = model.logits(TOKENS)
+    for name in names:
+        untrained = new_adapters(name)[1]
+        for targets in each_target_and_all(name):
+            model = trained_adapters(new_adapters(name, config=LORA.model_copy(update={"targets": targets}))[1])
+            origin_of(name).export_adapter(model, folder := tmp_path / "-".join((name, *targets)))
+            # With the other adapters there at zero, each model compiles once.
+            padded = with_weights(untrained, named_weights(untrained) | named_weights(model))
+            ours[folder] = padded.logits(TOKENS), untrained.logits(TOKENS)
     np.savez(tmp_path / "in.npz", tokens=TOKENS)
     reference(loader, tmp_path / "in.npz", tmp_path / "out.npz", *ours)
-    base = maxqwen.load_model(GOLDENS / name).logits(TOKENS)
-    for folder, theirs in zip(ours, np.load(tmp_path / "out.npz")["logits"], strict=True):
-        assert error(ours[folder], theirs) < 1e-4 and error(base, theirs) > 1e-2, folder.name
+    for (folder, (adapted, base)), theirs in zip(ours.items(), np.load(tmp_path / "out.npz")["logits"], strict=True):
+        assert error(adapted, theirs) < 1e-4 and error(base, theirs) > 1e-2, folder.name
 
 
 def test_an_adapter_that_peft_made_loads_to_its_logits(tmp_path):
