@@ -82,7 +82,10 @@ def each_target_and_all(name):
 
 @pytest.mark.parametrize(
     ("loader", "names"),
-    [("adapters", ["dense", "moe", "dense_vision", "moe_vision"]), ("vision", ["dense_vision", "moe_vision"])],
+    [
+        ("adapters", ["dense", "moe", "dense_vision", "moe_vision"]),
+        pytest.param("vision", ["dense_vision", "moe_vision"], marks=pytest.mark.slow),
+    ],
 )
 def test_peft_loads_each_target_to_the_same_logits(tmp_path, loader, names):
     ours = {}
@@ -100,6 +103,7 @@ def test_peft_loads_each_target_to_the_same_logits(tmp_path, loader, names):
         assert error(adapted, theirs) < 1e-4 and error(base, theirs) > 1e-2, folder.name
 
 
+@pytest.mark.slow
 def test_an_adapter_that_peft_made_loads_to_its_logits(tmp_path):
     tokens, adapter = golden("dense_vision")["tokens"], tmp_path / "adapter"
     np.savez(tmp_path / "in.npz", tokens=tokens)
@@ -110,6 +114,7 @@ def test_an_adapter_that_peft_made_loads_to_its_logits(tmp_path):
     assert error(model.logits(tokens), theirs) < 1e-4 and error(golden("dense_vision")["logits"], theirs) > 1e-2
 
 
+@pytest.mark.slow
 def test_transformers_loads_an_export_in_its_precision(tmp_path):
     expected = {}
     for name in ("dense", "moe_vision"):
