@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.arrays import pad_to
+from kernels_pallas.gdn.gpu_decay import Inputs, refine_decay_gradient
 from kernels_pallas.gdn.gpu_gradients import Operands, input_gradients
 from kernels_pallas.gdn.gpu_prepare import gather_gates, prepare
 from kernels_pallas.gdn.gpu_sweep import sweep
@@ -38,8 +39,7 @@ def scan(
 
     Whatever their dtype, q, k, v, the outputs and the gradients of those four are rounded to bf16, and so are the
     operands of the matrix products. The gates, all sums and the carried state are FP32. No state means zeros.
-    The error in g's gradient is small beside the terms that it sums, and so not beside a sum that all but cancels, as
-    when one key is repeated with beta near 1 from an empty state.
+    Where that rounding would show in g's gradient, as when one key is repeated, `gpu_decay` computes it again in FP32.
     """
     batch, length, heads, value_size = v.shape
     key_size, dtype = k.shape[-1], v.dtype
@@ -55,39 +55,39 @@ def scan(
     runs, live = (jnp.pad(x, ((0, 0), (0, padded - length)), mode="edge") for x in (runs, live))
     if state is not None:
         state = pad_to(state.astype(jnp.float32), 1, 1, HEAD, HEAD).reshape(-1, HEAD, HEAD)
-    output, state = _scan(q, k, v, g, beta, runs, live, state, key_size**-0.5 if normalize else None)
+    output, state = _scan(Inputs(q, k, v, g, beta, runs, live, state), key_size**-0.5 if normalize else None)
     return (
         output.reshape(batch, padded, heads, HEAD)[:, :length, :, :value_size].astype(dtype),
         state.reshape(batch, heads, HEAD, HEAD)[..., :key_size, :value_size],
     )
 
 
-def _run_forward(inputs: tuple[Any, ...], query_scale: float | None, for_gradients: bool) -> tuple[Any, Any]:
+def _run_forward(inputs: Inputs, query_scale: float | None, for_gradients: bool) -> tuple[Any, Any]:
     q, k, v, g, beta, runs, live, state = inputs
     mixers, tables = prepare(q, k, gather_gates(g, beta, runs, live, q.shape[1] // HEAD), query_scale)
     results, final = sweep(q, k, v, mixers, tables, state, batch=len(g), reverse=False, for_gradients=for_gradients)
-    return (results.values, final), (q, k, mixers, tables, results.states, results.errors, state)
+    return (results.values, final), (inputs, mixers, tables, results.states, results.errors)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(8,))
-def _scan(*arguments: Any) -> tuple[Array, Array]:
-    return _run_forward(arguments[:-1], arguments[-1], for_gradients=False)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _scan(inputs: Inputs, query_scale: float | None) -> tuple[Array, Array]:
+    return _run_forward(inputs, query_scale, for_gradients=False)[0]
 
 
-def _scan_forward(*arguments: Any) -> tuple[Any, Any]:
-    return _run_forward(arguments[:-1], arguments[-1], for_gradients=True)
+def _scan_forward(inputs: Inputs, query_scale: float | None) -> tuple[Any, Any]:
+    return _run_forward(inputs, query_scale, for_gradients=True)
 
 
-def _scan_backward(query_scale: float | None, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
-    q, k, mixers, tables, states, errors, state = residuals
+def _scan_backward(query_scale: float | None, residuals: Any, cotangents: Any) -> tuple[Inputs]:
+    inputs, mixers, tables, states, errors = residuals
     d_output, d_final = cotangents
-    heads = d_output.shape[1] // HEAD
-    batch = d_final.shape[0] // heads
+    q, k, batch = inputs.q, inputs.k, len(inputs.g)
     results, d_state = sweep(q, k, d_output, mixers, tables, d_final, batch=batch, reverse=True, for_gradients=True)
     operands = Operands(tables, errors, results.states, d_output, states, d_v=results.values)
-    d_q, d_k, *d_gates = input_gradients(q, k, operands, query_scale)
-    d_g, d_beta = (x.swapaxes(1, 2).reshape(batch, -1, heads) for x in d_gates)
-    return d_q, d_k, results.values, d_g, d_beta, None, None, None if state is None else d_state
+    d_q, d_k, gates = input_gradients(q, k, operands, query_scale)
+    d_g, d_beta, cancelling = (x.swapaxes(1, 2).reshape(inputs.g.shape) for x in gates)
+    d_g = refine_decay_gradient(d_g, cancelling, inputs, cotangents, query_scale)
+    return (Inputs(d_q, d_k, results.values, d_g, d_beta, None, None, None if inputs.state is None else d_state),)
 
 
 # With optimize_remat, the first pass under jax.checkpoint keeps no states either.

@@ -43,12 +43,22 @@ class _Sum(IntEnum):
 
     QUERY_READS_STATE = 0
     KEY_READS_STATE = 1
-    READS_CHUNK = 2  # Its query and key, of the chunk's earlier writes.
-    READ_IN_CHUNK = 3  # Its write, as the chunk's later tokens read it.
-    READ_BY_ITSELF = 4
-    READ_AFTER_CHUNK = 5
-    ERROR = 6  # E . dv, which is beta times beta's gradient.
-    PASSES_THROUGH = 7  # Summed: the incoming state, as later chunks read it.
+    QUERY_READS_CHUNK = 2  # Of the chunk's earlier writes.
+    KEY_READS_CHUNK = 3
+    READ_IN_CHUNK = 4  # Its write, as the chunk's later tokens read it.
+    READ_BY_ITSELF = 5
+    READ_AFTER_CHUNK = 6
+    ERROR = 7  # E . dv, which is beta times beta's gradient.
+    PASSES_THROUGH = 8  # Summed: the incoming state, as later chunks read it.
+    THROUGH_SIZE = 9  # The same without its terms' signs, which shows how much rounding they carry.
+
+
+class GateGradients(NamedTuple):
+    """A number for each token and value head."""
+
+    d_g: Array
+    d_beta: Array
+    cancelling: Array  # The size of those terms of d_g that cancel when keys repeat, and so of its rounding.
 
 
 _QUERIES, _KEYS, _PAIRS, _MOVER = range(4)
@@ -80,7 +90,8 @@ class _Shared(NamedTuple):
 
 def input_gradients(
     q: Float[Array, "tokens Hk*128"], k: Float[Array, "tokens Hk*128"], operands: Operands, query_scale: float | None
-) -> tuple[Array, Array, Float[Array, "chunks Hv 64"], Float[Array, "chunks Hv 64"]]:
+) -> tuple[Array, Array, GateGradients]:
+    """The gradients of q and k, and those of the gates as [chunks, Hv, 64]."""
     chunks, tables = len(q) // CHUNK, operands.table
     like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
     scratch = _Shared(
@@ -113,21 +124,25 @@ def input_gradients(
         blocks=blocks,
         warpgroups=len(_REGISTERS),
     )((q, k), operands)
-    d_g, d_beta = _gate_gradients(sums, tables[:, Factor.BETA])
-    return d_q, d_k, d_g.reshape(chunks, -1, CHUNK), d_beta.reshape(chunks, -1, CHUNK)
+    gates = _gate_gradients(sums, tables[:, Factor.BETA])
+    return d_q, d_k, GateGradients(*(x.reshape(chunks, -1, CHUNK) for x in gates))
 
 
-def _gate_gradients(sums: Array, beta: Array) -> tuple[Array, Array]:
+def _gate_gradients(sums: Array, beta: Array) -> GateGradients:
     """A token's decay scales whatever is written before it and read at or after it."""
     share = {name: sums[:, name] for name in _Sum}
-    reads = share[_Sum.QUERY_READS_STATE] + share[_Sum.KEY_READS_STATE] + share[_Sum.READS_CHUNK]
+    key_reads = share[_Sum.KEY_READS_STATE] + share[_Sum.KEY_READS_CHUNK]
+    reads = share[_Sum.QUERY_READS_STATE] + share[_Sum.QUERY_READS_CHUNK] + key_reads
     reads -= beta * share[_Sum.READ_IN_CHUNK]
     first = (reads + share[_Sum.PASSES_THROUGH]).sum(1, keepdims=True)
     d_g = jnp.concatenate([first, (beta * share[_Sum.READ_AFTER_CHUNK] - reads)[:, :-1]], 1).cumsum(1)
     # The sum of the write's shares cancels badly when keys repeat; the quotient does not, but fails as beta nears 0.
     small = jnp.abs(beta) < _SMALL_BETA
     summed = share[_Sum.READ_IN_CHUNK] + share[_Sum.READ_BY_ITSELF] + share[_Sum.READ_AFTER_CHUNK]
-    return d_g, jnp.where(small, summed, share[_Sum.ERROR] / jnp.where(small, 1, beta))
+    d_beta = jnp.where(small, summed, share[_Sum.ERROR] / jnp.where(small, 1, beta))
+    # Rounding errors add in squares: 64 normal terms whose sizes sum to 6.4 have a norm of about 1.
+    cancelling = jnp.hypot(key_reads, share[_Sum.THROUGH_SIZE] / 6.4)
+    return GateGradients(d_g, d_beta, cancelling)
 
 
 class _Step(NamedTuple):
@@ -152,11 +167,13 @@ def _follow_queries(d_q: Array, step: _Step) -> Array:
     quarters = [(span(i, CHUNK), span(j, CHUNK)) for i in range(2) for j in range(2)]
     plgpu.barrier_wait(step.shared.rest_loaded)
     through = reduce(operator.add, (head.states[quarter] * head.d_states[quarter] for quarter in quarters))
-    through = t.pin(through.astype(jnp.float32).sum(1))
+    through = through.astype(jnp.float32)
+    keep = head.table[Factor.KEEP, CHUNK - 1]
+    step.sums[_Sum.PASSES_THROUGH] = through.sum(1) * keep
+    step.sums[_Sum.THROUGH_SIZE] = jnp.abs(through).sum(1) * keep
     d_q, share = _add_state_term(d_q, head.d_output, head.states, read, step.q)
     plgpu.barrier_arrive(step.shared.head_released)
     step.sums[_Sum.QUERY_READS_STATE] = read * share
-    step.sums[_Sum.PASSES_THROUGH] = through * head.table[Factor.KEEP, CHUNK - 1]
     return _add_pair_terms(d_q, step, (step.pairs.high, step.k), (step.pairs.low, step.k))
 
 
@@ -192,10 +209,14 @@ def _follow_pairs(step: _Step) -> None:
     query_pairs, key_pairs = map(t.finish, products)
     plgpu.barrier_arrive(step.shared.pairs_ready)
 
-    shares = d_queries * query_pairs + d_keys * key_pairs
     step.sums[_Sum.READ_BY_ITSELF] = d_own * _diagonal_of(query_pairs)
-    step.sums[_Sum.READS_CHUNK] = (shares * step.columns(Factor.BETA)).sum(1)
-    step.sums[_Sum.READ_IN_CHUNK] = shares.sum(0)  # No other warpgroup may sum over rows: all would share one scratch.
+    query_shares = d_queries * query_pairs
+    key_shares = d_keys * key_pairs
+    beta = step.columns(Factor.BETA)
+    step.sums[_Sum.QUERY_READS_CHUNK] = (query_shares * beta).sum(1)
+    step.sums[_Sum.KEY_READS_CHUNK] = (key_shares * beta).sum(1)
+    # No other warpgroup may sum over rows: all would share one scratch.
+    step.sums[_Sum.READ_IN_CHUNK] = (query_shares + key_shares).sum(0)
     step.sums[_Sum.ERROR] = error
 
 

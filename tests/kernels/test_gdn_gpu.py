@@ -11,7 +11,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import PartitionSpec as P
 
-from kernels_pallas.gdn import gated_delta_rule, gated_delta_step, gpu_tiles, normalized_delta_rule
+from kernels_pallas.gdn import gated_delta_rule, gated_delta_step, gpu_decay, gpu_tiles, normalized_delta_rule
 from kernels_pallas.hopper import launch, operand_tiles
 from kernels_pallas.target import current_target
 from tests.kernels.gdn_cases import (
@@ -64,6 +64,15 @@ def scaled(factor):
     )
 
 
+def one_key_from_an_empty_state(betas=0.01, decay=-1e-3, heads=slice(None), name="repeated_key"):
+    """Each write all but erases the last, so the decay's gradient is what is left of sums that cancel."""
+    case, plain = make_case(name, "bfloat16"), random_case("bfloat16")
+    beta = plain.beta.copy()
+    beta[..., heads] = 1 - betas * plain.beta[..., heads]
+    k = case.k * 0 + plain.k[:, :1]  # It keeps the NaN under any padding.
+    return replace(case, k=k, beta=beta, g=np.full_like(case.g, decay), state=np.zeros_like(case.state))
+
+
 # FP16 and a division by beta appear inside the kernels; neither may show.
 OWN_CASES = {
     "extreme_betas": partial(with_betas, 0, 1e-9, 1e-4, 2**-7, 0.01, 1, 1.9),
@@ -71,13 +80,20 @@ OWN_CASES = {
     "tiny_values": partial(scaled, 2.0**-20),
     "huge_values": partial(scaled, 2.0**20),
     "small_heads": partial(make_case, "padding_between", "bfloat16", key_size=32, value_size=64),
+    "one_key": one_key_from_an_empty_state,
+    "one_key_beta_0.95": partial(one_key_from_an_empty_state, betas=0.1),
+    "one_key_any_beta": partial(one_key_from_an_empty_state, betas=1, decay=-1e-4),
+    "one_key_fast_decay": partial(one_key_from_an_empty_state, decay=-2),
+    "one_key_erased_in_one_head": partial(one_key_from_an_empty_state, heads=1),
+    "one_key_in_segments": partial(one_key_from_an_empty_state, name="padding_between"),
     "float32": partial(make_case, "edges_63_64_65", "float32"),
 }
 ALL_CASES = {name: partial(make_case, name, "bfloat16") for name in CASES} | OWN_CASES
-NORM_CASES = ("repeated_key", "mixed_decay", "padding_between", "ratio_3")
+NORM_CASES = ("repeated_key", "mixed_decay", "padding_between", "ratio_3", "one_key")
 
 
 QUICK_CASES = ("decay_30", "total_decay", "repeated_key", "tiny_segments", "padding_between", "extreme_betas")
+QUICK_CASES += ("one_key", "one_key_in_segments")
 
 
 @pytest.mark.parametrize(
@@ -96,6 +112,29 @@ def test_hard_inputs_with_the_norms(name):
 def test_the_norms_of_small_heads_over_a_ragged_chunk():
     """So few sequences take the sweeps' other tiling, in the interpreter too."""
     assert_close(with_norms(make_case("padding_between", "bfloat16", batch=1, length=100, key_size=32, value_size=64)))
+
+
+@pytest.mark.slow
+def test_only_heads_with_a_repeated_key_are_computed_again_in_as_many_turns_as_they_need(monkeypatch):
+    case, found = random_case("bfloat16", length=128, key_heads=3, ratio=1), []
+    repeats = np.array([[True, False, True], [False, False, True]])
+    k = np.where(repeats[:, None, :, None], case.k[:, :1], case.k)
+    case = replace(case, k=k, beta=1 - case.beta / 100, state=None)
+    # Equal gradients in all heads, so that none is too small to matter.
+    case = replace(case, d_output=np.where(repeats[:, None, :, None], case.d_output, case.d_output / 1024))
+    case = replace(case, d_final_state=np.zeros_like(case.d_final_state))
+    imprecise_heads = gpu_decay.imprecise_heads
+
+    def watched(*arguments):
+        jax.debug.callback(found.append, imprecise := imprecise_heads(*arguments))
+        return imprecise
+
+    monkeypatch.setattr(gpu_decay, "imprecise_heads", watched)
+    monkeypatch.setattr(gpu_decay, "_TOKENS_AT_ONCE", 2 * 128)
+    d_g = run(case, "gpu")["d_g"]
+    np.testing.assert_array_equal(found, [repeats])
+    for row, head in np.ndindex(repeats.shape):
+        assert norm_error(d_g[row, :, head], case.expected["d_g"][row, :, head]) < TOLERANCE["bfloat16"]
 
 
 def test_a_segment_does_not_touch_the_next_ones_outputs():
