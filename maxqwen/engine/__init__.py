@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Lowered
 
+from maxqwen.engine.checksums import Checksums
 from maxqwen.model import Model
 
 
@@ -66,6 +67,9 @@ class Engine(Protocol):
 
     def load(self, weights: Model, version: int) -> None:
         """Only while every submitted request has finished."""
+
+    def checksums(self) -> list[Checksums]:
+        """Of the arrays that it samples from, once for each of its devices on this host."""
 
     def submit(self, requests: Sequence[Request]) -> None: ...
 

@@ -10,10 +10,11 @@ from jax.stages import Lowered
 from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Capacity, Completion, Request
 from maxqwen.engine.checks import WeightCheck, check_finite, check_request
+from maxqwen.engine.checksums import Checksummer, Checksums
 from maxqwen.engine.runner import BURST, Arrays, Runner
 from maxqwen.engine.scheduler import Scheduler
 from maxqwen.errors import RunError
-from maxqwen.layers.weight import place
+from maxqwen.layers.weight import named_weights, place
 from maxqwen.mesh import SAMPLER_RULES, pad_to_batch_shards
 from maxqwen.model import Execution, Model
 
@@ -38,6 +39,7 @@ class NativeEngine:
         self.runner = Runner(self.shapes, mesh, self.capacity, stop_ids)
         self._scheduler = Scheduler(self.capacity.slots, stop_ids, decode)
         self._check = WeightCheck(self.shapes)
+        self._checksummer = Checksummer(lambda arrays: dict(zip(named_weights(self.shapes), arrays, strict=True)))
         self._weights: Model | None = None
         self._arrays: Arrays = []
         self._version = -1
@@ -61,6 +63,9 @@ class NativeEngine:
         self.unload()
         self._arrays = self._check(weights)
         self._weights, self._version = weights, version
+
+    def checksums(self) -> list[Checksums]:
+        return self._checksummer(self._arrays) if self.mesh.local_devices else []
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:

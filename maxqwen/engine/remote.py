@@ -13,6 +13,7 @@ from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.engine import Capacity, Completion, Request, wire
 from maxqwen.engine.checks import WeightCheck, check_request
+from maxqwen.engine.checksums import Checksums
 from maxqwen.engine.client import Client, Lost, check_urls
 from maxqwen.engine.fleet import RETRY_SECONDS, Fleet, Server
 from maxqwen.engine.native import sampler_shapes
@@ -86,6 +87,10 @@ class RemoteEngine:
         self._check(weights)
         base, self._base = self._base, None
         self._fleet.publish(Snapshot(named_weights(weights), version), base)
+
+    def checksums(self) -> list[Checksums]:
+        """None: it has no devices here. A server proves its weights by the transfer's own checksum."""
+        return []
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -100,7 +100,12 @@ class Job:
         def prepare() -> Published:
             model = self.policy.learner.model if self.trains else None
             witness = self.policy.rounded(model) if model is not None and self.config.rl.max_staleness else None
-            return Published(version, self.programs.sync.prepare(model), witness)
+            sync = self.programs.sync
+            weights = sync.prepare(model)
+            checksums = sync.checksums(model)
+            if self.config.rollout.engine == "remote":
+                sync.check_prepared(weights, checksums, version)
+            return Published(version, weights, witness, checksums)
 
         self.rollouts.publish(prepare)
 

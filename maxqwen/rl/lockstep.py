@@ -16,6 +16,7 @@ class LockstepEngine:
         self._engine, self._samples_here = engine, hosts.holds(engine.mesh)
         self._new: list[Request] = []
         self.lower, self.unload, self.load = engine.lower, engine.unload, engine.load
+        self.checksums = engine.checksums
         self.metrics, self.close = engine.metrics, engine.close
 
     def submit(self, requests: Sequence[Request]) -> None:

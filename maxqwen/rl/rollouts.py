@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxqwen import hosts
+from maxqwen.engine.checksums import Checksums, check_same_weights
 from maxqwen.errors import Cancelled, RunError
 from maxqwen.model import Model
 from maxqwen.rl.collect import Collector
@@ -21,6 +22,7 @@ class Published(NamedTuple):
     version: int
     weights: Model  # as the engine takes them
     witness: Model | None  # as the trainer scores with them
+    checksums: Checksums  # from the trainer's own weights
 
 
 class Rollouts:
@@ -144,6 +146,7 @@ class Rollouts:
     def _load(self, published: Published) -> None:
         if published.version != self._loaded:
             self._engine.load(published.weights, published.version)
+            check_same_weights(self._engine.checksums(), published.checksums, published.version)
             self._loaded = published.version
 
     def _sample(self, weights: Published) -> Rollout:

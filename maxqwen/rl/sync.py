@@ -8,14 +8,19 @@ from jax.sharding import Mesh, NamedSharding
 
 from maxqwen import hosts
 from maxqwen.engine import Engine
+from maxqwen.engine.checksums import Checksummer, Checksums, check_same_weights
 from maxqwen.layers import lora
-from maxqwen.layers.weight import map_weights, shardings_of, storage_dtype
+from maxqwen.layers.weight import map_weights, named_weights, shardings_of, storage_dtype
 from maxqwen.mesh import AXES, check_replica_divides, view_on
 from maxqwen.model import Model
 
 
 def to_compute_dtype(model: Model) -> Model:
     return map_weights(lambda _, weight: weight[...].astype(storage_dtype(weight, model.execution.dtype)), model)
+
+
+def _as_sampled(model: Model) -> dict[str, jax.Array]:
+    return named_weights(to_compute_dtype(model.unrolled()))
 
 
 def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
@@ -36,6 +41,9 @@ class WeightSync:
         self._shapes, self._frozen_shapes = lora.split(engine.shapes)
         self._frozen: Model | None = None
         self.program = self._program_for(self._shapes)
+        self._trainers_checksums = Checksummer(_as_sampled)
+        self._prepared_checksums = Checksummer(named_weights)
+        self._frozen_checksums: Checksums | None = None
 
     def _program_for(self, shapes: Model) -> Any:
         staged = jax.tree.map(lambda shape: NamedSharding(self._staging, shape.sharding.spec), shapes)
@@ -45,6 +53,20 @@ class WeightSync:
         # First, so that the two copies never coexist and a failure cannot leave the old one serving.
         self._engine.unload()
         self._engine.load(self.prepare(model), version)
+        check_same_weights(self._engine.checksums(), self.checksums(model), version)
+
+    def checksums(self, model: Model | None) -> Checksums:
+        """What the sampler's weights must give. They come from the trainer's own, and not from `prepare`'s copy."""
+        if model is None:
+            return hosts.from_leader(None)
+        trained, frozen = lora.split(model)
+        if self._frozen_checksums is None:
+            self._frozen_checksums = {} if frozen is None else Checksummer(_as_sampled)(frozen)[0]
+        return hosts.from_leader(self._frozen_checksums | self._trainers_checksums(trained)[0])
+
+    def check_prepared(self, weights: Model, expected: Checksums, version: int) -> None:
+        """For weights that leave this process, whose engine has no devices on which to check them."""
+        check_same_weights(self._prepared_checksums(weights), expected, version)
 
     def prepare(self, model: Model | None) -> Model:
         """The weights as the engine takes them. A host that only samples has no model to give.

@@ -35,6 +35,9 @@ class ScriptedEngine:
         assert not self.waiting
         self.version = version
 
+    def checksums(self):
+        return [{"version": self.version}]
+
     def submit(self, requests):
         self.waiting += requests
         self.requests += requests

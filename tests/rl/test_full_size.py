@@ -34,17 +34,18 @@ CASES = {
 
 def errors_against_fp32(job, rollout):
     """Of the sampler, and of bf16 with no kernel and no cache. Only before the adapters have left zero."""
-    frozen, sample = job.policy.learner.frozen, training_samples(rollout.groups, job.config)[0][0][0]
-    weights, [batch] = named_weights(frozen), pack([sample], 1, job.config.row_length)
-    scored = batch.layout.live & (batch.versions >= 0)
+    frozen, groups = job.policy.learner.frozen, training_samples(rollout.groups, job.config)[0]
+    weights, batches = named_weights(frozen), pack([group[0] for group in groups[:4]], 1, job.config.row_length)
+    scored = np.stack([batch.layout.live & (batch.versions >= 0) for batch in batches])
 
     def plain(dtype):
         execution = replace(frozen.execution, dtype=dtype, kernels="xla", lora=None)
         model = with_weights(Model(frozen.architecture, execution, scanned=False), weights)
-        return np.asarray(jax.jit(lambda model, batch: score(model, batch, 1.0, replay=True)[0])(model, batch))
+        program = jax.jit(lambda model, batch: score(model, batch, 1.0, replay=True)[0])
+        return np.stack([program(model, batch) for batch in batches])
 
-    exact = plain("float32")
-    return [np.abs(other - exact)[scored].mean() for other in (batch.sampler_logprobs, plain("bfloat16"))]
+    exact, sampled = plain("float32"), np.stack([batch.sampler_logprobs for batch in batches])
+    return [np.abs(other - exact)[scored].mean() for other in (sampled, plain("bfloat16"))]
 
 
 @pytest.mark.gpu
@@ -87,6 +88,7 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
         sampler, rounding = errors_against_fp32(job, rollouts[0])
         print(f"from FP32: the sampler {sampler:.4f}, plain bf16 {rounding:.4f}")
         assert sampler < 1.25 * rounding
-        if rounding > GAP and gap >= GAP:
-            pytest.xfail(f"the gap is {gap:.3f}, not under {GAP}: on these weights, plain bf16 errs by {rounding:.3f}")
-    assert gap < GAP
+        # Forty random layers magnify rounding. Two programs that each err as plain bf16 does differ by √2 times that.
+        assert gap < 2**0.5 * rounding
+    else:
+        assert gap < GAP

@@ -23,7 +23,7 @@ def build(staleness, reply=lambda *_: "<|im_end|>"):
 
 
 def publish(rollouts, version):
-    rollouts.publish(lambda: Published(version, None, f"weights {version}"))
+    rollouts.publish(lambda: Published(version, None, f"weights {version}", {"version": version}))
 
 
 def until(condition):
@@ -71,6 +71,7 @@ def test_a_slow_sampler_works_while_the_trainer_does_and_takes_the_newest_weight
 def test_an_engine_that_keeps_old_weights_stops_the_run(staleness):
     rollouts, _, engine = build(staleness)
     engine.unload = engine.load = lambda *_: None
+    engine.checksums = list  # As a server does, which has only its answers to show.
     with pytest.raises(RunError, match="weights of step 3, not 0: a sync was skipped"), rollouts.running(first_step=1):
         publish(rollouts, 0)
         rollouts.next()
@@ -94,3 +95,13 @@ def test_overlap_on_a_shared_mesh_is_refused():
     check_settings(config_with("rl.max_staleness=1", "rollout.device_fraction=0.5"), devices=8)
     with pytest.raises(UserError, match=r"Set rollout\.device_fraction"):
         check_settings(config_with("rl.max_staleness=1"), devices=8)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_nothing_is_sampled_from_weights_that_the_engine_did_not_take(staleness):
+    rollouts, _, engine = build(staleness)
+    engine.load = lambda weights, version: None
+    with pytest.raises(RunError, match="differ on the sampler's devices"), rollouts.running(first_step=1):
+        publish(rollouts, 0)
+        rollouts.next()
+    assert not engine.requests

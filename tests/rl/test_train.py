@@ -158,11 +158,11 @@ def test_the_35b_recipe_runs_with_a_tiny_model_on_its_own_mesh(tmp_path):
 def test_a_skipped_sync_stops_the_run_even_if_it_is_reported_done(tmp_path, monkeypatch, staleness):
     prepare, first = WeightSync.prepare, []
     monkeypatch.setattr(WeightSync, "prepare", lambda *given: first.append(prepare(*given)) or first[0])
-    # One update at the recipe's own rate moves this model's log-probs by less than the limit.
-    overrides = ["optimizer.learning_rate=3e-4", f"rl.max_staleness={staleness}", "steps=5"]
-    with pytest.raises(RunError, match="sampler and trainer disagree"):
+    # One update at this rate moves the log-probs by far less than their limit.
+    overrides = ["optimizer.learning_rate=3e-6", f"rl.max_staleness={staleness}", "steps=5"]
+    with pytest.raises(RunError, match="differ on the sampler's devices"):
         train(configure(RECIPE_35B, tmp_path, *overrides))
-    assert 1 <= read_metrics(tmp_path)[-1]["step"] <= 1 + staleness
+    assert read_metrics(tmp_path)[-1]["step"] <= 1 + staleness
 
 
 @pytest.mark.slow

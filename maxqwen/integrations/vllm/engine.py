@@ -14,6 +14,7 @@ from jax.stages import Lowered
 from maxqwen.config.architecture import Architecture
 from maxqwen.engine import Capacity, Completion, Request, Sampling
 from maxqwen.engine.checks import WeightCheck, check_finite, check_request
+from maxqwen.engine.checksums import Checksums
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import lower_forward
@@ -69,6 +70,9 @@ class VllmEngine:
         if starting:
             list(self._threads.map(self._warm_up, self.replicas))
         self._version = version
+
+    def checksums(self) -> list[Checksums]:
+        return [copy for replica in self.replicas for copy in replica.checksums()]
 
     def _warm_up(self, replica: Replica) -> None:
         """Compiles both lengths of step now: a batch with as many prompt tokens as can come, then one token."""

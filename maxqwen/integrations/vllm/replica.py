@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -16,11 +17,13 @@ from vllm.v1.executor import Executor
 from vllm.v1.request import Request as VllmRequest
 
 from maxqwen.engine import Completion, Request
+from maxqwen.engine.checksums import Checksummer, Checksums
 from maxqwen.engine.scheduler import Decode, end_of_stop_string, sample_seed
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import ARCHITECTURE
 from maxqwen.integrations.vllm.runner import Rollout, Worker
 from maxqwen.integrations.vllm.setup import Setup
+from maxqwen.layers.weight import named_weights
 from maxqwen.model import Model
 
 
@@ -81,6 +84,7 @@ class Replica:
         self.core = EngineCore(config, Executor.get_class(config), log_stats=False)
         self.worker: Worker = self.core.model_executor.driver_worker.worker
         self.rollouts = self.worker.model_runner.rollouts
+        self._checksummer = Checksummer(lambda state: named_weights(state["model"]))
         self._added, self._loaded = 0, True
         self.unload()
 
@@ -96,6 +100,11 @@ class Replica:
         self.worker.set_weights(weights)
         self.worker.finish_weight_update()
         self._loaded = True
+
+    def checksums(self) -> list[Checksums]:
+        """Of the leaves that the runner passes to the model, which it keeps apart from its state."""
+        runner = self.worker.model_runner
+        return self._checksummer(jax.tree.unflatten(jax.tree.structure(runner.state), runner.state_leaves))
 
     def add(self, request: Request, index: int, version: int) -> None:
         name, self._added = str(self._added), self._added + 1
