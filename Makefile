@@ -26,7 +26,7 @@ test-fresh: | $(UV)
 	test -x .venv-fresh/bin/python || $(UV) venv --python 3.12 .venv-fresh
 	$(UV) pip install --quiet --upgrade --exact --python .venv-fresh/bin/python -e . pytest pytest-xdist
 	.venv-fresh/bin/python -m pytest -m 'not slow or fresh' -n 2 --dist loadfile --no-loadscope-reorder \
-		tests/test_packaging.py tests/test_hub.py $(foreach name,hub_ranges sources formats,tests/data/test_$(name).py)
+		tests/test_packaging.py tests/storage/test_hub.py tests/storage/test_hub_ranges.py $(foreach name,sources formats,tests/data/test_$(name).py)
 
 test-slow: install $(PEERS)
 	$(PYTEST) -m slow -n 2 --dist worksteal

@@ -17,7 +17,7 @@ _KV_BYTES = 6 * 2 * 2 * 256 * 2  # of one token
 def _generate(lengths: list[int], **filters: Any) -> Case:
     from maxqwen.engine import Capacity, Request, Sampling, generate
     from maxqwen.engine.native import NativeEngine
-    from maxqwen.rl.sync import WeightSync
+    from maxqwen.engine.sync import WeightSync
     from maxqwen.weights.random import random_weights
 
     shapes, mesh = on_one_device(QWEN35_0_8B)

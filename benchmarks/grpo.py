@@ -26,9 +26,9 @@ class Checksum:
 def _step(unroll_layers: bool) -> Case:
     from maxqwen.config.reader import read_config
     from maxqwen.config.schema import Config
-    from maxqwen.metrics import PhaseTimer
     from maxqwen.rl.job import Job
     from maxqwen.rl.train import take_step
+    from maxqwen.train.timer import PhaseTimer
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(QWEN35_0_8B))

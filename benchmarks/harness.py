@@ -144,7 +144,7 @@ def _versions(modules: tuple[str, ...]) -> dict[str, str]:
 class _JaxDevice:
     def __init__(self) -> None:
         jax = import_module("jax")
-        import_module("maxqwen.runtime").configure_jax()
+        import_module("maxqwen.distributed.compilation").configure_jax()
         self.settings = {"xla_flags": os.environ.get("XLA_FLAGS", "")}
         self._device = jax.devices()[0]
         self.name = self._device.device_kind

@@ -49,8 +49,8 @@ def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
 
     from maxqwen.config.architecture import parse_architecture
     from maxqwen.config.schema import MeshConfig
+    from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh
     from maxqwen.layers.weight import place
-    from maxqwen.mesh import TRAINER_RULES, build_mesh
     from maxqwen.model import Execution, Model
 
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
@@ -67,7 +67,7 @@ def plain_logprobs(model: Any, tokens: Any, experts: Any = None, quantization: s
     import jax
     import optax
 
-    from maxqwen.batch import Layout
+    from maxqwen.data.batch import Layout
     from maxqwen.layers.weight import named_weights, with_weights
     from maxqwen.model import Model
 

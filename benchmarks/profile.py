@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks.harness import NO_ACCELERATOR, find_rows
-from maxqwen.runtime import configure_jax
+from maxqwen.distributed.compilation import configure_jax
 
 
 def kernel_times(run: Callable[[], Any]) -> tuple[Counter[str], Counter[str]]:

@@ -18,9 +18,9 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
     import jax
 
     from maxqwen.config.schema import OptimizerConfig
-    from maxqwen.learner import Learner
-    from maxqwen.mesh import row_sharding
+    from maxqwen.distributed.mesh import row_sharding
     from maxqwen.rl.policy import score
+    from maxqwen.train.learner import Learner
     from maxqwen.weights.random import random_weights
 
     def loss(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -59,7 +59,7 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
 
 
 def _samples(count: int, prompt: np.ndarray, length: int) -> list[Any]:
-    from maxqwen.batch import Sample
+    from maxqwen.data.batch import Sample
 
     random = np.random.default_rng(int(prompt[0]))
     sampled = np.arange(len(prompt) + length) >= len(prompt)
@@ -69,7 +69,7 @@ def _samples(count: int, prompt: np.ndarray, length: int) -> list[Any]:
 
 def _rows(config: dict[str, Any], rows: int, length: int, each: int = 0, **execution: Any) -> Case:
     """A row holds samples of `each` tokens, or one sample."""
-    from maxqwen.batch import pack
+    from maxqwen.data.batch import pack
 
     samples = _samples(rows * length // (each or length), np.array([1]), each or length)
     # For a long row, the bound that SFT sets.
@@ -78,7 +78,7 @@ def _rows(config: dict[str, Any], rows: int, length: int, each: int = 0, **execu
 
 
 def _groups(prompt_length: int, count: int, *, shared: bool) -> Case:
-    from maxqwen.batch import pack, pack_groups
+    from maxqwen.data.batch import pack, pack_groups
 
     prompts = np.random.default_rng(0).integers(248_000, size=(count, prompt_length))
     groups = [_samples(_GROUP, prompt, _COMPLETION) for prompt in prompts]

@@ -21,16 +21,16 @@ import numpy as np
 import tokenizers
 from jaxtyping import Array
 
-from maxqwen.batch import Batch, Sample, pack
 from maxqwen.chat import Tokenizer, load_tokenizer
 from maxqwen.config.architecture import parse_architecture
 from maxqwen.config.schema import DEFAULT_INSTRUCTION, MeshConfig, OptimizerConfig
-from maxqwen.hub import resolve_model
+from maxqwen.data.batch import Batch, Sample, pack
+from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh
 from maxqwen.layers.weight import place
-from maxqwen.learner import Learner
-from maxqwen.mesh import TRAINER_RULES, build_mesh
 from maxqwen.model import Execution, Model
 from maxqwen.ops.logprobs import token_logprobs
+from maxqwen.storage.hub import resolve_model
+from maxqwen.train.learner import Learner
 from maxqwen.weights.export import export_model
 from maxqwen.weights.random import random_weights
 

@@ -12,7 +12,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 
-from maxqwen.integrations.tunix import Cluster, reward  # first, since it says what to install
+from maxqwen.integrations.tunix import (
+    Cluster,  # first, since it says what to install
+    reward,  # first, since it says what to install
+)
 
 # isort: split
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner

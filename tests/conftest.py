@@ -26,7 +26,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "cuda" in os.environ["JAX_PLATFORMS"]:
-    from maxqwen.runtime import configure_jax
+    from maxqwen.distributed.compilation import configure_jax
 
     configure_jax()  # Collecting the tests already uses a device.
 

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
-from maxqwen.hub import ranges
+from maxqwen.storage.hub import ranges
 
 ROUTE = re.compile(
     r"/api/(?:model|dataset)s/(?P<listed>[^/]+/[^/]+)/revision/(?P<at>[^/?]+).*"

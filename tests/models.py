@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
-from maxqwen.batch import Sample
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import MeshConfig
-from maxqwen.hub import resolve_model
+from maxqwen.data.batch import Sample
+from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh
 from maxqwen.layers.weight import named_weights, place
-from maxqwen.mesh import TRAINER_RULES, build_mesh
 from maxqwen.model import Execution, Model
+from maxqwen.storage.hub import resolve_model
 from maxqwen.weights.load import read_weights
 from maxqwen.weights.shards import Shards
 

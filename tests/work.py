@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from maxqwen import files
+from maxqwen.storage import files
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ from typing import Any, NotRequired, SupportsInt, TypedDict
 
 import pydantic
 
-from maxqwen import files
 from maxqwen.chat.quoting import MARK, Quoter
+from maxqwen.chat.reply import THINK_TAGS
 from maxqwen.chat.template import render_template
 from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
-from maxqwen.environment import THINK_TAGS
 from maxqwen.errors import UserError
-from maxqwen.hub import ModelSource
+from maxqwen.storage import files
+from maxqwen.storage.hub import ModelSource
 
 # An export copies those of these that the source has.
 TOKENIZER_FILES = (

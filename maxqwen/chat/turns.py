@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from maxqwen.chat.quoting import Quoted
+from maxqwen.chat.reply import split_reasoning
 from maxqwen.chat.tokenizer import Tokenizer
-from maxqwen.environment import split_reasoning
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]

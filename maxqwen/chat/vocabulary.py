@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from etils import epath
 
-from maxqwen import files
 from maxqwen.chat.quoting import any_of
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 type AddedTokens = dict[int, dict[str, Any]]  # By id, as in tokenizer_config.json's added_tokens_decoder.
 

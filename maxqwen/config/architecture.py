@@ -6,8 +6,8 @@ from typing import Any
 
 from etils import epath
 
-from maxqwen.config.json_file import read_json_object
 from maxqwen.errors import UserError
+from maxqwen.storage.json_file import read_json_object
 
 GDN, ATTENTION = "linear_attention", "full_attention"
 _QWEN35_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")

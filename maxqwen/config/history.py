@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import pydantic
 
-from maxqwen import files
 from maxqwen.config.reader import settings_of
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 HISTORY_FILE = "settings_history.json"
 

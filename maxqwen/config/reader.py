@@ -11,9 +11,9 @@ import pydantic
 import yaml
 from etils import epath
 
-from maxqwen import files
 from maxqwen.config import document, values
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 _MAX_BYTES = 256 * 1024
 _SUFFIXES = (".yml", ".yaml")

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from maxqwen import files
 from maxqwen.config.history import History, Settings, defaults
 from maxqwen.config.reader import Request, settings_of, validate
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 _PINS = {
     "model.revision": "model.path",

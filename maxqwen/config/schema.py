@@ -289,6 +289,19 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: int = Field(default=100, ge=0, description="Steps between checkpoints; 0 for only the last.")
     keep: int = Field(default=2, ge=1, description="How many of the newest are kept.")
+    keep_best: str | None = Field(
+        default=None,
+        description="A metric, such as `eval/test/accuracy`. The step with its best value is also saved and kept.",
+    )
+    best_is: Literal["auto", "highest", "lowest"] = Field(
+        default="auto", description="For `keep_best`; `auto` is the lowest of a loss, and the highest of anything else."
+    )
+
+
+class LogConfig(Section):
+    to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = Field(
+        default=("tensorboard",), description="Where the curves and episodes go; see [metrics.md](metrics.md)."
+    )
 
 
 class Config(Section):
@@ -309,6 +322,7 @@ class Config(Section):
     sft: SFTConfig = SFTConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
 
     @property
     def longest_sample(self) -> int:

@@ -135,7 +135,7 @@ def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 def dotted(section: type[pydantic.BaseModel], settings: dict[str, Any]) -> dict[str, Any]:
     """Opens the sections, and leaves whole a setting whose value has keys of its own."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         kind: Any = section.model_fields[name].annotation
         if _is_section(kind):

@@ -1,7 +1,1 @@
-"""Problems and conversations, from files or the hub, and the order in which a run meets them."""
-
-from maxqwen.data.columns import Problem
-from maxqwen.data.order import PromptOrder
-from maxqwen.data.problems import ProblemSet, load_problems
-
-__all__ = ["Problem", "ProblemSet", "PromptOrder", "load_problems"]
+"""Data sets as users have them, read as problems and conversations, and the samples and batches made from them."""

@@ -51,7 +51,7 @@ class Cells:
 
     def unused(self) -> list[str]:
         """The filled columns that nothing took. An object of which a part was taken is named by its other parts."""
-        columns = []
+        columns: list[str] = []
         for name, cell in self._row.items():
             is_opened = isinstance(cell, dict) and name not in self.used and self._is_touched(name)
             columns += flatten({name: cell}) if is_opened else [name]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from maxqwen.chat.reply import split_reasoning
 from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
 from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, Cells, fold, is_empty, nested, plain
@@ -15,7 +16,6 @@ from maxqwen.data.prompts import CHATS, PromptColumns, check_wanted, with_contex
 from maxqwen.data.tables.row import Row
 from maxqwen.data.tally import Tally, Unusable, Unwanted, no_answer
 from maxqwen.data.template import Template
-from maxqwen.environment import split_reasoning
 from maxqwen.errors import UserError
 
 # In order of preference: beside a worked solution, `answer` is only its result.

@@ -12,11 +12,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from etils import epath
 
-from maxqwen import files, hosts
 from maxqwen.data import tables
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.location import locate
+from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 _MAX_ROW_CHARS = 64_000_000
 

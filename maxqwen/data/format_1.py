@@ -9,13 +9,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from maxqwen.data.answers.extraction import gold_answer
 from maxqwen.data.cells import fold, is_empty, plain, scalar_text, whole_as_whole
 from maxqwen.data.columns import Problem
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.messages import REASONING, ROLES, Message, content_text, objects
 from maxqwen.data.tables.row import Row, flatten
 from maxqwen.errors import UserError
-from maxqwen.grading import gold_answer
 
 _QUESTIONS = ("question", "problem", "prompt", "query", "input")
 _ANSWERS = (

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable
 
 from absl import logging
 
-from maxqwen import hosts
 from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
 from maxqwen.config.sources import eval_revision
 from maxqwen.data.location import locate
 from maxqwen.data.messages import Message
 from maxqwen.data.tally import named
+from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
 
 AUTOMATIC_NOTE = "That is the test split of data.train. Set data.eval to another source, or to null."

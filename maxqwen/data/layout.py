@@ -16,10 +16,10 @@ from typing import Any
 import yaml
 from etils import epath
 
-from maxqwen import files
-from maxqwen.config.json_file import read_json_object
 from maxqwen.data.tables import split_format
 from maxqwen.errors import UserError
+from maxqwen.storage import files
+from maxqwen.storage.json_file import read_json_object
 
 CARD = "README.md"
 UNSPLIT = ""  # In place of a split's name, for files that nothing divides.

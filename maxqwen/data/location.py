@@ -9,12 +9,11 @@ from collections.abc import Iterable
 from absl import logging
 from etils import epath
 
-from maxqwen import files, hub
 from maxqwen.data import tables
 from maxqwen.data.layout import CARD, Listing
 from maxqwen.data.selection import choose_files
 from maxqwen.errors import UserError
-from maxqwen.files import bucket
+from maxqwen.storage import bucket, files, hub
 
 _WILDCARD = re.compile(r"[*?\[]")
 # Also what macOS adds to an archive, and Excel's lock on an open workbook.

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from maxqwen.chat.reply import split_reasoning
 from maxqwen.data.cells import flag, is_empty, nested, parsed, plain, scalar_text
 from maxqwen.data.tally import Unusable, no_answer
-from maxqwen.environment import split_reasoning
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]
@@ -151,7 +151,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function, dict) or not function.get("name") or not isinstance(function["name"], str):
         raise UserError("a tool call has no name")
     name = function["name"]
-    given = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+    given: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
     if not given and (others := [key for key in function if key not in _CALL_LABELS and function[key]]):
         raise UserError(f"the call of {name} has {others[0]!r} and no arguments; put them in 'arguments'")
     # OpenAI's form holds the arguments as JSON text, and templates want an object.

@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from maxqwen.chat.reply import split_reasoning
+from maxqwen.data.answers.extraction import gold_answer
 from maxqwen.data.backslashes import checked_text
 from maxqwen.data.cells import SPREADSHEET_ERROR, Cells, fold, is_empty, nested, scalar_text, whole_as_whole
 from maxqwen.data.choices import LETTERS, Choices
 from maxqwen.data.tally import Tally, Unusable, no_answer
-from maxqwen.environment import split_reasoning
 from maxqwen.errors import UserError
-from maxqwen.grading import gold_answer
 
 # Each of these lists answers of which any one is right.
 ALTERNATIVES = (

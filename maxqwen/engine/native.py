@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
+from maxqwen.distributed.mesh import SAMPLER_RULES, pad_to_batch_shards
 from maxqwen.engine import Capacity, Completion, Request
 from maxqwen.engine.checks import WeightCheck, check_finite, check_request
 from maxqwen.engine.checksums import Checksummer, Checksums
@@ -15,7 +16,6 @@ from maxqwen.engine.runner import BURST, Arrays, Runner
 from maxqwen.engine.scheduler import Scheduler
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import named_weights, place
-from maxqwen.mesh import SAMPLER_RULES, pad_to_batch_shards
 from maxqwen.model import Execution, Model
 
 

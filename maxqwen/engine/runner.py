@@ -14,13 +14,13 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.arrays import round_up
 from kernels_pallas.gdn.deferred import WRITE_EVERY
-from maxqwen.batch import Layout
-from maxqwen.cache import Cache, as_written, cache_specs, deferring, defers, empty_cache, fork, slot_length
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import batch_shards, lower, put, row_sharding, shaped_rows
 from maxqwen.engine import Capacity
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
+from maxqwen.layers.cache import Cache, as_written, cache_specs, deferring, defers, empty_cache, fork, slot_length
 from maxqwen.layers.moe import Routing
-from maxqwen.mesh import batch_shards, lower, put, row_sharding, shaped_rows
 from maxqwen.model import Model
 
 # Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.

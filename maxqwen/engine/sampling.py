@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from maxqwen.mesh import BATCH, constrain
+from maxqwen.distributed.mesh import BATCH, constrain
 
 _BLOCK = 128
 # Up to this top-k, the floor comes from a short list of candidates; above it, or for top-p alone, from bisection.

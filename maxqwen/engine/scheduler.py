@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
+from maxqwen.chat.reply import split_reasoning
 from maxqwen.engine import Completion, Request
-from maxqwen.environment import split_reasoning
 
 Decode = Callable[[Sequence[int]], str]
 

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from maxqwen.batch import Layout
-from maxqwen.cache import AttentionCache, PagedAttentionCache
 from maxqwen.config.architecture import Architecture
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import replicate_heads
+from maxqwen.layers.cache import AttentionCache, PagedAttentionCache
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.rope import rotate
-from maxqwen.mesh import replicate_heads
 from maxqwen.ops.attention import attend
 
 

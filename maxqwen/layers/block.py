@@ -5,18 +5,18 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Float
 
-from maxqwen.batch import Layout
-from maxqwen.cache import LayerCache
 from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.config.schema import LoRAConfig
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import TOKENS, constrain
 from maxqwen.layers import lora
 from maxqwen.layers.attention import Attention
+from maxqwen.layers.cache import LayerCache
 from maxqwen.layers.gdn import GatedDeltaNet
 from maxqwen.layers.linear import Linear
 from maxqwen.layers.mlp import MLP
 from maxqwen.layers.moe import Experts, MoE, Routing
 from maxqwen.layers.norm import RMSNorm
-from maxqwen.mesh import TOKENS, constrain
 
 
 class Block(nnx.Module):

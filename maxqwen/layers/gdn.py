@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from maxqwen.batch import Layout
-from maxqwen.cache import GDNCache, PooledGDNCache
 from maxqwen.config.architecture import Architecture, GDNShape
+from maxqwen.data.batch import Layout
+from maxqwen.layers.cache import GDNCache, PooledGDNCache
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, side_by_side
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import declare

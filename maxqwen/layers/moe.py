@@ -9,11 +9,11 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from maxqwen.config.architecture import Architecture, MoEShape
+from maxqwen.distributed.mesh import TOKENS, per_shard
 from maxqwen.layers.linear import UNSPLIT, Linear
 from maxqwen.layers.lora import Adapter
 from maxqwen.layers.mlp import MLP
 from maxqwen.layers.weight import declare
-from maxqwen.mesh import TOKENS, per_shard
 from maxqwen.ops import einsum
 from maxqwen.ops.experts import routed_experts
 

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from maxqwen.batch import Layout
 from maxqwen.config.architecture import ATTENTION, Architecture
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import TOKENS, constrain
 from maxqwen.layers.block import Block
 from maxqwen.layers.linear import UNSPLIT, Linear
 from maxqwen.layers.norm import RMSNorm
-from maxqwen.mesh import TOKENS, constrain
 
 
 class MTP(nnx.Module):

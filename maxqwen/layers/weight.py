@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from maxqwen.mesh import Rules
+from maxqwen.distributed.mesh import Rules
 
 Kind = Literal["matrix", "adapter", "router", "taps", "zeros", "ones", "decay"]
 # Only these are rounded to the compute dtype, and only they decay. The rest are small and stay FP32.

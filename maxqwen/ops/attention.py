@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.attention import causal_attention
 from kernels_pallas.decode_attention import decode_attention
-from maxqwen.batch import Layout
-from maxqwen.cache import ATTENTION_SPECS, AttentionCache
-from maxqwen.mesh import BATCH, TOKENS, axis_size, per_shard
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import BATCH, TOKENS, axis_size, per_shard
+from maxqwen.layers.cache import ATTENTION_SPECS, AttentionCache
 from maxqwen.ops import einsum
 from maxqwen.ops.context import attend_across_shards
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.arrays import pad_to
-from maxqwen.mesh import TOKENS, TRAINER_RULES, axis_size, per_shard
+from maxqwen.distributed.mesh import TOKENS, TRAINER_RULES, axis_size, per_shard
 from maxqwen.ops import einsum
 
 _AXIS = "context"

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.arrays import pad_to
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.grouped_matmul.tiles import running_edges
-from maxqwen.mesh import EXCHANGE, EXPERTS, TOKENS, axis_size, exchange_shards, per_shard
+from maxqwen.distributed.mesh import EXCHANGE, EXPERTS, TOKENS, axis_size, exchange_shards, per_shard
 from maxqwen.ops.exchange import plan_exchange
 
 # Every expert's matrix, and after it the two of an adapter if there is one.

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas import short_conv
 from kernels_pallas.backends import resolve
 from kernels_pallas.gdn import gated_delta_step, normalize_query_key, normalized_delta_rule
-from maxqwen.mesh import BATCH, TOKENS, axis_size, per_shard, replicate_heads
+from maxqwen.distributed.mesh import BATCH, TOKENS, axis_size, per_shard, replicate_heads
 from maxqwen.ops.context import own_part, scan_across_shards, with_halo
 
 _HEADS, _STATE = P(*TOKENS, "tensor"), P(BATCH, "tensor")

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import softmax_terms
 from kernels_pallas.backends import resolve
-from maxqwen.mesh import TOKENS, axis_size, per_shard
+from maxqwen.distributed.mesh import TOKENS, axis_size, per_shard
 from maxqwen.ops import einsum
 
 # Each tile reads the whole head and adds to its whole gradient, so much smaller tiles are bound by memory traffic.

@@ -5,7 +5,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from kernels_pallas.fp8 import quantized_matmul
-from maxqwen.mesh import TOKENS, axis_size, per_shard
+from maxqwen.distributed.mesh import TOKENS, axis_size, per_shard
 
 
 def quantized_linear(

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.memory import parameter_count, total_bytes
 from maxqwen.model import configured_model
 from maxqwen.plan import compiler
 from maxqwen.plan.activations import estimate_working_bytes
@@ -14,6 +13,7 @@ from maxqwen.plan.remedies import find_remedies
 from maxqwen.plan.report import Plan
 from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
+from maxqwen.train.memory import parameter_count, total_bytes
 from maxqwen.weights.origin import Origin
 
 

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.distributed.mesh import batch_shards, exchange_shards
 from maxqwen.engine.runner import FORK_WIDTH
-from maxqwen.memory import cache_bytes, resident_bytes
-from maxqwen.mesh import batch_shards, exchange_shards
 from maxqwen.ops.logprobs import KEPT_TILES, TILE_TOKENS
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.roofline import weights_used
+from maxqwen.train.memory import cache_bytes, resident_bytes
 
 _FP32 = 4
 

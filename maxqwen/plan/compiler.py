@@ -10,11 +10,11 @@ from jax.experimental import topologies
 from jax.stages import Compiled, Lowered
 
 from maxqwen.errors import UserError
-from maxqwen.memory import resident_bytes
 from maxqwen.plan.footprint import SAMPLER_PROGRAMS
 from maxqwen.plan.layout import RunLayout, quietly
 from maxqwen.plan.targets import Target
 from maxqwen.rl.placement import Placement, Programs
+from maxqwen.train.memory import resident_bytes
 
 # Without these, libtpu asks a cloud metadata server what it is running on, and reports its uptime.
 _OFFLINE = {

@@ -4,13 +4,13 @@ import jax
 
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.reader import dump_config
+from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
 from maxqwen.plan import make_plan
 from maxqwen.plan.targets import local_target, parse_target
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
-from maxqwen.text import printable
 from maxqwen.weights.origin import Origin
 
 

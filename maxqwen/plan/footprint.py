@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from maxqwen.memory import Bytes, resident_bytes
 from maxqwen.plan.layout import RunLayout
+from maxqwen.train.memory import Bytes, resident_bytes
 
 # The rest is left to the runtime and to fragmentation.
 USABLE_FRACTION = 0.9

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from maxqwen import mesh
-from maxqwen.batch import Sample
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import Sample
+from maxqwen.distributed import mesh
 from maxqwen.engine.runner import prefill_rows
 from maxqwen.model import Model
 from maxqwen.rl.packing import choose_packer

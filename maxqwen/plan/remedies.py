@@ -7,12 +7,12 @@ from pydantic import BaseModel
 
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.memory import total_bytes
 from maxqwen.model import Model
 from maxqwen.plan.activations import estimate_working_bytes
 from maxqwen.plan.footprint import USABLE_FRACTION, footprints
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import Target, sizes_of
+from maxqwen.train.memory import total_bytes
 
 Settings = dict[str, Any]  # by dotted key
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from maxqwen.config.schema import Config
-from maxqwen.memory import GIB
+from maxqwen.distributed.devices import GIB
 from maxqwen.plan.footprint import KINDS, USABLE_FRACTION, Footprint
 from maxqwen.plan.roofline import ASSUMPTIONS, Phase
 from maxqwen.plan.targets import Target

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN
+from maxqwen.distributed.mesh import batch_shards, exchange_shards
 from maxqwen.layers.lora import is_adapter
 from maxqwen.layers.weight import named_weights
-from maxqwen.memory import parameter_count, resident_bytes
-from maxqwen.mesh import batch_shards, exchange_shards
 from maxqwen.model import Model
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.targets import Chip
+from maxqwen.train.memory import parameter_count, resident_bytes
 
 ASSUMPTIONS = (
     "every chip runs at its vendor's published peak, and arithmetic, memory and links overlap perfectly",

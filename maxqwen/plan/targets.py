@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import jax
 
+from maxqwen.distributed.devices import GIB, device_bytes, host_bytes
 from maxqwen.errors import UserError
-from maxqwen.memory import GIB, device_bytes, host_bytes
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from typing import Any
 
 from absl import logging
 
-from maxqwen import hosts
 from maxqwen.config.schema import EnvironmentConfig
-from maxqwen.data import Problem
+from maxqwen.data.columns import Problem
+from maxqwen.distributed import hosts
 from maxqwen.engine import Completion, Engine, Request, Sampling
+from maxqwen.envs import factory as environments
+from maxqwen.envs.calls import Calls, Outcome
 from maxqwen.errors import Cancelled
-from maxqwen.rl import environments
-from maxqwen.rl.calls import Calls, Outcome
 from maxqwen.rl.conversation import Conversation
 from maxqwen.rl.episodes import Episode, Group
 from maxqwen.rl.tasks import Tasks

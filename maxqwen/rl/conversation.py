@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxqwen.batch import Sample
 from maxqwen.chat import Tokenizer, unquote
 from maxqwen.chat.quoting import open_reasoning
+from maxqwen.chat.reply import Message, Reply
+from maxqwen.data.answers.reasoning import opens_reasoning
+from maxqwen.data.batch import Sample
 from maxqwen.engine import Completion
-from maxqwen.environment import Message, Reply
-from maxqwen.grading import opens_reasoning
 
 
 class Prompt(NamedTuple):

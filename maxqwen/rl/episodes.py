@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from maxqwen.batch import Sample
+from maxqwen.config.redaction import masked
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import Sample
 from maxqwen.errors import RunError
 from maxqwen.rl.objectives import OBJECTIVES
-from maxqwen.text import masked
 
 
 class EpisodesFailed(RunError):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from maxqwen.config.schema import Config
-from maxqwen.data import ProblemSet
+from maxqwen.data.problems import ProblemSet
 from maxqwen.engine import Sampling
 from maxqwen.rl.collect import Collector
 from maxqwen.rl.episodes import Episode, Group, check_failures, episode_metrics, reward_metrics, survivors

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxqwen.config.schema import Config
-from maxqwen.data import ProblemSet, PromptOrder
+from maxqwen.data.order import PromptOrder
+from maxqwen.data.problems import ProblemSet
 from maxqwen.engine import Sampling
 from maxqwen.rl.collect import Collector
 from maxqwen.rl.episodes import Group, check_failures, is_uniform, rollout_metrics, survivors

@@ -7,24 +7,25 @@ from typing import Any
 import jax
 from absl import logging
 
-from maxqwen import hosts, memory
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
-from maxqwen.identity import describe_run
-from maxqwen.mesh import describe
+from maxqwen.distributed import hosts
+from maxqwen.distributed.compilation import compiling
+from maxqwen.distributed.mesh import describe
+from maxqwen.engine.lockstep import LockstepEngine
 from maxqwen.model import configured_model
 from maxqwen.ops.backends import chosen_backends, describe_backends
 from maxqwen.rl.collect import Collector
 from maxqwen.rl.episodes import Group
 from maxqwen.rl.evaluate import evaluate
 from maxqwen.rl.feed import Feed
-from maxqwen.rl.lockstep import LockstepEngine
 from maxqwen.rl.placement import Placement, Programs
 from maxqwen.rl.rollouts import Published, Rollouts
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
-from maxqwen.runtime import compiling
+from maxqwen.train import memory
+from maxqwen.train.identity import describe_run
 from maxqwen.weights.origin import Origin
 
 

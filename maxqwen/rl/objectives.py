@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from maxqwen.batch import Batch
 from maxqwen.config.schema import RLConfig
+from maxqwen.data.batch import Batch
 
 # Log-ratios are capped here so that exp stays finite.
 _MAX_LOG_RATIO = 20.0

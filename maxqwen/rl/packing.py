@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from absl import logging
 
-from maxqwen.batch import FEW_PER_ROW, Batch, Sample, pack, pack_groups
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, pack, pack_groups
 
 Packer = Callable[[Sequence[Sequence[Sample]]], list[Batch]]
 

@@ -1,18 +1,14 @@
 """Where a run lies on its devices and which programs it runs there, from shapes alone."""
 
 from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
+from importlib.metadata import entry_points
 from typing import Any
 
 from jax.stages import Lowered
 
-from maxqwen import hosts
 from maxqwen.config.schema import Config
-from maxqwen.engine import Capacity, Engine
-from maxqwen.engine.native import NativeEngine, sampler_shapes
-from maxqwen.errors import UserError
-from maxqwen.layers import lora
-from maxqwen.mesh import (
+from maxqwen.distributed import hosts
+from maxqwen.distributed.mesh import (
     SAMPLER_RULES,
     TRAINER_RULES,
     batch_shards,
@@ -21,10 +17,14 @@ from maxqwen.mesh import (
     check_row_divides,
     split_devices,
 )
+from maxqwen.engine import Capacity, Engine
+from maxqwen.engine.native import NativeEngine, sampler_shapes
+from maxqwen.engine.sync import WeightSync, staging_mesh
+from maxqwen.errors import UserError
+from maxqwen.layers import lora
 from maxqwen.model import Model, placed_for_training
 from maxqwen.rl.packing import choose_packer
 from maxqwen.rl.policy import Policy
-from maxqwen.rl.sync import WeightSync, staging_mesh
 
 
 class Placement:
@@ -98,7 +98,10 @@ class Programs:
 def _build_engine(config: Config, *arguments: Any) -> Engine:
     # The other engines are imported only when chosen, since their packages are optional.
     if config.rollout.engine == "vllm":
-        return import_module("maxqwen.integrations.vllm").build_engine(*arguments)
+        [plugin] = entry_points(group="maxqwen.engines", name="vllm")
+        return plugin.load()(*arguments)
     if config.rollout.engine == "remote":
-        return import_module("maxqwen.engine.remote").RemoteEngine(*arguments, config.rollout, config.sync)
+        from maxqwen.engine.remote.engine import RemoteEngine
+
+        return RemoteEngine(*arguments, rollout=config.rollout, sync=config.sync)  # type: ignore[misc]
     return NativeEngine(*arguments)

@@ -11,19 +11,19 @@ from jax.sharding import Mesh
 from jax.stages import Lowered
 from jaxtyping import Array, Bool, Float
 
-from maxqwen.batch import Batch, Sample
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import Batch, Sample
+from maxqwen.distributed.mesh import fetch, lower, put, row_sharding, shaped_rows
+from maxqwen.engine.sync import to_compute_dtype
 from maxqwen.errors import RunError
 from maxqwen.layers import lora
 from maxqwen.layers.moe import Routing
 from maxqwen.layers.weight import shardings_of
-from maxqwen.learner import Learner
-from maxqwen.mesh import fetch, lower, put, row_sharding, shaped_rows
 from maxqwen.model import Model, placed_for_training
 from maxqwen.ops.logprobs import token_logprobs
 from maxqwen.rl.objectives import policy_loss, second_moment_mask
 from maxqwen.rl.packing import Packer
-from maxqwen.rl.sync import to_compute_dtype
+from maxqwen.train.learner import Learner
 
 # Rounding alone gives about 0.01 in bf16 and 1e-6 in FP32.
 _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}

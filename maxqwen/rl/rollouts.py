@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxqwen import hosts
+from maxqwen.distributed import hosts
 from maxqwen.engine.checksums import Checksums, check_same_weights
 from maxqwen.errors import Cancelled, RunError
 from maxqwen.model import Model

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from absl import logging
 
-from maxqwen import hosts
 from maxqwen.config.schema import OWN_TEST_SPLIT, Config
 from maxqwen.config.sources import eval_revision
-from maxqwen.data import Problem, ProblemSet, load_problems
+from maxqwen.data.columns import Problem
 from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, question_key, report_overlap
-from maxqwen.data.problems import format_1_summary, stream_prompts
+from maxqwen.data.problems import ProblemSet, format_1_summary, load_problems, stream_prompts
+from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
 from maxqwen.rl.tasks import Tasks
 

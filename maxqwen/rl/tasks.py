@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from maxqwen.chat import Tokenizer
+from maxqwen.chat.reply import Message
 from maxqwen.config.schema import Config
-from maxqwen.data import Problem
-from maxqwen.environment import Message
+from maxqwen.data.columns import Problem
+from maxqwen.envs.calls import Calls, Outcome
+from maxqwen.envs.factory import Environments, close
 from maxqwen.errors import UserError
-from maxqwen.rl.calls import Calls, Outcome
 from maxqwen.rl.conversation import Conversation, Prompt
-from maxqwen.rl.environments import Environments, close
 
 
 class Tasks:

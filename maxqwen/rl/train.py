@@ -1,24 +1,23 @@
 """RL: sample, score, update, sync.    python -m maxqwen.rl.train CONFIG [key=value ...] [--dry-run]"""
 
+import runpy
+import sys
 from contextlib import closing
 from typing import Any
 
 from absl import logging
 
-from maxqwen import hosts
-from maxqwen.command import config_parser, parse_request, run_command
 from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
-from maxqwen.errors import UserError
-from maxqwen.loop import Loop
-from maxqwen.metrics import PhaseTimer, Report
 from maxqwen.rl.episodes import EpisodesFailed, training_samples
 from maxqwen.rl.evaluate import evaluation_metrics
 from maxqwen.rl.feed import Rollout
 from maxqwen.rl.job import Job
-from maxqwen.run import check_hosts_agree, open_run, preview, settle, with_earlier_pins
-from maxqwen.run_folder import check_free
-from maxqwen.runtime import configure_jax
+from maxqwen.train.loop import Loop
+from maxqwen.train.recorder import check_hosts_agree, open_run, with_earlier_pins
+from maxqwen.train.report import Report
+from maxqwen.train.run_folder import check_free
+from maxqwen.train.timer import PhaseTimer
 
 
 def train(config: Config, provenance: Provenance | None = None) -> Job:
@@ -98,22 +97,6 @@ class _Training:
         return Report(metrics | timer.pop(), samples)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = config_parser("maxqwen rl", "Trains with GRPO or one of its kin. The same command again resumes.")
-    parser.add_argument("--dry-run", action="store_true", help="show the config, a prompt and the plan, and stop")
-    parser.add_argument("--target", help="with --dry-run: plan for this hardware (v5p-64, h100-8), not this machine")
-    request, arguments = parse_request(parser, argv)
-    configure_jax()  # also for a dry run, which may ask a device for its memory
-    if arguments.dry_run:
-        from maxqwen.plan.dry_run import dry_run
-
-        return dry_run(preview(request), arguments.target)
-    if arguments.target:
-        raise UserError("--target goes with --dry-run; a run uses this machine's devices. See also maxqwen submit")
-    config, provenance = settle(request)
-    with hosts.joined():
-        train(config, provenance)
-
-
-if __name__ == "__main__":
-    run_command(main)
+if __name__ == "__main__":  # The same as `maxqwen rl`.
+    sys.argv.insert(1, "rl")
+    runpy.run_module("maxqwen", run_name="__main__")

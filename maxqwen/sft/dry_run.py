@@ -2,14 +2,14 @@
 
 import itertools
 
-from maxqwen.batch import Sample
 from maxqwen.chat import Tokenizer
 from maxqwen.config.reader import dump_config
+from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import Sample
 from maxqwen.sft import footprint
 from maxqwen.sft.job import Job
 from maxqwen.sft.samples import nothing_fits
-from maxqwen.text import printable
 
 
 def dry_run(config: Config) -> None:

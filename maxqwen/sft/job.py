@@ -11,14 +11,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
-from maxqwen import memory
-from maxqwen.batch import Batch, Sample
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
-from maxqwen.identity import describe_run
-from maxqwen.learner import Learner
-from maxqwen.mesh import (
+from maxqwen.data.batch import Batch, Sample
+from maxqwen.distributed.compilation import compiling
+from maxqwen.distributed.mesh import (
     TRAINER_RULES,
     batch_shards,
     build_mesh,
@@ -32,12 +30,14 @@ from maxqwen.mesh import (
 )
 from maxqwen.model import configured_model, placed_for_training
 from maxqwen.ops.backends import chosen_backends, describe_backends, describe_quantization
-from maxqwen.runtime import compiling
 from maxqwen.sft.footprint import check_fits
 from maxqwen.sft.loss import cross_entropy
 from maxqwen.sft.samples import nothing_fits
 from maxqwen.sft.sets import SkippingEncoder, open_sets
 from maxqwen.sft.stream import Stream, rows_per_pass
+from maxqwen.train import memory
+from maxqwen.train.identity import describe_run
+from maxqwen.train.learner import Learner
 from maxqwen.weights.origin import Origin
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxqwen.batch import Batch
+from maxqwen.data.batch import Batch
 from maxqwen.model import Model
 from maxqwen.ops.logprobs import token_logprobs
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxqwen.batch import Sample
 from maxqwen.chat import Tokenizer
 from maxqwen.chat.turns import Span, TurnEncoder
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import Sample
 from maxqwen.data.conversations import Conversation
 from maxqwen.data.corpus import Corpus
 from maxqwen.errors import UserError

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
-from maxqwen.batch import FEW_PER_ROW, Batch, Sample, fit_rows, lay_out
 from maxqwen.config.schema import Config
-from maxqwen.data import PromptOrder
+from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, fit_rows, lay_out
 from maxqwen.data.corpus import Corpus
+from maxqwen.data.order import PromptOrder
 from maxqwen.sft.samples import Encoder, nothing_fits
 
 # A window's last row is half empty on average, so one of about this many rows wastes 1%.

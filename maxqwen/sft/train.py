@@ -1,5 +1,7 @@
 """SFT: tokenize, pack, update.    python -m maxqwen.sft.train CONFIG [key=value ...] [--dry-run]"""
 
+import runpy
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,21 +10,18 @@ from typing import Any
 
 from absl import logging
 
-from maxqwen import hosts
-from maxqwen.command import config_parser, parse_request, run_command
 from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.identity import different_run
-from maxqwen.learner import Learner
-from maxqwen.loop import Loop, check_stop
-from maxqwen.metrics import PhaseTimer, Report
-from maxqwen.run import Run, check_hosts_agree, open_run, preview, settle, with_earlier_pins
-from maxqwen.run_folder import check_free
-from maxqwen.runtime import configure_jax
-from maxqwen.sft.dry_run import dry_run
 from maxqwen.sft.job import Job
 from maxqwen.sft.stream import Position, Step
+from maxqwen.train.identity import different_run
+from maxqwen.train.learner import Learner
+from maxqwen.train.loop import Loop, check_stop
+from maxqwen.train.recorder import Run, check_hosts_agree, open_run, with_earlier_pins
+from maxqwen.train.report import Report
+from maxqwen.train.run_folder import check_free
+from maxqwen.train.timer import PhaseTimer
 
 
 def train(config: Config, provenance: Provenance | None = None) -> Job:
@@ -84,17 +83,6 @@ def _saved_position(job: Job, run: Run) -> Position:
     return position
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = config_parser("maxqwen sft", "Fine-tunes on conversations. The same command again resumes.")
-    parser.add_argument("--dry-run", action="store_true", help="show the config, a row and the memory, and stop")
-    request, arguments = parse_request(parser, argv)
-    configure_jax()
-    if arguments.dry_run:
-        return dry_run(preview(request))
-    config, provenance = settle(request)
-    with hosts.joined():
-        train(config, provenance)
-
-
-if __name__ == "__main__":
-    run_command(main)
+if __name__ == "__main__":  # The same as `maxqwen sft`.
+    sys.argv.insert(1, "sft")
+    runpy.run_module("maxqwen", run_name="__main__")

@@ -10,13 +10,13 @@ import pydantic
 import safetensors
 import safetensors.numpy
 
-from maxqwen import files
 from maxqwen.config.schema import LoRAConfig
+from maxqwen.distributed.mesh import fetch
 from maxqwen.errors import UserError
-from maxqwen.hub import ModelSource
 from maxqwen.layers.weight import map_weights, named_weights
-from maxqwen.mesh import fetch
 from maxqwen.model import Model
+from maxqwen.storage import files
+from maxqwen.storage.hub import ModelSource
 from maxqwen.weights.names import Entry
 from maxqwen.weights.tensor_file import FLOAT_DTYPES, MAX_HEADER_BYTES, damaged
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from absl import logging
 
-from maxqwen import files
 from maxqwen.config.schema import ModelConfig
 from maxqwen.errors import UserError
-from maxqwen.hub import hub_id, resolve_model
+from maxqwen.storage import files
+from maxqwen.storage.hub import hub_id, resolve_model
 from maxqwen.weights.origin import RANDOM, SEED, WEIGHTS, Origin
 from maxqwen.weights.shards import Shards
 

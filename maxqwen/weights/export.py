@@ -15,15 +15,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from maxqwen import hosts
 from maxqwen.chat import TOKENIZER_FILES
+from maxqwen.distributed import hosts
+from maxqwen.distributed.mesh import fetch
 from maxqwen.errors import RunError
-from maxqwen.files import bucket, is_remote, lease, reading
-from maxqwen.hub import ModelSource
 from maxqwen.layers import lora
 from maxqwen.layers.weight import MATRICES, map_weights, named_weights
-from maxqwen.mesh import fetch
 from maxqwen.model import Execution, Model
+from maxqwen.storage import bucket, lease
+from maxqwen.storage.files import is_remote, reading
+from maxqwen.storage.hub import ModelSource
 from maxqwen.weights.load import match_tensors
 from maxqwen.weights.names import TIED_HEAD, Entry, name_table
 from maxqwen.weights.precision import config_with_dtype, export_dtype, tensor_dtype

@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ def of_every_byte(files: Iterable[LocalFile | RemoteFile]) -> str:
 
     Pieces go through CRC-32, which keeps up with a disk on any CPU. It guards against mistakes, not forgeries.
     """
-    listing, pieces = [], {}
+    listing: list[Any] = []
+    pieces = {}
     for file in files:
         listing += file.listing()
         for name, (start, end) in tensor_spans(file).items():

@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 
 from maxqwen.config.architecture import read_architecture
 from maxqwen.errors import UserError
-from maxqwen.hub import resolve_model
 from maxqwen.layers.weight import map_weights, storage_dtype
 from maxqwen.model import Execution, Model
+from maxqwen.storage.hub import resolve_model
 from maxqwen.weights.names import CARRIED, TIED_HEAD, Entry, Region, name_table
 from maxqwen.weights.shards import Shards, Tensor
 from maxqwen.weights.tensor_file import FLOAT_DTYPES

@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from maxqwen import files, hosts
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import ModelConfig
+from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
-from maxqwen.hub import resolve_model
 from maxqwen.layers import lora
 from maxqwen.model import Model
+from maxqwen.storage import files
+from maxqwen.storage.hub import resolve_model
 from maxqwen.weights.adapters import SETTINGS_FILE, adapter_files
 from maxqwen.weights.export import export_files, export_model
 from maxqwen.weights.load import match_tensors, read_weights

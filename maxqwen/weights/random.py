@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from maxqwen.distributed.mesh import put
 from maxqwen.layers.weight import map_weights
-from maxqwen.mesh import put
 from maxqwen.model import Model
 
 _WRITES_TO_RESIDUAL = ("o_proj", "out_proj", "down_proj")

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxqwen import files, hosts
+from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
-from maxqwen.hub import ModelSource
+from maxqwen.storage import files
+from maxqwen.storage.hub import ModelSource
 from maxqwen.weights import fingerprint
 from maxqwen.weights.names import Region
 from maxqwen.weights.tensor_file import BucketFile, LocalFile, RemoteFile

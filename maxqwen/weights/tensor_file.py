@@ -11,9 +11,8 @@ import numpy as np
 import safetensors
 from etils import epath
 
-from maxqwen import files
 from maxqwen.errors import UserError
-from maxqwen.files import bucket
+from maxqwen.storage import bucket, files
 from maxqwen.weights.names import Region
 
 FLOAT_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}

@@ -9,9 +9,10 @@ import tokenizers
 import transformers
 
 from maxqwen.chat import TOKENIZER_FILES, load_tokenizer, unquote
+from maxqwen.data.answers.reasoning import opens_reasoning
+from maxqwen.envs.grading import grade
 from maxqwen.errors import UserError
-from maxqwen.grading import grade, opens_reasoning
-from maxqwen.hub import resolve_model
+from maxqwen.storage.hub import resolve_model
 
 TEXTS = [
     "",

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxqwen.data import load_problems, tables
+from maxqwen.data import tables
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
 from tests.sft.support import corpus
 from tests.work import counting_work

@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from maxqwen.data import load_problems
 from maxqwen.data.conversations import ChatColumns
 from maxqwen.data.corpus import Corpus
+from maxqwen.data.problems import load_problems
 from maxqwen.data.tally import read_set
 from maxqwen.errors import UserError
 from tests.sft.support import write_rows

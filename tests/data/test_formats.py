@@ -9,7 +9,8 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
-from maxqwen.data import Problem, load_problems
+from maxqwen.data.columns import Problem
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
 
 ROWS = [

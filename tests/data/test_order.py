@@ -1,6 +1,6 @@
 import pytest
 
-from maxqwen.data import PromptOrder
+from maxqwen.data.order import PromptOrder
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 256, 257, 7473])

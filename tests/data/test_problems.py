@@ -6,7 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from maxqwen.data import Problem, load_problems
+from maxqwen.data.columns import Problem
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
 
 ROWS = [

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from maxqwen.chat.reply import Reply
 from maxqwen.config.reader import dump_config, read_config
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
-from maxqwen.environment import Reply
+from maxqwen.envs.factory import Environments
 from maxqwen.errors import UserError
-from maxqwen.rl.environments import Environments
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.sft.sets import SkippingEncoder, open_sets

@@ -10,10 +10,10 @@ import pyarrow.parquet
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from maxqwen import hosts
 from maxqwen.config.schema import ModelConfig
-from maxqwen.data import load_problems
-from maxqwen.hosts.codec import decode, encode
+from maxqwen.data.problems import load_problems
+from maxqwen.distributed import hosts
+from maxqwen.distributed.hosts.codec import decode, encode
 from maxqwen.weights.origin import Origin
 from maxqwen.weights.tensor_file import LocalFile
 from tests.hub_stand_in import serving

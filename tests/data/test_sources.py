@@ -12,9 +12,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from maxqwen.data import load_problems
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
-from maxqwen.hub import resolve_dataset
+from maxqwen.storage.hub import resolve_dataset
 from tests.hub_stand_in import hub  # noqa: F401
 from tests.sft.support import corpus
 

@@ -7,7 +7,7 @@ import pytest
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 
-from maxqwen.data import load_problems
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
 from tests.sft.support import corpus
 

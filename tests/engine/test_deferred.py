@@ -9,13 +9,13 @@ import pytest
 
 from kernels_pallas.gdn import decode_gpu
 from maxqwen.config.architecture import GDN, read_architecture
+from maxqwen.distributed.mesh import TRAINER_RULES
 from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.native import NativeEngine
 from maxqwen.engine.runner import BURST
+from maxqwen.engine.sync import WeightSync
 from maxqwen.layers.weight import place
-from maxqwen.mesh import TRAINER_RULES
 from maxqwen.model import Execution, Model
-from maxqwen.rl.sync import WeightSync
 from maxqwen.weights.random import random_weights
 from tests.models import GOLDENS, mesh_of
 
@@ -40,5 +40,5 @@ def test_completions_equal_those_of_a_state_written_at_every_token(monkeypatch, 
     with monkeypatch.context() as patch:
         patch.delattr(decode_gpu, "step")
         deferred = logprobs()
-    monkeypatch.setattr("maxqwen.cache.can_defer", lambda *_: False)
+    monkeypatch.setattr("maxqwen.layers.cache.can_defer", lambda *_: False)
     np.testing.assert_array_equal(deferred, logprobs())

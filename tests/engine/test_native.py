@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from maxqwen.cache import GDNCache
+from maxqwen.distributed.compilation import CompilationCounter
 from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import RunError
+from maxqwen.layers.cache import GDNCache
 from maxqwen.layers.weight import map_weights
-from maxqwen.rl.sync import WeightSync, staging_mesh
-from maxqwen.runtime import CompilationCounter
 from tests.models import VOCAB, load, mesh_of
 
 CAPACITY = Capacity(slots=6, max_prompt_tokens=70, max_new_tokens=50, prefill_chunk=32)

@@ -8,9 +8,9 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from maxqwen.engine import delta, pieces
-from maxqwen.engine.transfer import Snapshot, receive, send
-from maxqwen.engine.wire import Refusal
+from maxqwen.engine.remote import delta, pieces
+from maxqwen.engine.remote.transfer import Snapshot, receive, send
+from maxqwen.engine.remote.wire import Refusal
 from tests.models import mesh_of
 
 ONE = NamedSharding(mesh_of(), P())
@@ -103,7 +103,7 @@ def test_a_delta_costs_little_more_than_its_entropy():
 @pytest.mark.parametrize("as_delta", [True, False])
 def test_both_ends_together_hold_a_few_pieces_whatever_the_weights_size(monkeypatch, as_delta):
     monkeypatch.setattr(pieces, "PIECE_VALUES", 2**16)
-    monkeypatch.setattr("maxqwen.engine.transfer._THREADS", 2)
+    monkeypatch.setattr("maxqwen.engine.remote.transfer._THREADS", 2)
     # A CPU device may adopt NumPy's buffer where an accelerator copies it, and would then be counted as the host.
     monkeypatch.setattr(jax, "device_put", lambda *arguments, put=jax.device_put: put(*arguments).copy())
     old = {"a": np.arange(2**22, dtype=np.float32).reshape(-1, 1024)}  # 64 pieces

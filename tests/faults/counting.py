@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from maxqwen.config.reader import read_request
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
-from maxqwen.loop import Loop, check_stop
-from maxqwen.metrics import Report
-from maxqwen.run import open_run, settle
+from maxqwen.train.loop import Loop, check_stop
+from maxqwen.train.recorder import open_run, settle
+from maxqwen.train.report import Report
 from maxqwen.weights.export import export_files
 from tests.models import mesh_of
 

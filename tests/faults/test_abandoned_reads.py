@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from maxqwen.checkpoint import Checkpoints
 from maxqwen.errors import UserError
+from maxqwen.train.checkpoints import Checkpoints
 
 
 def test_reads_that_fail_after_the_first_print_no_traceback(tmp_path, monkeypatch, caplog):

@@ -11,7 +11,7 @@ import pytest
 from tests.faults.support import KINDS, assert_same_outcome, at_call, saved_steps, train
 
 ON_SMALL_DISK = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && "$@"']
-SAVE = "maxqwen.checkpoint:Checkpoints.save"
+SAVE = "maxqwen.train.checkpoints:Checkpoints.save"
 
 
 def leave_room(run, kibibytes):
@@ -28,14 +28,14 @@ def fill_it_again_and_again(kind, folder, whole):
         assert message in errors and "No space left on device" in errors, errors
         (run / "ballast").unlink()
 
-    fails("config.yml cannot be written", "maxqwen.run:Run.begin", 1, room=0)
+    fails("config.yml cannot be written", "maxqwen.train.recorder:Run.begin", 1, room=0)
     fails("step 4 could not be written", SAVE, 2, room=100)
-    fails("cannot be written", "maxqwen.metrics:RunLog.__enter__", 1, room=0)
+    fails("cannot be written", "maxqwen.train.loggers.run_log:RunLog.__enter__", 1, room=0)
     fails("step 4 could not be written", SAVE, 1, room=0)
     assert saved_steps(run) == [2]
     # SFT's short log lines still fit in their files' last pages, so its next save is the first write to fail.
     first_write = "run/samples.jsonl cannot be written" if kind == "rl" else "step 4 could not be written"
-    fails(first_write, "maxqwen.learner:Learner.accumulate", 1, room=0)
+    fails(first_write, "maxqwen.train.learner:Learner.accumulate", 1, room=0)
     fails("the export to run/export is unfinished", "maxqwen.weights.origin:Origin.export", 1, room=12)
     train(kind, folder)
     assert_same_outcome(run, whole)

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import pytest
 
-from maxqwen.checkpoint import Checkpoints
+from maxqwen.train.checkpoints import Checkpoints
 from tests.faults.support import KINDS, at_call, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads Linux's accounts")]
@@ -32,7 +32,7 @@ def note_memory():
 def watch_memory():
     ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # Each new thread's own heap would keep pages that nothing uses.
     for step in STEPS:
-        at_call("maxqwen.learner:Learner.update", step, note_memory)
+        at_call("maxqwen.train.learner:Learner.update", step, note_memory)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,10 +9,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from maxqwen.cli import init
 from maxqwen.errors import RunError, UserError, exit_status
-from maxqwen.integrations import init
-from maxqwen.metrics.journal import Journal
-from maxqwen.run_folder import has_current_export
+from maxqwen.train.loggers.journal import Journal
+from maxqwen.train.run_folder import has_current_export
 from tests.faults.counting import count
 from tests.faults.support import contents
 from tests.runs import read_metrics
@@ -89,7 +89,7 @@ def test_a_run_that_saved_nothing_starts_again_and_keeps_its_logs(tmp_path):
 
 def test_a_run_that_is_killed_as_it_begins_its_only_save_starts_again(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("maxqwen.checkpoint.Checkpoints.save", Mock(side_effect=Killed))
+        patch.setattr("maxqwen.train.checkpoints.Checkpoints.save", Mock(side_effect=Killed))
         start(tmp_path, "steps=1")
     start(tmp_path, "steps=1")
     assert read_metrics(tmp_path / "attempts/1")[-1]["step"] == 1 and exported(tmp_path) == both("", 1)

@@ -36,7 +36,7 @@ def kill_at_file(part, number, delay=0.0):
 
 
 def kill_in_step(number, delay):
-    at_call("maxqwen.learner:Learner.accumulate", number, partial(kill, delay))
+    at_call("maxqwen.train.learner:Learner.accumulate", number, partial(kill, delay))
 
 
 def moments(seed):

@@ -4,8 +4,8 @@ import pytest
 
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError
-from maxqwen.loop import Loop
-from maxqwen.run import open_run
+from maxqwen.train.loop import Loop
+from maxqwen.train.recorder import open_run
 from tests.faults.counting import Counting
 from tests.faults.support import saved_steps
 from tests.models import mesh_of

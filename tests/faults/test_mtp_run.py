@@ -17,7 +17,9 @@ def test_the_mtp_layer_trains_resumes_and_is_exported(folder):
     source, run = load_file(folder / "model/model.safetensors"), folder / "run"
     source |= mtp_tensors(source)
     save_file(source, folder / "model/model.safetensors")
-    terminate = partial(at_call, "maxqwen.learner:Learner.accumulate", 3, partial(signal.raise_signal, signal.SIGTERM))
+    terminate = partial(
+        at_call, "maxqwen.train.learner:Learner.accumulate", 3, partial(signal.raise_signal, signal.SIGTERM)
+    )
     train("sft", folder, MTP, before=terminate, code=1)
     assert saved_steps(run) == [2, 3]
     # An engine has no MTP layer, and reads the rest of the checkpoint.

@@ -7,16 +7,16 @@ import sys
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from maxqwen import identity
-from maxqwen.checkpoint import Checkpoints
 from maxqwen.config.reader import read_config, read_request
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.export import export_run
 from maxqwen.rl import train as rl
-from maxqwen.run import settle
-from maxqwen.run_folder import has_current_export, read_run_config
 from maxqwen.sft import train as sft
+from maxqwen.train import identity
+from maxqwen.train.checkpoints import Checkpoints
+from maxqwen.train.export import export_run
+from maxqwen.train.recorder import settle
+from maxqwen.train.run_folder import has_current_export, read_run_config
 from tests.faults.support import KINDS, STORED, contents, outcome, saved_steps, train
 from tests.runs import read_metrics
 
@@ -155,7 +155,7 @@ def test_a_newer_format_explains_an_unknown_setting(run):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_run_is_refused_before_it_takes_a_device(run, kind, monkeypatch):
     script = (
-        "from pathlib import Path; from maxqwen.run_folder import exclusive\n"
+        "from pathlib import Path; from maxqwen.train.run_folder import exclusive\n"
         "with exclusive(Path('run')): print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:

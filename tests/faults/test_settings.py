@@ -11,8 +11,8 @@ from maxqwen.config.reader import read_request
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, Stopped, UserError
 from maxqwen.rl import train as rl
-from maxqwen.run import preview, settle
-from maxqwen.run_folder import read_run_config
+from maxqwen.train.recorder import preview, settle
+from maxqwen.train.run_folder import read_run_config
 from tests.faults.counting import count
 from tests.faults.support import KINDS, assert_same_outcome, contents, saved_steps, train
 

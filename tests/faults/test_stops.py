@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from maxqwen.learner import Learner
+from maxqwen.train.learner import Learner
 from tests.faults.support import KINDS, assert_same_outcome, at_call, contents, maxqwen, saved_steps, train
 from tests.runs import read_metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", KINDS)]
 
-GRADIENT = "maxqwen.learner:Learner.accumulate"
+GRADIENT = "maxqwen.train.learner:Learner.accumulate"
 EVALUATION = {"rl": "maxqwen.rl.job:Job.evaluate", "sft": "maxqwen.sft.job:Job.validate"}
 
 

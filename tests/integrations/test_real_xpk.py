@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from maxqwen.cli import submit as xpk
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.integrations import xpk
-from maxqwen.run_folder import read_run_config
+from maxqwen.train.run_folder import read_run_config
 from tests.runs import read_metrics
 
 pytestmark = pytest.mark.peers
@@ -100,5 +100,5 @@ def test_a_job_on_a_bucket_spreads_over_the_hosts(manifest):
 def test_a_pathways_job_connects_to_its_proxy(manifest):
     _, pod, container = first_job(manifest("--target=v6e-8", "--pathways", "output_dir=gs://mine/run"))
     assert {"name": "JAX_PLATFORMS", "value": "proxy"} in container["env"]
-    assert "xpk_job --pathways " in container["command"][-1]
+    assert "cli.job --pathways " in container["command"][-1]
     assert "--gcs_scratch_location=gs://mine/pathways-scratch" in pod["initContainers"][0]["args"]

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from maxqwen.cli import submit as xpk
 from maxqwen.config.reader import read_config, recipes_dir
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import with_settings
 from maxqwen.errors import RunError, UserError
-from maxqwen.integrations import xpk
-from maxqwen.integrations.xpk_job import decode_config, job_command
+from maxqwen.integrations.xpk.job import decode_config, job_command
 from tests.runs import QUICKSTART, run
 
 WHERE = ["--target=v6e-1", "--cluster=lab", "--image=images/maxqwen:1"]

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from maxqwen.mesh import EXPERTS
+from maxqwen.distributed.mesh import EXPERTS
 from maxqwen.ops.experts import routed_experts
 from tests.models import error, mesh_of
 

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from maxqwen.batch import Sample, pack
 from maxqwen.config.schema import RLConfig
+from maxqwen.data.batch import Sample, pack
 from maxqwen.rl.objectives import OBJECTIVES, policy_loss
 
 LIMIT, BETA = 12, 0.3

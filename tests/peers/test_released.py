@@ -8,7 +8,7 @@ import pytest
 
 import maxqwen
 from maxqwen.chat import load_tokenizer
-from maxqwen.hub import resolve_model
+from maxqwen.storage.hub import resolve_model
 from tests.models import error
 from tests.peers.test_transformers import transformers_run
 from tests.runs import run

@@ -18,16 +18,16 @@ from maxqwen.engine.native import sampler_shapes
 from maxqwen.layers.weight import named_weights, with_weights
 from maxqwen.model import Execution
 from maxqwen.rl.train import train
-from maxqwen.run_folder import read_run_config
-from maxqwen.saved import find_model
 from maxqwen.sft.job import Job as SFTJob
+from maxqwen.train.run_folder import read_run_config
+from maxqwen.train.saved import find_model
 from maxqwen.weights.origin import Origin
 from tests.against_transformers import check_gradients, check_logits
+from tests.model.test_lora import LORA, PARTS, TOKENS, origin_of
+from tests.model.test_lora import fresh as new_adapters
+from tests.model.test_lora import trained as trained_adapters
 from tests.models import GOLDENS, MODELS, error, golden, mesh_of, shapes_of
 from tests.runs import CHECKSUM, QUICKSTART, read_metrics, run
-from tests.test_lora import LORA, PARTS, TOKENS, origin_of
-from tests.test_lora import fresh as new_adapters
-from tests.test_lora import trained as trained_adapters
 from tests.weights.test_precision import release
 
 pytestmark = pytest.mark.peers

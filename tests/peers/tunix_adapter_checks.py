@@ -15,7 +15,7 @@ from tunix.rl.rl_cluster import Mode, RLTrainingConfig
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 import maxqwen
-from maxqwen.data import load_problems
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
 from maxqwen.integrations.tunix import Cluster, reward
 from maxqwen.layers.weight import named_weights

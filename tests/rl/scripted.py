@@ -7,12 +7,12 @@ import numpy as np
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.data import Problem
+from maxqwen.data.columns import Problem
 from maxqwen.engine import Completion, Sampling
-from maxqwen.hub import resolve_model
 from maxqwen.rl.collect import Collector
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
+from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
 
 

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from maxqwen.batch import pack
-from maxqwen.data import load_problems
+from maxqwen.data.batch import pack
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
 from maxqwen.rl.episodes import rollout_metrics, training_samples
 from maxqwen.rl.evaluate import evaluation_metrics, pass_at

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.batch import pack
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import pack
+from maxqwen.distributed.compilation import CompilationCounter
 from maxqwen.layers.lora import split
 from maxqwen.layers.weight import named_weights, with_weights
-from maxqwen.metrics import PhaseTimer
 from maxqwen.model import Model
 from maxqwen.ops.backends import chosen_backends
 from maxqwen.rl.episodes import training_samples
 from maxqwen.rl.job import Job
 from maxqwen.rl.policy import score
 from maxqwen.rl.train import take_step
-from maxqwen.runtime import CompilationCounter
+from maxqwen.train.timer import PhaseTimer
 from tests.runs import CHECKSUM
 
 GAP = 0.02

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.batch import Sample, pack
 from maxqwen.config.schema import RLConfig
+from maxqwen.data.batch import Sample, pack
 from maxqwen.rl.objectives import OBJECTIVES, length_penalty, policy_loss, second_moment_mask
 
 KL, CAP, LIMIT, TAU = 0.3, 1.5, 40, 0.04

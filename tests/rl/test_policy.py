@@ -5,11 +5,11 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.batch import pack, pack_groups
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import pack, pack_groups
+from maxqwen.distributed.mesh import batch_shards
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import with_weights
-from maxqwen.mesh import batch_shards
 from maxqwen.model import configured_model
 from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.rl.packing import choose_packer

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from maxqwen.data import load_problems
+from maxqwen.data.problems import load_problems
 from maxqwen.errors import RunError, UserError
 from maxqwen.rl.feed import Feed
 from maxqwen.rl.placement import check_settings

@@ -4,7 +4,7 @@ import functools
 import numpy as np
 import pytest
 
-from maxqwen.batch import pack_groups
+from maxqwen.data.batch import pack_groups
 from maxqwen.engine import generate
 from maxqwen.layers.weight import map_weights
 from maxqwen.rl.conversation import _sample

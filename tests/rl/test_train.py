@@ -9,14 +9,14 @@ import pytest
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maxqwen import run_folder
-from maxqwen.checkpoint import Checkpoints
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.engine.sync import WeightSync
 from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
-from maxqwen.rl.sync import WeightSync
 from maxqwen.rl.train import train
+from maxqwen.train import run_folder
+from maxqwen.train.checkpoints import Checkpoints
 from tests.models import load, shapes_of
 from tests.runs import QUICKSTART, command, read_metrics, run
 

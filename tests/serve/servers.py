@@ -15,12 +15,12 @@ import numpy as np
 
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.engine import Request, Sampling, generate
-from maxqwen.engine.remote import RemoteEngine
+from maxqwen.engine.remote.engine import RemoteEngine
 from maxqwen.engine.scheduler import Scheduler
-from maxqwen.integrations.loading import load_engine, model_parser
-from maxqwen.integrations.serve.app import Server, build_app
-from maxqwen.integrations.serve.worker import Worker
 from maxqwen.layers.weight import map_weights
+from maxqwen.serve.app import Server, build_app
+from maxqwen.serve.loading import load_engine, model_parser
+from maxqwen.serve.worker import Worker
 from tests.runs import QUICKSTART, command
 
 MODEL, TOKEN, SLOTS = str(QUICKSTART / "model"), "a-test-token", 4

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from maxqwen.chat import Tokenizer
-from maxqwen.checkpoint import Checkpoints
+from maxqwen.cli import chat
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.errors import UserError
-from maxqwen.integrations import chat
-from maxqwen.integrations.loading import load_engine, model_parser
 from maxqwen.layers.weight import named_weights
-from maxqwen.run_folder import mark_export_current, mark_export_outdated, write_config
+from maxqwen.serve.loading import load_engine, model_parser
+from maxqwen.train.checkpoints import Checkpoints
+from maxqwen.train.run_folder import mark_export_current, mark_export_outdated, write_config
 from maxqwen.weights.origin import Origin
 from tests.hub_stand_in import hub  # noqa: F401
 from tests.models import GOLDENS, load
@@ -142,7 +142,7 @@ def test_a_hub_id_loads(hub):  # noqa: F811
     ],
 )
 def test_what_cannot_be_loaded_is_named(monkeypatch, arguments, message):
-    monkeypatch.setattr("maxqwen.memory.host_bytes", lambda: 2**30)
+    monkeypatch.setattr("maxqwen.distributed.devices.host_bytes", lambda: 2**30)
     with pytest.raises(UserError, match=message):
         loaded(*arguments)
 

@@ -14,10 +14,10 @@ from maxqwen.chat import load_tokenizer
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.engine import Capacity
-from maxqwen.engine.remote import RemoteEngine
-from maxqwen.engine.transfer import _THREADS
-from maxqwen.hub import resolve_model
+from maxqwen.engine.remote.engine import RemoteEngine
+from maxqwen.engine.remote.transfer import _THREADS
 from maxqwen.model import Execution, Model
+from maxqwen.storage.hub import resolve_model
 from maxqwen.weights.export import export_model
 from tests.models import mesh_of
 from tests.serve.servers import LIMITS, MODEL, TOKEN, announced_url, process

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.engine import Capacity, client, generate
+from maxqwen.engine import Capacity, generate
+from maxqwen.engine.remote import client
 from maxqwen.errors import RunError, UserError
-from maxqwen.integrations.serve import worker
 from maxqwen.layers.weight import map_weights, named_weights
 from maxqwen.model import Execution
+from maxqwen.serve import worker
 from tests.serve.servers import SLOTS, bound, fresh_engine, local, nudged, remote_engine, requests, until, url_of
 
 
@@ -130,7 +131,7 @@ def test_an_answer_from_other_weights_is_never_accepted(serve, remote, monkeypat
             return message | {"body": message["body"].replace(b'"checksum":"', b'"checksum":"0')}
         return message
 
-    monkeypatch.setattr("maxqwen.engine.fleet.RETRY_SECONDS", 0)
+    monkeypatch.setattr("maxqwen.engine.remote.fleet.RETRY_SECONDS", 0)
     engine = remote(server := serve())
     engine.load(nudged(0), 0)
     server.tamper = relabel
@@ -219,7 +220,7 @@ def test_a_server_with_no_room_for_new_weights_says_so(server, remote, monkeypat
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr("maxqwen.engine.transfer.assemble", exhausted)
+    monkeypatch.setattr("maxqwen.engine.remote.transfer.assemble", exhausted)
     with pytest.raises(UserError, match="no room for a second set of weights"):
         remote(server).load(nudged(0), 0)
     assert not server.health()["updating"]

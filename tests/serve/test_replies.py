@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from maxqwen.chat import load_tokenizer
+from maxqwen.chat.reply import split_reasoning
 from maxqwen.engine import Request, Sampling
-from maxqwen.environment import split_reasoning
-from maxqwen.hub import resolve_model
-from maxqwen.integrations.replies import Reply
+from maxqwen.serve.replies import Reply
+from maxqwen.storage.hub import resolve_model
 
 END = 256
 

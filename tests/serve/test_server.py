@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from maxqwen.engine import generate, transfer, wire
+from maxqwen.cli import serve as command
+from maxqwen.engine import generate
+from maxqwen.engine.remote import transfer, wire
 from maxqwen.errors import UserError
-from maxqwen.integrations.serve import command, guard
 from maxqwen.layers.weight import named_weights
+from maxqwen.serve import guard
 from tests.serve.servers import AUTHORIZED, MESSAGES, MODEL, SLOTS, bound, fresh_engine, nudged, requests, until
 
 ASK = {"prompt": [3, 4], "seed": [0], "max_new_tokens": 2}

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from maxqwen.batch import Sample
+from maxqwen.data.batch import Sample
 from tests.models import GOLDENS, VOCAB
 
 HEADS, KV_HEADS, HEAD_SIZE, ROTATED, THETA, TOP_K = 4, 2, 32, 16, 100.0, 2

@@ -7,9 +7,9 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.data.conversations import ChatColumns
 from maxqwen.data.corpus import Corpus
-from maxqwen.hub import resolve_model
 from maxqwen.sft.samples import Encoder
 from maxqwen.sft.stream import Stream, rows_per_pass
+from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
 
 _load = functools.cache(lambda folder: load_tokenizer(resolve_model(str(folder))))

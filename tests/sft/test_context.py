@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.batch import lay_out
 from maxqwen.config.architecture import read_architecture
+from maxqwen.data.batch import lay_out
+from maxqwen.distributed.mesh import TRAINER_RULES, check_row_divides, lower, put, row_sharding, shaped_rows
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import place, shardings_of
-from maxqwen.mesh import TRAINER_RULES, check_row_divides, lower, put, row_sharding, shaped_rows
 from maxqwen.model import Execution, Model
 from maxqwen.ops import experts
 from maxqwen.sft.loss import cross_entropy

@@ -7,18 +7,18 @@ import jax
 import pytest
 from jax.sharding import AbstractDevice
 
-from maxqwen.batch import lay_out
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import lay_out
+from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh, check_divides, shaped_rows
 from maxqwen.layers.weight import shardings_of
-from maxqwen.learner import Learner
-from maxqwen.mesh import TRAINER_RULES, build_mesh, check_divides, shaped_rows
 from maxqwen.model import configured_model, placed_for_training
 from maxqwen.sft.footprint import resident_bytes
 from maxqwen.sft.loss import cross_entropy
+from maxqwen.train.learner import Learner
+from tests.plan.test_tpu_compile import moved_shapes
 from tests.sft.mtp_cases import documents
-from tests.test_tpu_compile import moved_shapes
 from tests.tpu_topology import tpu_devices
 
 V5P_BYTES = 95 * 2**30

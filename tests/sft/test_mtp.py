@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from maxqwen.batch import pack
 from maxqwen.config.schema import ModelConfig
+from maxqwen.data.batch import pack
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import map_weights, named_weights
 from maxqwen.sft.loss import cross_entropy

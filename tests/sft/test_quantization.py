@@ -8,10 +8,10 @@ import pytest
 from flax import nnx
 
 from benchmarks.models import QWEN35_4B, QWEN35_35B_FOUR_LAYERS, on_one_device
-from maxqwen.batch import lay_out
+from maxqwen.data.batch import lay_out
+from maxqwen.distributed.mesh import lower, shaped_rows
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, UNSPLIT
 from maxqwen.layers.weight import named_weights
-from maxqwen.mesh import lower, shaped_rows
 from maxqwen.ops.backends import describe_quantization
 from maxqwen.ops.quantized import quantized_linear
 from maxqwen.sft.job import Job

@@ -32,7 +32,7 @@ def test_a_dry_run_lets_no_row_drive_the_terminal(tmp_path, capsys):
 
 
 def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(test_data, monkeypatch):
-    monkeypatch.setattr("maxqwen.memory.available_bytes", lambda mesh: 2**30)
+    monkeypatch.setattr("maxqwen.distributed.devices.available_bytes", lambda mesh: 2**30)
     with pytest.raises(UserError, match=r"0\.75B parameters\) needs at least"):
         Job(settings(f"model.path={test_data}/configs/Qwen3.5-0.8B"))
 

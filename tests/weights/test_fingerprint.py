@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from maxqwen.hub import resolve_model
+from maxqwen.storage.hub import resolve_model
 from maxqwen.weights import fingerprint
 from maxqwen.weights.shards import INDEX_FILE, Shards
 

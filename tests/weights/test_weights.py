@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 import maxqwen
 from maxqwen.config.schema import ModelConfig
 from maxqwen.errors import UserError
-from maxqwen.hub import resolve_model
 from maxqwen.layers.weight import named_weights
+from maxqwen.storage.hub import resolve_model
 from maxqwen.weights.load import read_weights
 from maxqwen.weights.origin import Origin
 from maxqwen.weights.random import random_weights

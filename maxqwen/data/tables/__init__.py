@@ -10,13 +10,13 @@ from typing import Any
 
 from etils import epath
 
-from maxqwen import files
 from maxqwen.data.tables.arrow import arrow_rows
 from maxqwen.data.tables.delimited import delimited_rows
 from maxqwen.data.tables.json_text import JsonReader
 from maxqwen.data.tables.row import IsHeader, Row, check_size
 from maxqwen.data.tables.workbook import workbook_rows
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 # Where a set holds the same rows in two formats, the earlier is read.
 FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow", ".xlsx")

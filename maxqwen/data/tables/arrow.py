@@ -6,9 +6,9 @@ from typing import Any
 
 from etils import epath
 
-from maxqwen import files
 from maxqwen.data.tables.row import Row, check_size, check_unique, is_blank
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 
 _BATCH_ROWS = 64  # all are unpacked before the first can be refused as too long
 

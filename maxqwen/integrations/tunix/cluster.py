@@ -16,15 +16,15 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from maxqwen.chat import load_tokenizer
 from maxqwen.config.schema import MeshAxes, ModelConfig
 from maxqwen.config.schema import RolloutConfig as EngineConfig
+from maxqwen.distributed.mesh import SAMPLER_RULES, TRAINER_RULES, build_mesh, check_divides
 from maxqwen.engine import Capacity
 from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.sync import WeightSync, staging_mesh, to_compute_dtype
 from maxqwen.errors import UserError
 from maxqwen.integrations.tunix.model import TunixModel, TunixTokenizer
 from maxqwen.integrations.tunix.rollout import Rollout
 from maxqwen.layers.weight import place, shardings_of
-from maxqwen.mesh import SAMPLER_RULES, TRAINER_RULES, build_mesh, check_divides
 from maxqwen.model import Execution, Model, resolve_dtype
-from maxqwen.rl.sync import WeightSync, staging_mesh, to_compute_dtype
 from maxqwen.weights.origin import Origin
 
 

@@ -9,11 +9,11 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from maxqwen.batch import Layout
 from maxqwen.chat import Tokenizer
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import TRAINER_RULES, batch_shards
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import weight_sharding
-from maxqwen.mesh import TRAINER_RULES, batch_shards
 from maxqwen.model import Model
 
 # Tunix masks by token id. Qwen's pad token is also a stop token, which must be trained on, so this is no token at all.

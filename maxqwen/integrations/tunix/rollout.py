@@ -12,11 +12,12 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 
 from maxqwen.chat import Tokenizer
 from maxqwen.config.schema import RewardConfig
+from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.engine import Completion, Engine, Request, Sampling, generate
+from maxqwen.engine.sync import WeightSync
+from maxqwen.envs.grading import grade
 from maxqwen.errors import UserError
-from maxqwen.grading import grade, opens_reasoning
 from maxqwen.integrations.tunix.model import PAD_ID
-from maxqwen.rl.sync import WeightSync
 
 
 class _Truncated(str):

@@ -13,8 +13,8 @@ from tpu_inference.kernels.ragged_paged_attention.v3.kernel import merge_kv, rag
 from tpu_inference.layers.common.attention_metadata import AttentionMetadata
 
 from kernels_pallas.backends import default_backend, resolve
-from maxqwen.cache import GDNCache, PagedAttentionCache, PooledGDNCache
-from maxqwen.mesh import per_shard
+from maxqwen.distributed.mesh import per_shard
+from maxqwen.layers.cache import GDNCache, PagedAttentionCache, PooledGDNCache
 from maxqwen.ops import einsum
 
 _HEADS = P(None, "tensor")

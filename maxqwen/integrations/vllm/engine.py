@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
+from maxqwen.distributed.mesh import view_on
 from maxqwen.engine import Capacity, Completion, Request, Sampling
 from maxqwen.engine.checks import WeightCheck, check_finite, check_request
 from maxqwen.engine.checksums import Checksums
@@ -20,7 +21,6 @@ from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import lower_forward
 from maxqwen.integrations.vllm.replica import Replica, check_plugin
 from maxqwen.integrations.vllm.setup import Setup
-from maxqwen.mesh import view_on
 from maxqwen.model import Execution, Model
 
 _HONOURED = ("max_new_tokens", "temperature", "top_k", "top_p", "stop")

@@ -16,13 +16,13 @@ from tpu_inference.layers.common.attention_metadata import AttentionMetadata
 from tpu_inference.models.common import model_loader
 from vllm.config import VllmConfig
 
-from maxqwen.batch import Layout
 from maxqwen.config.architecture import GDN
+from maxqwen.data.batch import Layout
+from maxqwen.distributed.mesh import lower
 from maxqwen.errors import UserError
 from maxqwen.integrations.vllm.caches import Pages, Slots, read_step
 from maxqwen.integrations.vllm.setup import Setup
 from maxqwen.layers.weight import shardings_of
-from maxqwen.mesh import lower
 from maxqwen.model import Model
 
 ARCHITECTURE = "MaxqwenForCausalLM"

@@ -10,11 +10,11 @@ from jax.sharding import PartitionSpec as P
 from tpu_inference.kernels.ragged_paged_attention.v3.kernel import get_kv_cache_shape
 
 from kernels_pallas.arrays import round_up
-from maxqwen.cache import GDN_SPECS, slot_length
 from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.engine import Capacity
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.engine.runner import prefill_rows
+from maxqwen.layers.cache import GDN_SPECS, slot_length
 from maxqwen.model import Execution, Model
 
 _FEWEST_ROWS = 8  # the runner pads every batch to at least this many requests

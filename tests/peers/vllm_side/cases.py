@@ -25,17 +25,17 @@ from tpu_inference.models.common import compiler_options, model_loader
 
 from maxqwen.config.architecture import GDN, read_architecture
 from maxqwen.config.schema import MeshConfig
+from maxqwen.distributed.compilation import CompilationCounter
+from maxqwen.distributed.mesh import build_mesh
 from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm import build_engine, caches, replica, runner
 from maxqwen.integrations.vllm import model as plugin
 from maxqwen.integrations.vllm.setup import Setup
 from maxqwen.layers.weight import map_weights
-from maxqwen.mesh import build_mesh
 from maxqwen.model import Execution
-from maxqwen.rl.sync import WeightSync, staging_mesh
-from maxqwen.runtime import CompilationCounter
 from tests.engine.test_native import largest_gap, requests, tokens_of, with_spare, without_head
 from tests.models import load, mesh_of
 from tests.tpu_topology import tpu_devices

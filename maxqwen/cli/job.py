@@ -1,0 +1,82 @@
+"""What the container of a submitted job runs."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from maxqwen.cli.command import run_command
+from maxqwen.errors import RESTART_CODE, RunError, Stopped, UserError
+from maxqwen.integrations.xpk.job import decode_config
+from maxqwen.train.folder import run_path
+
+
+def _check_mounted(output_dir: str) -> None:
+    """Only the cluster knows where a storage is mounted, so `submit` cannot check this."""
+    folder = run_path(output_dir).resolve()
+    if not any(os.path.ismount(path) for path in (folder, *folder.parents) if path != path.parent):
+        raise UserError(
+            f"output_dir={output_dir} is on the container's own disk, which a restart erases. "
+            "Put it under the storage's mount point, which `xpk storage list` shows"
+        )
+
+
+def _connect_pathways() -> None:
+    try:
+        import pathwaysutils
+    except ImportError as error:
+        raise UserError(f"--pathways needs an image with maxqwen[pathways] installed: {error}") from None
+    pathwaysutils.initialize()
+
+
+@contextmanager
+def _watch_sigterm() -> Iterator[Callable[[], bool]]:
+    """Python reports each handled signal to the wakeup file, whoever's handler it runs."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    previous = signal.set_wakeup_fd(writer)
+
+    def arrived() -> bool:
+        os.write(writer, b"\0")  # So that the read never waits.
+        return signal.SIGTERM in os.read(reader, 4096)
+
+    try:
+        yield arrived
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.close(reader)
+        os.close(writer)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Runs a job that `maxqwen submit` made.")
+    parser.add_argument("config", help="the resolved config, in base64")
+    parser.add_argument("--pathways", action="store_true")
+    arguments = parser.parse_args()
+    config = decode_config(arguments.config)
+    if "://" not in config.output_dir:
+        _check_mounted(config.output_dir)
+    if arguments.pathways:
+        _connect_pathways()
+
+    from maxqwen.distributed import hosts
+    from maxqwen.distributed.compilation import configure_jax
+    from maxqwen.rl.train import train
+
+    configure_jax()
+    with _watch_sigterm() as terminated:
+        try:
+            with hosts.joined():
+                train(config)
+        except (RunError, OSError) as error:
+            # Another host may be the one that got the signal.
+            if not (terminated() or isinstance(error, Stopped)):
+                raise
+            print(error, file=sys.stderr)
+            sys.exit(RESTART_CODE)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,63 @@
+"""`maxqwen serve`: its options, its socket and its start."""
+
+import ipaddress
+import socket
+from importlib.util import find_spec
+
+import jax
+from absl import logging
+
+from maxqwen.distributed.compilation import configure_jax
+from maxqwen.engine import Request, Sampling, generate
+from maxqwen.engine.remote.wire import TOKEN_VARIABLE, read_token
+from maxqwen.errors import UserError
+from maxqwen.serve.loading import load_engine, model_parser, positive
+
+
+def main(argv: list[str] | None = None) -> None:
+    summary = f"Serves a model to OpenAI clients and trainers. If {TOKEN_VARIABLE} is set, every request needs it."
+    parser = model_parser("maxqwen serve", summary, 1024)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", metavar="H", help="off loopback, a token must be set (%(default)s)")
+    add("--port", type=int, default=8000, metavar="P", help="0 takes any free port (%(default)s)")
+    add("--slots", type=positive, default=32, metavar="N", help="sequences decoded at once (%(default)s)")
+    add("--queue", type=positive, default=256, metavar="N", help="sequences held beyond --slots (%(default)s)")
+    options = parser.parse_args(argv)
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise UserError("maxqwen serve needs FastAPI and uvicorn: install maxqwen with its extra, maxqwen[serve]")
+    from maxqwen.serve.app import Server, build_app
+    from maxqwen.serve.worker import Worker
+
+    token = read_token()
+    with _bind(options.host, options.port, token) as listener:
+        configure_jax()
+        engine, tokenizer = load_engine(options, options.slots, jax.devices())
+        logging.info("Compiling")
+        generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])
+        worker = Worker(engine, options.queue)
+        server = Server(build_app(worker, tokenizer, options.model, token), worker)
+        listener.listen(server.config.backlog)
+        host, port = listener.getsockname()[:2]
+        updates = "" if token else f"; without {TOKEN_VARIABLE} it takes no weight updates"
+        logging.info("Serving %s on http://%s:%d%s", options.model, f"[{host}]" if ":" in host else host, port, updates)
+        server.run([listener])
+
+
+def _bind(host: str, port: int, token: str | None) -> socket.socket:
+    """Before the model loads, so that a bad address fails at once."""
+    if not 0 <= port < 2**16:
+        raise UserError(f"--port {port} is not from 0 to 65535")
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"--host {host!r} is not an address: {error}") from None
+    if not token and not ipaddress.ip_address(address[0]).is_loopback:
+        raise UserError(f"--host {host} lets other machines in, so it needs a token: set {TOKEN_VARIABLE}")
+    listener = socket.socket(family, kind, protocol)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise UserError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    return listener

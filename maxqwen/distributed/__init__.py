@@ -1,0 +1,1 @@
+"""Processes, meshes, device memory and XLA's settings."""

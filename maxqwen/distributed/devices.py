@@ -1,0 +1,29 @@
+"""How much memory the devices and the host have."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+from jax.sharding import Mesh
+
+GIB = 2**30
+
+
+def available_bytes(mesh: Mesh) -> float:
+    """For one device. CPU devices share their host's memory."""
+    device = mesh.devices.flat[0]
+    return host_bytes() / len(mesh.local_devices) if device.platform == "cpu" else device_bytes(device)
+
+
+def device_bytes(device: Any) -> float:
+    # Another host's device gives no statistics, and is of the same kind as ours.
+    local = device if device in jax.local_devices() else jax.local_devices()[0]
+    return (local.memory_stats() or {}).get("bytes_limit") or math.inf
+
+
+def host_bytes() -> int:
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(psutil.virtual_memory().total, int(limit)) if limit.isdigit() else psutil.virtual_memory().total

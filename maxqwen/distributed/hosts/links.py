@@ -1,0 +1,117 @@
+"""Sockets from every host to the coordinator's. They leave the devices alone, and show at once when a host is gone."""
+
+import contextlib
+import os
+import secrets
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener, wait
+from typing import Any, NoReturn
+
+from jax._src.distributed import global_state
+
+from maxqwen.config.redaction import printable
+from maxqwen.distributed.hosts.addresses import bind_address
+from maxqwen.distributed.hosts.codec import decode, encode
+from maxqwen.errors import RESTART_CODE, exit_status
+
+_CONNECT_MILLISECONDS = 300_000
+
+
+@dataclass(frozen=True)
+class Star:
+    index: int
+    size: int
+    peers: list[Connection]  # host 0 has all the others in order, and they have host 0
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.index:
+            self.peers[0].send_bytes(encode(value))
+            everything = self.peers[0].recv_bytes()
+        else:
+            everything = encode([encode(value), *(peer.recv_bytes() for peer in self.peers)])
+            for peer in self.peers:
+                peer.send_bytes(everything)
+        return [decode(part) for part in decode(everything)]
+
+    def scatter(self, parts: list[Any]) -> Any:
+        """One host gives a part for each, and the others give none. Each gets only its own."""
+        offer = encode([encode(part) for part in parts])
+        if self.index:
+            self.peers[0].send_bytes(offer)
+            return decode(self.peers[0].recv_bytes())
+        mine, *others = max(map(decode, [offer, *(peer.recv_bytes() for peer in self.peers)]), key=len)
+        for peer, part in zip(self.peers, others, strict=True):
+            peer.send_bytes(part)
+        return decode(mine)
+
+
+def connect(name: str) -> Star:
+    """Every host calls it with the same name. The first listens only until the others have connected."""
+    store: Any = global_state.client
+    index, size, key = global_state.process_id, global_state.num_processes, f"maxqwen/{name}"
+    coordinator = str(global_state.coordinator_address)
+    if index:
+        port, secret = decode(store.blocking_key_value_get_bytes(key, _CONNECT_MILLISECONDS))
+        hub = Client((coordinator.rpartition(":")[0], port), authkey=secret)
+        hub.send_bytes(encode(index))
+        return Star(index, size, [hub])
+    secret = secrets.token_bytes(32)
+    peers: dict[int, Connection] = {}
+    with Listener((bind_address(coordinator)[0], 0), backlog=size, authkey=secret) as listener:
+        store.key_value_set_bytes(key, encode([listener.address[1], secret]))
+        while len(peers) < size - 1:
+            with contextlib.suppress(AuthenticationError):
+                peer = listener.accept()
+                peers[decode(peer.recv_bytes())] = peer
+    return Star(0, size, [peers[number] for number in range(1, size)])
+
+
+class Lifeline:
+    """Ends this process when another ends. A thread does it, since the main one may be stuck in a collective.
+
+    A machine that vanishes closes no socket; jax's own heartbeat then ends the others, within 100 seconds.
+    """
+
+    def __init__(self, star: Star) -> None:
+        self._star, self._parting, self._ending = star, False, threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def part(self, star: Star) -> None:
+        """For when all hosts finish together. None gets past this until all expect the others to go."""
+        self._parting = True
+        star.gather(None)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        if not (status := exit_status(error)) or isinstance(error, ConnectionError):
+            time.sleep(2)  # This may be only the echo of a lost host, which the thread is about to name.
+        code, message = status or (1, "".join(traceback.format_exception(error)))
+        self._end(code, message, f"host {self._star.index} stopped: {message}")
+
+    def _watch(self) -> None:
+        peer: Any = wait(self._star.peers)[0]
+        try:
+            code, message = decode(peer.recv_bytes())
+        except (EOFError, OSError):
+            if self._parting:
+                return
+            lost = 0 if self._star.index else self._star.peers.index(peer) + 1
+            code = RESTART_CODE
+            message = f"host {lost} was lost. The same command on all hosts continues from the last checkpoint"
+        self._end(code, message, message)
+
+    def _end(self, code: int, message: str, to_others: str) -> NoReturn:
+        self._ending.acquire()
+        with contextlib.suppress(OSError):
+            print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+        for peer in self._star.peers:
+            with contextlib.suppress(OSError):
+                peer.send_bytes(encode([code, to_others]))
+        if not self._star.index:
+            time.sleep(1)  # Once the coordinator is gone jax aborts the others, who should say why first.
+        # A normal exit would wait for the other hosts.
+        os._exit(code)

@@ -1,0 +1,1 @@
+"""`rollout.engine=remote`: sampling on `maxqwen serve` processes, and the protocol that both ends speak."""

@@ -1,0 +1,200 @@
+"""The remote rollout engine: spreads groups over `maxqwen serve` processes, and reissues those that one loses."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from jax.sharding import Mesh
+from jax.stages import Lowered
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import RolloutConfig, SyncConfig
+from maxqwen.engine import Capacity, Completion, Request
+from maxqwen.engine.checks import WeightCheck, check_request
+from maxqwen.engine.checksums import Checksums
+from maxqwen.engine.native import sampler_shapes
+from maxqwen.engine.remote import wire
+from maxqwen.engine.remote.client import Client, Lost, check_urls
+from maxqwen.engine.remote.fleet import RETRY_SECONDS, Fleet, Server
+from maxqwen.engine.remote.transfer import Snapshot
+from maxqwen.errors import RunError, UserError
+from maxqwen.layers.weight import named_weights
+from maxqwen.model import Execution, Model
+
+_MOST_LOSSES = 10  # of one group, which may be what kills its servers
+_MOST_CALLS = 64  # open to one server; beyond it, groups gather and go together
+
+
+@dataclass(eq=False)
+class _Group:
+    request: Request
+    json: str
+    losses: int = 0
+
+
+@dataclass(eq=False)
+class _Call:
+    server: Server
+    groups: dict[int, _Group] = field(default_factory=dict)  # unanswered, by place
+    taken: bool = False
+
+
+class RemoteEngine:
+    """It keeps the last weights on `mesh`, for a server that returns and as the next delta's base."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        execution: Execution,
+        mesh: Mesh,
+        capacity: Capacity,
+        stop_ids: tuple[int, ...],
+        decode: Callable[[Sequence[int]], str],
+        rollout: RolloutConfig,
+        sync: SyncConfig,
+    ) -> None:
+        check_urls(rollout.servers)
+        self.mesh = mesh
+        self.shapes = sampler_shapes(architecture, execution, mesh)
+        self._check = WeightCheck(self.shapes)
+        self._capacity, self._rollout, self._deltas = capacity, rollout, sync.mode == "delta"
+        self._traits = partial(wire.traits, self.shapes, stop_ids, decode)
+        self._base: Snapshot | None = None
+        self._waiting: deque[_Group] = deque()
+        self._calls: list[_Call] = []
+        self._finished: list[Completion] = []
+        self._reissued = 0
+
+    @cached_property
+    def _fleet(self) -> Fleet:
+        if not (token := wire.read_token()):
+            raise UserError(f"rollout.engine=remote needs the servers' token in the variable {wire.TOKEN_VARIABLE}")
+        clients = [Client(url, token) for url in self._rollout.servers]
+        return Fleet(clients, self._traits(), self._capacity, self._rollout.server_wait)
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        return iter(())
+
+    def unload(self) -> None:
+        if self._waiting or self._calls:
+            raise RunError("the sampler's weights cannot change while it has unfinished requests")
+        if (held := self._fleet.withdraw()) and self._deltas:
+            self._base = held
+
+    def load(self, weights: Model, version: int) -> None:
+        self.unload()
+        self._check(weights)
+        base, self._base = self._base, None
+        self._fleet.publish(Snapshot(named_weights(weights), version), base)
+
+    def checksums(self) -> list[Checksums]:
+        """None: it has no devices here. A server proves its weights by the transfer's own checksum."""
+        return []
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            check_request(request, self._capacity, self.shapes.architecture.vocab_size)
+        groups = [_Group(request, wire.Ask.of(request).model_dump_json()) for request in requests]
+        if not (self._waiting or self._calls):
+            self._fleet.note_progress()
+        self._waiting += groups
+
+    def step(self) -> list[Completion]:
+        fleet = self._fleet
+        if fleet.current is None:
+            raise RunError("the sampler has no weights: a sync was skipped or failed")
+        self._dispatch(fleet.current)
+        working = any(call.taken for call in self._calls)
+        fleet.attend(wait=bool(self._waiting or self._calls))
+        if working:
+            fleet.note_progress()
+        elif self._waiting and not self._calls:
+            fleet.check_deadline()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def metrics(self) -> dict[str, float]:
+        reissued, self._reissued = self._reissued, 0
+        return self._fleet.metrics() | {"rollout/reissued_groups": reissued}
+
+    def close(self) -> None:
+        self._base = None
+        for call in self._calls:
+            call.groups.clear()
+        if "_fleet" in vars(self):
+            self._fleet.close()
+
+    def _dispatch(self, snapshot: Snapshot) -> None:
+        """Each group goes to the emptiest server. One holds up to twice its slots, so that it never waits for work."""
+        calls, groups, samples, size = (defaultdict[Server, int](int) for _ in range(4))
+        for call in self._calls:
+            calls[call.server] += 1
+            groups[call.server] += len(call.groups)
+            samples[call.server] += sum(group.request.samples for group in call.groups.values())
+        limits = {
+            server: server.description
+            for server in self._fleet.ready()
+            if server.description and calls[server] < _MOST_CALLS and server.retry_at <= time.monotonic()
+        }
+        new: dict[Server, _Call] = {}
+        while self._waiting and limits:
+            server = min(limits, key=lambda server: samples[server] / limits[server].slots)
+            limit, group = limits[server], self._waiting[0]
+            size[server] += len(group.json.encode()) + 1
+            too_long = server in new and size[server] + 1024 > limit.max_body_bytes
+            if too_long or samples[server] >= 2 * limit.slots or groups[server] >= limit.max_requests:
+                del limits[server]
+                continue
+            call = new.setdefault(server, _Call(server))
+            call.groups[len(call.groups)] = self._waiting.popleft()
+            groups[server] += 1
+            samples[server] += group.request.samples
+        for call in new.values():
+            self._calls.append(call)
+            work = partial(self._ask, call, dict(call.groups), snapshot.version, snapshot.checksum)
+            self._fleet.start(work, partial(self._ended, call))
+
+    def _ask(self, call: _Call, unanswered: dict[int, _Group], version: int, checksum: str | None) -> None:
+        """Runs on a thread of its own."""
+        with call.server.client.generate(checksum, [group.json for group in unanswered.values()]) as answers:
+            call.taken = True
+            for answer in answers:
+                if (answer.version, answer.checksum) != (version, checksum):
+                    raise Lost("it sampled from other weights than this run's")
+                try:
+                    completions = answer.unpack(unanswered.pop(answer.request).request, self.shapes)
+                except (KeyError, ValueError):
+                    raise Lost("its answer does not fit the request") from None
+                self._fleet.report(partial(self._answered, call, answer.request, completions))
+        if unanswered:
+            raise Lost("its answer ended early")
+
+    def _answered(self, call: _Call, place: int, completions: list[Completion]) -> None:
+        del call.groups[place]
+        self._finished += completions
+        self._fleet.note_progress()
+        if call.server.description:
+            call.server.problem = None
+        if not call.groups:
+            self._calls.remove(call)
+
+    def _ended(self, call: _Call, error: Exception | None) -> None:
+        if error is None or not call.groups:
+            return
+        server, lost = call.server, list(call.groups.values())
+        self._calls.remove(call)
+        self._waiting.extendleft(reversed(lost))
+        status = error.status if isinstance(error, wire.Refusal) else None
+        if status in (400, 500):  # Any server would say the same.
+            raise RunError(f"{server.client.url}: {error}")
+        if status == 503 and not call.taken:
+            server.problem, server.retry_at = str(error), time.monotonic() + RETRY_SECONDS
+            return
+        self._fleet.drop(server, error)
+        self._reissued += len(lost)
+        for group in lost:
+            group.losses += 1
+            if group.losses == _MOST_LOSSES:
+                raise RunError(f"a group was lost {_MOST_LOSSES} times, at last by {server.client.url}: {error}")

@@ -1,0 +1,229 @@
+"""Keeps a trainer's servers on its newest weights, and knows which of them are ready to sample."""
+
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from absl import logging
+
+from maxqwen.engine import Capacity
+from maxqwen.engine.remote import transfer
+from maxqwen.engine.remote.client import Client, Lost, Unfit
+from maxqwen.engine.remote.transfer import Snapshot
+from maxqwen.engine.remote.wire import Description, Refusal
+from maxqwen.errors import RunError, UserError
+
+RETRY_SECONDS = 0.5
+_POLL_SECONDS = 0.02
+_COUNTS = ("sync/bytes", "sync/full_transfers", "sync/delta_transfers", "sync/fallbacks")
+
+
+@dataclass(eq=False)
+class Server:
+    client: Client
+    description: Description | None = None  # None while it is down
+    problem: str | None = None  # why it was last of no use
+    retry_at: float = 0.0
+    probing: bool = False
+    transfer_began: float | None = None
+
+
+class Fleet:
+    """Other threads only talk to the servers. What they learn takes effect in `attend`, on the caller's thread."""
+
+    def __init__(self, clients: Sequence[Client], traits: dict[str, str], capacity: Capacity, patience: float) -> None:
+        self.servers = [Server(client) for client in clients]
+        self.current: Snapshot | None = None
+        self._base: Snapshot | None = None
+        self._traits, self._capacity, self._patience = traits, capacity, patience
+        self._news: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._counts: Counter[str] = Counter()
+        self._longest_transfer = 0.0
+        self._started = self._closed = False
+        self.note_progress()
+
+    def ready(self) -> list[Server]:
+        checksum = self.current and self.current.checksum
+        return [
+            server
+            for server in self.servers
+            if checksum and server.description and server.description.checksum == checksum and not server.transfer_began
+        ]
+
+    def withdraw(self) -> Snapshot | None:
+        """Lets go of the weights, once a server that has just returned has them, and hands them back."""
+        while self._transferring():
+            self._take_news(_POLL_SECONDS)
+        held, self.current = self.current, None
+        return held
+
+    def publish(self, snapshot: Snapshot, base: Snapshot | None) -> None:
+        """Returns when every server that is up has the weights, and at least one does."""
+        self.current, self._base = snapshot, base
+        self.note_progress()
+        self.attend()
+        # At first each server is heard out, so that one that is unfit stops the run before it begins.
+        while not self.ready() or self._transferring() or not (self._started or self._all_heard()):
+            self.attend(wait=True)
+            if not self.ready():
+                self.check_deadline()
+        self._base, self._started = None, True
+
+    def attend(self, wait: bool = False) -> None:
+        if self._closed:
+            raise RunError("the remote engine is closed")
+        self._take_news(_POLL_SECONDS if wait else 0)
+        ready = self.ready()
+        for server in self.servers:
+            if server in ready or server.probing or server.transfer_began or time.monotonic() < server.retry_at:
+                continue
+            if server.description is None:
+                server.probing = True
+                self.start(partial(self._describe, server.client), partial(self._probed, server))
+            elif self.current:
+                server.transfer_began, counts = time.monotonic(), Counter[str]()
+                work = partial(self._transfer, server.client, self.current, self._base, counts)
+                self.start(work, partial(self._transferred, server, counts))
+
+    def start(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        """Runs `work` on a thread. `attend` passes its result, or the exception that it raised, to `then`."""
+
+        def run() -> None:
+            try:
+                outcome = work()
+            except Exception as error:
+                outcome = error.with_traceback(None) if isinstance(error, Lost | Refusal | Unfit) else error
+            self.report(partial(then, outcome))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def report(self, news: Callable[[], None]) -> None:
+        self._news.put(news)
+
+    def drop(self, server: Server, error: Exception) -> None:
+        if not isinstance(error, Lost | Refusal | Unfit):
+            raise error
+        if isinstance(error, Unfit) and not self._started:
+            raise UserError(f"{server.client.url} cannot serve this run: {error}")
+        if server.problem is None or (isinstance(error, Unfit) and server.problem != str(error)):
+            logging.warning("%s is not ready, and will be asked again: %s", server.client.url, error)
+        server.description, server.problem, server.retry_at = None, str(error), time.monotonic() + RETRY_SECONDS
+
+    def note_progress(self) -> None:
+        self._deadline = time.monotonic() + self._patience
+
+    def check_deadline(self) -> None:
+        """A transfer that began in time may finish."""
+        began = (server.transfer_began for server in self.servers)
+        if time.monotonic() > self._deadline and not any(at and at < self._deadline for at in began):
+            problems = "; ".join(f"{server.client.url}: {server.problem or 'no answer'}" for server in self.servers)
+            raise RunError(
+                f"no server was ready for rollout.server_wait={self._patience:g} seconds ({problems}). "
+                "Start `maxqwen serve` there, and run the same command again"
+            )
+
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {name: self._counts.pop(name, 0) for name in _COUNTS}
+        metrics["sync/transfer_seconds"], self._longest_transfer = self._longest_transfer, 0.0
+        return metrics | {"rollout/servers": len(self.ready())}
+
+    def close(self) -> None:
+        self._closed, self.current, self._base = True, None, None
+        # A thread that is reading from a device must not outlive the interpreter.
+        give_up = time.monotonic() + 5
+        while self._transferring() and time.monotonic() < give_up:
+            with suppress(Exception):
+                self._take_news(_POLL_SECONDS)
+        for server in self.servers:
+            server.client.close()
+
+    def _take_news(self, seconds: float) -> None:
+        with suppress(queue.Empty):
+            self._news.get(timeout=seconds)()
+            while True:
+                self._news.get_nowait()()
+
+    def _transferring(self) -> bool:
+        return any(server.transfer_began for server in self.servers)
+
+    def _all_heard(self) -> bool:
+        return all(server.description or server.problem for server in self.servers)
+
+    def _probed(self, server: Server, outcome: Description | Exception) -> None:
+        server.probing = False
+        self._learn(server, outcome)
+
+    def _transferred(self, server: Server, counts: Counter[str], outcome: Description | Exception) -> None:
+        assert server.transfer_began
+        self._longest_transfer = max(self._longest_transfer, time.monotonic() - server.transfer_began)
+        self._counts += counts
+        server.transfer_began = None
+        if isinstance(outcome, Description):
+            self.note_progress()
+        self._learn(server, outcome)
+
+    def _learn(self, server: Server, outcome: Description | Exception) -> None:
+        if isinstance(outcome, Exception):
+            return None if self._closed else self.drop(server, outcome)
+        server.description = outcome
+        if server.problem and server in self.ready():
+            logging.info("%s is ready, with the weights of step %d", server.client.url, outcome.version)
+            server.problem = None
+
+    # The rest runs on other threads.
+
+    def _describe(self, client: Client) -> Description:
+        return self._checked(client.describe())
+
+    def _checked(self, description: Description) -> Description:
+        theirs, capacity = description.traits, self._capacity
+        faults = [
+            f"its {name} is {theirs.get(name)}, not {ours}"
+            for name, ours in self._traits.items()
+            if theirs.get(name) != ours
+        ]
+        for option, limit, key, needed in (
+            (
+                "--max-prompt-tokens",
+                description.max_prompt_tokens,
+                "data.max_prompt_tokens",
+                capacity.max_prompt_tokens,
+            ),
+            ("--max-new-tokens", description.max_new_tokens, "rollout.max_new_tokens", capacity.max_new_tokens),
+        ):
+            if limit < needed:
+                faults.append(f"its {option} is {limit}, less than {key}={needed}")
+        if faults:
+            raise Unfit("; ".join(faults[:4]) + (f"; and {len(faults) - 4} more" if len(faults) > 4 else ""))
+        return description
+
+    def _transfer(self, client: Client, new: Snapshot, base: Snapshot | None, counts: Counter[str]) -> Description:
+        def put(base: Snapshot | None) -> Description:
+            description = self._checked(client.put_weights(map(count, transfer.send(new, base))))
+            if description.checksum != new.checksum:
+                raise Lost("it has other weights than it was just sent; does another trainer use it?")
+            counts["sync/delta_transfers" if base else "sync/full_transfers"] += 1
+            return description
+
+        def count(frame: bytes) -> bytes:
+            if self._closed:
+                raise Lost("the run has ended")
+            counts["sync/bytes"] += len(frame)
+            return frame
+
+        held = self._describe(client)
+        if base and base.checksum:
+            try:
+                if held.checksum != base.checksum:
+                    raise Lost(f"it does not have this run's weights of step {base.version}")
+                return put(base)
+            except (Lost, Refusal) as error:
+                logging.warning("%s gets full weights instead of a delta: %s", client.url, error)
+                counts["sync/fallbacks"] += 1
+        return put(None)

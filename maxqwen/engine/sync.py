@@ -1,0 +1,105 @@
+"""Direct weight sync: cast, unstack and reshard the trainer's weights, then hand them to the engine."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from maxqwen.distributed import hosts
+from maxqwen.distributed.mesh import AXES, check_replica_divides, view_on
+from maxqwen.engine import Engine
+from maxqwen.engine.checksums import Checksummer, Checksums, check_same_weights
+from maxqwen.layers import lora
+from maxqwen.layers.weight import map_weights, named_weights, shardings_of, storage_dtype
+from maxqwen.model import Model
+
+
+def to_compute_dtype(model: Model) -> Model:
+    return map_weights(lambda _, weight: weight[...].astype(storage_dtype(weight, model.execution.dtype)), model)
+
+
+def _as_sampled(model: Model) -> dict[str, jax.Array]:
+    return named_weights(to_compute_dtype(model.unrolled()))
+
+
+def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
+    """The sampler's layout on the trainer's devices.
+
+    `jax.device_put` goes through the host unless every shard that it needs exists somewhere in just that shape.
+    So the resharding happens here, and whole shards then move from device to device.
+    """
+    if set(trainer.devices.flat) == set(sampler.devices.flat):
+        return Mesh(trainer.devices.reshape(sampler.devices.shape), AXES)
+    check_replica_divides(trainer, sampler)
+    return Mesh(trainer.devices.reshape(-1, *sampler.devices.shape[1:]), AXES)
+
+
+class WeightSync:
+    def __init__(self, staging: Mesh, engine: Engine) -> None:
+        self._engine, self._staging = engine, staging
+        self._shapes, self._frozen_shapes = lora.split(engine.shapes)
+        self._frozen: Model | None = None
+        self.program = self._program_for(self._shapes)
+        self._trainers_checksums = Checksummer(_as_sampled)
+        self._prepared_checksums = Checksummer(named_weights)
+        self._frozen_checksums: Checksums | None = None
+
+    def _program_for(self, shapes: Model) -> Any:
+        staged = jax.tree.map(lambda shape: NamedSharding(self._staging, shape.sharding.spec), shapes)
+        return jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
+
+    def __call__(self, model: Model, version: int) -> None:
+        # First, so that the two copies never coexist and a failure cannot leave the old one serving.
+        self._engine.unload()
+        self._engine.load(self.prepare(model), version)
+        check_same_weights(self._engine.checksums(), self.checksums(model), version)
+
+    def checksums(self, model: Model | None) -> Checksums:
+        """What the sampler's weights must give. They come from the trainer's own, and not from `prepare`'s copy."""
+        if model is None:
+            return hosts.from_leader(None)
+        trained, frozen = lora.split(model)
+        if self._frozen_checksums is None:
+            self._frozen_checksums = {} if frozen is None else Checksummer(_as_sampled)(frozen)[0]
+        return hosts.from_leader(self._frozen_checksums | self._trainers_checksums(trained)[0])
+
+    def check_prepared(self, weights: Model, expected: Checksums, version: int) -> None:
+        """For weights that leave this process, whose engine has no devices on which to check them."""
+        check_same_weights(self._prepared_checksums(weights), expected, version)
+
+    def prepare(self, model: Model | None) -> Model:
+        """The weights as the engine takes them. A host that only samples has no model to give.
+
+        Under LoRA only the adapters move. Frozen weights move once, and on a shared mesh not at all.
+        """
+        trained, frozen = (None, None) if model is None else lora.split(model)
+        if self._frozen_shapes is not None and self._frozen is None:
+            shared = frozen is not None and self._engine.mesh == frozen.head.sharding.mesh  # type: ignore[attr-defined]
+            program = self._program_for(self._frozen_shapes)
+            self._frozen = frozen if shared else self._move(program, frozen, self._frozen_shapes)
+        return lora.join(self._move(self.program, trained, self._shapes), self._frozen)
+
+    def _move(self, program: Any, model: Model | None, shapes: Model) -> Model:
+        mesh, weights = self._engine.mesh, shapes if model is None else program(model)
+        if hosts.count() > 1 and mesh.size < jax.device_count():
+            # A receive that is posted early would hold up the sampler's devices.
+            hosts.gather(jax.block_until_ready(weights) is None)
+            weights = self._to_other_hosts(weights, shapes)
+        elif self._staging != mesh:
+            # Meshes on the same chips may order them differently, and the staged copy must not stay beside the new.
+            same_devices = set(mesh.devices.flat) == set(self._staging.devices.flat)
+            weights = jax.device_put(weights, shardings_of(shapes), donate=same_devices)
+        return jax.block_until_ready(weights)
+
+    def _to_other_hosts(self, staged: Model, shapes: Model) -> Model:
+        """Between hosts, jax moves only between meshes of one shape. So each takes as many replicas as both have."""
+        sources, targets = self._staging.devices, self._engine.mesh.devices
+        parts = []
+        for first in range(0, len(targets), len(sources)):
+            target = Mesh(targets[first : first + len(sources)], AXES)
+            source = Mesh(sources[: len(target.devices)], AXES)
+            sent = jax.tree.map(partial(view_on, source), shapes, staged)
+            layout = jax.tree.map(lambda shape, mesh=target: NamedSharding(mesh, shape.sharding.spec), shapes)
+            parts.append(jax.device_put(sent, layout))
+        return jax.tree.map(partial(view_on, self._engine.mesh), shapes, *parts)

@@ -1,0 +1,1 @@
+"""Jobs on a GKE cluster, through xpk."""

@@ -1,0 +1,64 @@
+"""What `maxqwen submit` refuses: jobs that would lose their checkpoints, miss their inputs or publish a token."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from maxqwen.config.schema import Config
+from maxqwen.config.sources import map_sources
+from maxqwen.data.tables import split_format
+from maxqwen.errors import UserError
+from maxqwen.integrations.xpk.job import portable
+from maxqwen.storage import files
+from maxqwen.storage.hub import hub_id
+
+_CONTAINER_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/run")
+# Hugging Face and Google access tokens, and a password in a URL.
+_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|ya29\.[\w-]{20,}|://[^/\s:@]+:[^/\s@]+@")
+
+
+def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool) -> None:
+    if pathways and (storages or not output_dir.startswith("gs://")):
+        raise UserError(
+            "xpk mounts no storage in a Pathways job, so checkpoints on a path would be lost: "
+            "--pathways needs output_dir=gs://BUCKET/FOLDER, and no --storage"
+        )
+    if files.is_remote(output_dir):
+        files.bucket_path(output_dir)  # Only the spelling: the job's account may reach a bucket that this one cannot.
+        return
+    folder = PurePosixPath(os.path.normpath(output_dir))
+    if not storages or not folder.is_absolute() or any(map(folder.is_relative_to, _CONTAINER_FOLDERS)):
+        raise UserError(
+            f"output_dir={output_dir} would be on the container's own disk, and its checkpoints lost with the job. "
+            "Give output_dir=gs://BUCKET/FOLDER, or --storage NAME and an output_dir under that storage's mount point"
+        )
+
+
+def check_sources(config: Config) -> None:
+    map_sources(config, _reachable)
+
+
+def _reachable(key: str, name: str) -> str:
+    if files.is_remote(name) and not name.startswith("hf://"):
+        files.bucket_path(name)
+    if portable(name).startswith(("/", "${recipes}/")) or files.is_remote(name):
+        return name
+    is_data = key.startswith("data.")
+    is_file = key == "environment.name" or (is_data and split_format(name)[1])
+    if is_file or not hub_id(name.partition(":")[0] if is_data else name):
+        raise UserError(
+            f"{key}={name} is a path on this machine, and only the config travels with the job. "
+            "Give a hub id, a gs:// path, or an absolute path on a --storage or in the image"
+        )
+    return name
+
+
+def check_no_token(text: str, where: str) -> None:
+    own = os.environ.get("HF_TOKEN", "").strip()
+    # A short value is a placeholder, and would match ordinary words.
+    if _TOKEN.search(text) or (len(own) >= 16 and own in text):
+        raise UserError(
+            f"there is an access token or password in {where}, and everyone on the cluster can read a job's manifest. "
+            "Put a Hugging Face token in a file on the storage, and name it with --token-file"
+        )

@@ -1,0 +1,263 @@
+"""The model. One forward trains (no cache), prefills (a cache and several tokens) and decodes (a cache and one)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import Config, LoRAConfig
+from maxqwen.data.batch import Batch, Layout, segment_positions
+from maxqwen.distributed.mesh import SAMPLER_RULES, TOKENS, TRAINER_RULES, axis_size, constrain
+from maxqwen.errors import UserError
+from maxqwen.layers import lora
+from maxqwen.layers.block import Block
+from maxqwen.layers.cache import Cache, branch, empty_cache
+from maxqwen.layers.linear import FROM_HIDDEN, Linear
+from maxqwen.layers.moe import Routing
+from maxqwen.layers.mtp import MTP
+from maxqwen.layers.norm import RMSNorm
+from maxqwen.layers.weight import map_weights, named_weights, place
+from maxqwen.ops import einsum
+from maxqwen.ops.context import split_by_token
+
+_REMAT_POLICIES = {"full": None, "elementwise": jax.checkpoint_policies.save_only_these_names("matmul", "attention")}
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the model is computed, as opposed to what it is."""
+
+    dtype: str = "float32"
+    kernels: str = "auto"
+    remat: str = "full"
+    lora: LoRAConfig | None = None
+    quantization: str | None = None
+    mtp: bool = False  # whether the multi-token prediction layer is loaded
+    unroll_layers: bool = False  # whether training compiles every layer, and not a loop over periods
+
+
+class Model(nnx.Module):
+    """Built with shapes in place of weights; `maxqwen.weights` fills them in.
+
+    A scanned model holds one period of blocks, each weight stacked over the periods, and compiles that period
+    once. Decoding uses the unrolled form, because slicing a stacked weight for a custom kernel copies it.
+    A model with adapters is always unrolled, so that trainer and engine can read the same frozen weights.
+    """
+
+    def __init__(self, architecture: Architecture, execution: Execution, *, scanned: bool = True) -> None:
+        self.architecture, self.execution = architecture, execution
+        self.scanned = scanned = scanned and not execution.lora
+        hidden, kinds = architecture.hidden_size, architecture.layer_types
+        self.embed_tokens = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
+        period = architecture.period if scanned else len(kinds)
+        blocks = [Block(architecture, kind, execution.kernels) for kind in kinds[:period]]
+        for block in blocks if execution.lora else ():
+            block.adapt(execution.lora)  # type: ignore[arg-type]
+        self.mtp: MTP | None = nnx.data(MTP(architecture, execution.kernels) if execution.mtp else None)
+        if execution.quantization:
+            for block in (*blocks, *(self.mtp.layers if self.mtp else ())):
+                block.quantize(execution.quantization)
+        if scanned:
+            blocks = jax.tree.map(lambda w: w.update(shape=(len(kinds) // period, *w.shape)), blocks)
+        self.layers = nnx.List(blocks)
+        self.norm = RMSNorm(hidden, architecture.norm_eps, architecture.zero_centered_norms)
+        if not architecture.tied_embeddings:
+            self.lm_head = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
+
+    def __call__(
+        self,
+        tokens: Int[Array, "B T"],
+        layout: Layout,
+        cache: Cache | None = None,
+        experts: Int[Array, "B T layers k"] | None = None,
+        *,
+        scan: bool = False,
+    ) -> tuple[Float[Array, "B T H"], Cache | None, Routing | None]:
+        """Final hidden states, the advanced cache, and every layer's routing. `experts` replays a given routing.
+
+        `scan` compiles one period even of an unrolled model, and rematerialises its blocks, as training needs.
+        """
+        x = self._embed(tokens)
+        depth = len(self.architecture.layer_types)
+        inputs = [(cache and cache[n], None if experts is None else experts[:, :, n]) for n in range(depth)]
+        # Under a jit of its own, each kind of block is traced and lowered once. XLA inlines the calls.
+        call = jax.jit(lambda block, *arguments: block(*arguments))
+        if not (self.scanned or scan):
+            x, outputs = _run_blocks([call] * depth, list(self.layers), x, layout, inputs)
+        elif self.execution.unroll_layers:
+            x, outputs = self._unroll_periods(call, x, layout, inputs)
+        else:
+            x, outputs = self._scan_periods(x, layout, inputs)
+        caches, routings = zip(*outputs, strict=True)
+        return self.norm(x), cache and caches, _stack(routings)
+
+    def _embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T H"]:
+        x = self.embed_tokens.weight[...][tokens].astype(self.execution.dtype)
+        return split_by_token(x) if axis_size("context") > 1 else constrain(x, *TOKENS)
+
+    def _scan_periods(self, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
+        period = self.architecture.period
+        blocks: Any = list(self.layers)
+        calls: Any = [Block.__call__] * period
+        if not self.scanned:
+            calls, blocks = zip(*(_as_if_stacked(blocks[position::period]) for position in range(period)), strict=True)
+        calls = [jax.checkpoint(call, policy=_REMAT_POLICIES[self.execution.remat]) for call in calls]
+        stacked = blocks, [_stack(inputs[position::period]) for position in range(period)]
+        x, outputs = jax.lax.scan(lambda x, each: _run_blocks(calls, each[0], x, layout, each[1]), x, stacked)
+        return x, [jax.tree.map(itemgetter(n // period), outputs[n % period]) for n in range(len(inputs))]
+
+    def _unroll_periods(self, call: Any, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
+        def at_turn(turn: int) -> Any:
+            # Sliced inside the checkpoint, a weight is rounded as it is read. Outside, it would be copied first.
+            def sliced(block: Block, *arguments: Any) -> Any:
+                return call(jax.tree.map(itemgetter(turn), block) if self.scanned else block, *arguments)
+
+            # What follows from the layout alone is small, and all layers may share it.
+            apart = True, True, False, True, True
+            return jax.checkpoint(sliced, policy=_REMAT_POLICIES[self.execution.remat], prevent_cse=apart)
+
+        period = len(self.layers)
+        calls = [at_turn(n // period) for n in range(len(inputs))]
+        return _run_blocks(calls, list(self.layers) * (len(inputs) // period), x, layout, inputs)
+
+    def hidden_states(self, batch: Batch, *, replay: bool = False) -> tuple[Float[Array, "B T H"], Routing | None]:
+        """A shared prefix is computed once; its keys, values and state are forked to the rows that continue it."""
+        cache = None
+        if prefixes := batch.prefixes:
+            count, (rows, length) = len(prefixes.tokens), batch.tokens.shape
+            cache = empty_cache(self.architecture, count, 0, self.execution.dtype)
+            _, cache, _ = self(prefixes.tokens, prefixes.layout, cache, prefixes.experts if replay else None, scan=True)
+            cache = cache and branch(cache, rows // count, length)
+        hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None, scan=True)
+        return hidden, routing
+
+    def mtp_states(self, hidden: Float[Array, "B T H"], batch: Batch) -> Float[Array, "B T H"]:
+        """From `hidden_states`, the states with which the head predicts the token after each target."""
+        call = jax.checkpoint(MTP.__call__, policy=_REMAT_POLICIES[self.execution.remat])
+        return call(self.mtp, self._embed(batch.targets), hidden, batch.layout)
+
+    @property
+    def head(self) -> Float[Array, "V H"]:
+        return (self.embed_tokens if self.architecture.tied_embeddings else self.lm_head).weight[...]
+
+    def project(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
+        logits = einsum("bth,vh->btv", hidden, self.head.astype(hidden.dtype), jnp.float32)
+        return constrain(logits, *TOKENS, "tensor")
+
+    def logits(
+        self, tokens: ArrayLike, *, segment_ids: ArrayLike | None = None, positions: ArrayLike | None = None
+    ) -> Float[Array, "B T V"]:
+        """FP32 logits for `tokens` [B, T].
+
+        Each run of one segment id is a sequence of its own, and id 0 is padding. `positions` is [B, T], or
+        [3, B, T] for time, height and width; by default it counts from 0 in each segment.
+        """
+        tokens = jnp.asarray(tokens)
+        segment_ids = jnp.ones_like(tokens) if segment_ids is None else jnp.asarray(segment_ids)
+        _check_inputs(tokens, segment_ids, self.architecture.vocab_size)
+        positions = segment_positions(segment_ids) if positions is None else jnp.asarray(positions)
+        if positions.shape not in (tokens.shape, (3, *tokens.shape)):
+            raise ValueError(f"positions has shape {positions.shape}, not {tokens.shape} or {(3, *tokens.shape)}")
+        return _logits(self, tokens, Layout(segment_ids, positions))
+
+    def unrolled(self) -> "Model":
+        if not self.scanned:
+            return self
+        stacked = named_weights(self)
+
+        def take(name: str, weight: nnx.Param) -> Array:
+            if not name.startswith("layers."):
+                return stacked[name]
+            _, layer, rest = name.split(".", 2)
+            period, position = divmod(int(layer), len(self.layers))
+            return stacked[f"layers.{position}.{rest}"][period]
+
+        return map_weights(take, Model(self.architecture, self.execution, scanned=False))
+
+
+def resolve_dtype(setting: str, platform: str) -> str:
+    if setting != "auto":
+        return setting
+    return "float32" if platform == "cpu" else "bfloat16"
+
+
+def configured_model(config: Config, architecture: Architecture, platform: str) -> Model:
+    """The shapes of the model that a run trains, on no mesh yet."""
+    dtype = resolve_dtype(config.model.compute_dtype, platform)
+    adapters = config.lora if config.lora.rank else None
+    kernels, quantization, mtp = config.model.kernels, config.model.quantization, config.sft.mtp_weight > 0
+    remat, unroll = config.trainer.remat, config.trainer.unroll_layers
+    model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))
+    if adapters and lora.split(model)[1] is None:
+        raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
+    return model
+
+
+def placed_for_training(model: Model, mesh: Mesh | AbstractMesh, dtype: DTypeLike = jnp.float32) -> Model:
+    """What trains is in `dtype`. Frozen weights are as the sampler wants them, so that it can use the same ones."""
+    trained, frozen = lora.split(model)
+    if frozen is None:
+        return place(model, mesh, TRAINER_RULES, dtype)
+    return lora.join(
+        place(trained, mesh, SAMPLER_RULES, dtype), place(frozen, mesh, SAMPLER_RULES, model.execution.dtype)
+    )
+
+
+def _as_if_stacked(blocks: list[Block]) -> tuple[Any, Any]:
+    """A function to call in place of a block, and what to scan it over.
+
+    Only adapters are stacked. Each turn picks its frozen weights, which copies them just as slicing a stack would.
+    """
+    parts = [lora.split(block) for block in blocks]
+    adapters, frozen = zip(*parts, strict=True) if parts[0][1] is not None else ([None] * len(blocks), blocks)
+
+    def call(turn: tuple[Array, Block | None], *arguments: Any) -> Any:
+        picked = jax.lax.switch(turn[0], [lambda block=block: block for block in frozen])
+        return (picked if turn[1] is None else lora.join(turn[1], picked))(*arguments)
+
+    return call, (jnp.arange(len(blocks)), _stack(adapters))
+
+
+def _run_blocks(
+    calls: Any, blocks: list[Block], x: Array, layout: Layout, inputs: list[Any]
+) -> tuple[Array, list[Any]]:
+    """Each block's input is its cache and replayed experts; its output is its new cache and routing."""
+    outputs = []
+    for call, block, (cache, replay) in zip(calls, blocks, inputs, strict=True):
+        x, cache, routing = call(block, x, layout, cache, replay)
+        outputs.append((cache, routing))
+    return x, outputs
+
+
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
+
+
+@jax.jit
+def _logits(model: Model, tokens: Array, layout: Layout) -> Array:
+    return model.project(model(tokens, layout)[0])
+
+
+def _check_inputs(tokens: Array, segment_ids: Array, vocab_size: int) -> None:
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"tokens must be integers of shape [B, T], not {tokens.dtype} of shape {tokens.shape}")
+    if segment_ids.shape != tokens.shape:
+        raise ValueError(f"segment_ids has shape {segment_ids.shape}, but tokens has {tokens.shape}")
+    if isinstance(tokens, jax.core.Tracer) or isinstance(segment_ids, jax.core.Tracer):
+        return
+    ids = np.asarray(tokens)
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ValueError(f"tokens range from {ids.min()} to {ids.max()}, but the vocabulary has {vocab_size}")
+    for number, row in enumerate(np.asarray(segment_ids)):
+        runs = row[(row != 0) & (np.diff(row, prepend=0) != 0)]
+        if len(set(runs)) < len(runs):
+            raise ValueError(f"row {number} of segment_ids returns to an earlier id; each segment must be one run")

@@ -1,0 +1,58 @@
+"""The application, and the uvicorn server that runs it beside its worker."""
+
+import asyncio
+import socket
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from maxqwen.chat import Tokenizer
+from maxqwen.engine.remote.wire import Refusal
+from maxqwen.serve.guard import Guard
+from maxqwen.serve.openai_api import openai_routes
+from maxqwen.serve.responses import refused
+from maxqwen.serve.trainer_api import trainer_routes
+from maxqwen.serve.worker import Worker
+
+
+def build_app(worker: Worker, tokenizer: Tokenizer, name: str, token: str | None) -> Guard:
+    """All routes behind their guard. Without a token, it is safe only on loopback."""
+    app = FastAPI(openapi_url=None)
+    body_limit = max(2**20, 32 * worker.engine.capacity.max_prompt_tokens)
+    app.include_router(trainer_routes(worker, tokenizer, body_limit))
+    app.include_router(openai_routes(worker, tokenizer, body_limit, name))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"version": worker.snapshot.version, "updating": worker.updating.locked(), **worker.load()})
+
+    @app.exception_handler(Refusal)
+    async def refuse(_: Request, refusal: Refusal) -> Response:
+        return refused(refusal)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        return refused(Refusal(error.status_code, error.detail))
+
+    return Guard(app, token)
+
+
+class Server(uvicorn.Server):
+    """Stops if the engine fails, and tells waiting clients when it stops."""
+
+    def __init__(self, app: Guard, worker: Worker) -> None:
+        options = {"log_config": None, "access_log": False, "proxy_headers": False, "timeout_graceful_shutdown": 5}
+        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", **options))  # type: ignore[arg-type]
+        self._worker = worker
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._working = asyncio.create_task(self._worker.run())
+        self._working.add_done_callback(lambda _: setattr(self, "should_exit", True))
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stop()
+        await super().shutdown(sockets)
+        await self._working

@@ -1,0 +1,78 @@
+"""Who may call, and how much they may send."""
+
+import asyncio
+import hmac
+import ipaddress
+import re
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from maxqwen.engine.remote.wire import SILENCE_SECONDS, TOKEN_VARIABLE, Refusal
+from maxqwen.serve.responses import refused
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    """Stands before every route. A token that is set is required. A server without one only lets clients sample."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app = app
+        self._token = token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp | Response = self._app
+        if scope["type"] != "lifespan" and (refusal := self._refusal(scope["path"], Headers(scope=scope))):
+            app = refused(refusal)
+        await app(scope, receive, send)
+
+    def _refusal(self, path: str, headers: Headers) -> Refusal | None:
+        if self._token:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._token.encode()):
+                return None
+            return Refusal(401, f"the token is missing or wrong: send the server's {TOKEN_VARIABLE} as a bearer token")
+        # A web page can point a name of its own at 127.0.0.1, and the request then bears that name.
+        host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
+        if is_loopback(host) and not path.startswith("/weights"):
+            return None
+        return Refusal(403, f"this needs a token, and the server was started without {TOKEN_VARIABLE}")
+
+
+class Body:
+    """A request's body, read no faster than it is used."""
+
+    def __init__(self, request: Request) -> None:
+        self._chunks, self._buffer = request.stream(), bytearray()
+
+    async def read(self, size: int) -> bytes:
+        """Fewer than `size` bytes only at the end."""
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                while len(self._buffer) < size and (chunk := await anext(self._chunks, b"")):
+                    self._buffer += chunk
+        except TimeoutError:
+            raise Refusal(408, f"the body stalled for {SILENCE_SECONDS:g} seconds") from None
+        except ClientDisconnect:
+            raise Refusal(400, "the body was cut off") from None
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
+
+
+async def read_json(request: Request, limit: int) -> bytes:
+    # A web page cannot send this type to another site without asking first, and nothing here says yes.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal(415, "the body must be sent as application/json")
+    declared = int(request.headers.get("content-length", 0))
+    if declared > limit or len(data := await Body(request).read(limit + 1)) > limit:
+        raise Refusal(413, f"the body is over the limit of {limit:,} bytes")
+    return data

@@ -1,0 +1,44 @@
+"""Responses that notice when their client leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from maxqwen.engine.remote.wire import Refusal
+
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+
+
+def refused(refusal: Refusal) -> Response:
+    return JSONResponse(refusal.body(), refusal.status, _HEADERS.get(refusal.status))
+
+
+class Stream(StreamingResponse):
+    """Calls `at_end` however it ends. A generator's own `finally` would not run if the client left before it began."""
+
+    def __init__(self, parts: AsyncIterator[str], media_type: str, at_end: Callable[[], None]) -> None:
+        super().__init__(parts, media_type=media_type, headers={"cache-control": "no-cache"})
+        self._at_end = at_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._at_end()
+
+
+async def while_connected[Result](request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """For a request whose body has been read, so that all it can still receive is the client's leaving."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise Refusal(400, "the client left")
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()

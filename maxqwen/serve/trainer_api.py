@@ -1,0 +1,98 @@
+"""The routes for trainers: tokens in and out, and weight updates."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from absl import logging
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from maxqwen.chat import Tokenizer
+from maxqwen.engine import Completion
+from maxqwen.engine.remote import transfer, wire
+from maxqwen.layers.weight import named_weights
+from maxqwen.serve.guard import Body, read_json
+from maxqwen.serve.responses import Stream
+from maxqwen.serve.worker import Order, Worker
+
+_LINES = "application/x-ndjson"
+_TURN_SECONDS = 2.0  # time enough to notice that the update before was cut off
+
+
+def trainer_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int) -> APIRouter:
+    routes, shapes, capacity = APIRouter(), worker.engine.shapes, worker.engine.capacity
+    traits = wire.traits(shapes, tokenizer.stop_ids, tokenizer.decode)
+    # A thread of its own, so that an update never waits behind prompts that are being tokenized.
+    receiver, wanted = ThreadPoolExecutor(1), named_weights(shapes)
+
+    def description() -> str:
+        return wire.Description(
+            traits=traits,
+            slots=capacity.slots,
+            max_prompt_tokens=capacity.max_prompt_tokens,
+            max_new_tokens=capacity.max_new_tokens,
+            max_requests=worker.max_sequences,
+            max_body_bytes=body_limit,
+            version=worker.snapshot.version,
+            checksum=worker.snapshot.checksum,
+        ).model_dump_json()
+
+    @routes.get("/weights")
+    async def describe() -> Response:
+        return Response(description(), media_type="application/json")
+
+    @routes.put("/weights")
+    async def update(request: Request) -> Response:
+        body, loop = Body(request), asyncio.get_running_loop()
+
+        def read(size: int) -> bytes:
+            return asyncio.run_coroutine_threadsafe(body.read(size), loop).result()
+
+        async def when_serving(done: asyncio.Event) -> AsyncIterator[str]:
+            while not done.is_set():
+                yield "\n"
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(done.wait(), wire.HEARTBEAT_SECONDS)
+            yield description() + "\n"
+
+        try:
+            await asyncio.wait_for(worker.updating.acquire(), _TURN_SECONDS)
+        except TimeoutError:
+            raise wire.Refusal(503, "another weight update is under way") from None
+        try:
+            snapshot = await loop.run_in_executor(receiver, transfer.receive, read, wanted, worker.snapshot)
+        except BaseException as error:
+            worker.updating.release()
+            logging.warning("A weight update failed, and version %d still serves: %s", worker.snapshot.version, error)
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise wire.Refusal(507, "its devices have no room for a second set of weights; lower --slots") from None
+            raise
+        return StreamingResponse(when_serving(worker.update(snapshot)), media_type="application/json")
+
+    @routes.post("/generate")
+    async def generate(request: Request) -> Response:
+        call = wire.parse(wire.Call, await read_json(request, body_limit))
+        order = worker.submit([ask.request(place) for place, ask in enumerate(call.requests)], call.checksum)
+        return Stream(_groups(order, call), _LINES, partial(worker.cancel, order))
+
+    return routes
+
+
+async def _groups(order: Order, call: wire.Call) -> AsyncIterator[str]:
+    gathered: dict[int, list[Completion]] = defaultdict(list)
+    try:
+        async for progress in order.follow():
+            if progress:
+                gathered[progress.place].append(progress.completion)
+                if len(gathered[progress.place]) == call.requests[progress.place].samples:
+                    yield wire.Group.of(
+                        progress.place, progress.checksum, gathered.pop(progress.place)
+                    ).model_dump_json()
+            yield "\n"
+    except wire.Refusal as refusal:
+        yield json.dumps(refusal.body()) + "\n"

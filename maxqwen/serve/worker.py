@@ -1,0 +1,196 @@
+"""Shares one engine among clients: a bounded queue, and weight updates that go ahead of it.
+
+Everything here runs on the event loop. Only the engine's step runs on a thread, and nothing else touches the engine
+meanwhile, so there are no locks around it.
+"""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from maxqwen.engine import Completion, Request
+from maxqwen.engine.checks import check_request
+from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.remote.transfer import Snapshot
+from maxqwen.engine.remote.wire import HEARTBEAT_SECONDS, Refusal
+from maxqwen.engine.runner import BURST
+from maxqwen.errors import RunError
+from maxqwen.layers.weight import named_weights, with_weights
+
+_STREAMING_BURST = 8
+
+
+class Progress(NamedTuple):
+    place: int  # of the request in its order
+    completion: Completion
+    finished: bool
+    checksum: str | None
+
+
+@dataclass(eq=False)
+class Order:
+    """One client's requests."""
+
+    unfinished: int
+    checksum: str | None  # of the only weights that may serve it
+    streaming: bool
+    cancelled: bool = False
+    events: asyncio.Queue[Progress | Refusal] = field(default_factory=asyncio.Queue)
+
+    async def follow(self) -> AsyncIterator[Progress | None]:
+        """Until every completion has finished. None is a heartbeat."""
+        while self.unfinished:
+            try:
+                event = await asyncio.wait_for(self.events.get(), HEARTBEAT_SECONDS)
+            except TimeoutError:
+                event = None
+            if isinstance(event, Refusal):
+                raise event
+            self.unfinished -= bool(event and event.finished)
+            yield event
+
+    def fail(self, refusal: Refusal) -> None:
+        self.cancelled = True
+        self.events.put_nowait(refusal)
+
+
+@dataclass
+class _Job:
+    order: Order
+    place: int
+    request: Request
+    unfinished: int
+
+
+class Worker:
+    """Holds `queue` sequences beyond the engine's slots."""
+
+    def __init__(self, engine: NativeEngine, queue: int) -> None:
+        self.engine = engine
+        self.max_sequences = engine.capacity.slots + queue
+        weights, version = engine.loaded
+        self.snapshot = Snapshot(named_weights(weights), version)
+        # Held from an update's first byte until it serves, so that there are never more than two sets of weights.
+        self.updating = asyncio.Lock()
+        self._update: tuple[Snapshot, asyncio.Event] | None = None
+        self._waiting: deque[_Job] = deque()
+        self._running: dict[int, _Job] = {}
+        self._ids, self._wake, self._stopped = itertools.count(), asyncio.Event(), False
+
+    def load(self) -> dict[str, int]:
+        """How many sequences run, and how many wait."""
+        running = sum(job.unfinished for job in self._running.values())
+        return {"running": running, "waiting": sum(job.unfinished for job in self._waiting)}
+
+    def check_room(self, samples: Sequence[int] = (1,), for_trainer: bool = False) -> None:
+        """Refuses requests of these sizes unless all of their sequences fit."""
+        if self._stopped:
+            raise Refusal(503, "the server is stopping")
+        asked = sum(samples)
+        limit = self.max_sequences
+        if for_trainer:  # It keeps twice the slots under way, and cannot split a group.
+            limit = max(limit, 2 * self.engine.capacity.slots + max(samples))
+        if asked > limit:
+            raise Refusal(
+                400,
+                f"{asked:,} sequences were asked for, and the server holds at most {limit:,} (--slots plus --queue)",
+            )
+        if sum(self.load().values()) + asked > limit:
+            raise Refusal(503, f"the server is full: it holds at most {limit:,} sequences; try again shortly")
+
+    def submit(self, requests: Sequence[Request], checksum: str | None = None, streaming: bool = False) -> Order:
+        """Takes all of the requests or none."""
+        if checksum not in (None, self.snapshot.checksum):
+            raise self._other_weights()
+        # Weights have a checksum only once a holder of the token has sent them.
+        self.check_room([request.samples for request in requests], for_trainer=checksum is not None)
+        try:
+            for request in requests:
+                check_request(request, self.engine.capacity, self.engine.shapes.architecture.vocab_size)
+        except ValueError as error:
+            raise Refusal(400, str(error)) from None
+        order = Order(sum(request.samples for request in requests), checksum, streaming)
+        for place, request in enumerate(requests):
+            self._waiting.append(_Job(order, place, replace(request, id=next(self._ids)), request.samples))
+        self._wake.set()
+        return order
+
+    def cancel(self, order: Order) -> None:
+        """Its slots are free once the current step ends."""
+        order.cancelled = True
+        self._waiting = deque(job for job in self._waiting if job.order is not order)
+
+    def update(self, snapshot: Snapshot) -> asyncio.Event:
+        """For the holder of `updating`. Nothing new starts until the event is set, which is when these serve."""
+        self._update = snapshot, asyncio.Event()
+        self._wake.set()
+        return self._update[1]
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake.set()
+        for order in {job.order for job in (*self._waiting, *self._running.values())}:
+            order.fail(Refusal(503, "the server is stopping"))
+
+    async def run(self) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            while self._update or not self._stopped:
+                for job in [job for job in self._running.values() if job.order.cancelled]:
+                    self.engine.cancel(self._running.pop(job.request.id).request.id)
+                if self._update and not self._running:
+                    self._swap()
+                if not self._update:
+                    self._admit()
+                if self._running:
+                    await self._step(thread)
+                elif not self._stopped:
+                    self._wake.clear()
+                    await self._wake.wait()
+
+    def _swap(self) -> None:
+        assert self._update
+        (snapshot, done), self._update = self._update, None
+        self.engine.load(with_weights(self.engine.shapes, snapshot.weights), snapshot.version)
+        self.snapshot = snapshot
+        self.updating.release()
+        done.set()
+
+    def _admit(self) -> None:
+        """Only what starts at once, so that an update has only running sequences to wait for."""
+        free = self.engine.capacity.slots - self.load()["running"]
+        while self._waiting and (self._waiting[0].unfinished <= free or not self._running):
+            job = self._waiting.popleft()
+            if job.order.checksum not in (None, self.snapshot.checksum):
+                job.order.fail(self._other_weights())
+            if not job.order.cancelled:
+                self.engine.submit([job.request])
+                self._running[job.request.id] = job
+                free -= job.unfinished
+
+    async def _step(self, thread: ThreadPoolExecutor) -> None:
+        burst = _STREAMING_BURST if any(job.order.streaming for job in self._running.values()) else BURST
+        try:
+            finished = await asyncio.get_running_loop().run_in_executor(thread, self.engine.step, burst)
+        except RunError as error:  # The weights are at fault, and an update can still replace them.
+            for job in self._running.values():
+                job.order.fail(Refusal(500, str(error)))
+            return
+        for completion in self.engine.running():
+            if (job := self._running[completion.request_id]).order.streaming:
+                so_far = Completion(completion.request_id, completion.index, completion.version, completion.tokens[:])
+                job.order.events.put_nowait(Progress(job.place, so_far, False, self.snapshot.checksum))
+        for completion in finished:
+            job = self._running[completion.request_id]
+            job.order.events.put_nowait(Progress(job.place, completion, True, self.snapshot.checksum))
+            job.unfinished -= 1
+            if not job.unfinished:
+                del self._running[completion.request_id]
+
+    def _other_weights(self) -> Refusal:
+        return Refusal(
+            409, "the server has other weights than were asked for: it restarted, or another trainer uses it"
+        )

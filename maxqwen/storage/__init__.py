@@ -1,0 +1,1 @@
+"""Local and bucket files, the Hugging Face hub, and the lease on a folder."""

@@ -1,0 +1,104 @@
+"""What must not change when a run resumes: its model, its data and its objective."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from maxqwen.chat import TOKENIZER_FILES
+from maxqwen.config.schema import Config, ModelConfig
+from maxqwen.errors import UserError
+from maxqwen.model import Model
+from maxqwen.storage import files
+from maxqwen.train.run_folder import has_checkpoints, run_path
+from maxqwen.weights.base import search_exports
+from maxqwen.weights.fingerprint import is_sample
+from maxqwen.weights.origin import SAMPLE, WEIGHTS, Origin, flatten
+
+# Recorded for `maxqwen export`. It may change, as it does when a run moves to other hardware.
+PRECISION = "the precision"
+_KIND = "the kind of training"
+_FIXED_SETTINGS = {
+    "RL": (
+        *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),
+        *("rl.objective", "rl.clip", "rl.clip_high", "rl.kl_beta", "rl.importance_cap", "rl.second_moment"),
+        *("rl.overlong_tokens", "rl.mask_truncated", "rl.prompts_per_step", "rl.updates_per_step"),
+    ),
+    "SFT": ("seed", "data.thinking", "sft.sequence_length", "sft.mtp_weight"),
+}
+
+
+def describe_run(kind: Literal["RL", "SFT"], config: Config, origin: Origin, shapes: Model) -> dict[str, Any]:
+    """As JSON, under the names that a refusal shows. The caller adds its data.
+
+    If the run began from an export that has since been set aside, `origin` is first pointed at that one.
+    """
+    folder = run_path(config.output_dir)
+    weights = newest_identity(folder).get(WEIGHTS) if config.model.init == "pretrained" else None
+    if shards := search_exports(config.model.path, weights, folder):
+        origin.read_from(shards)
+    origin.check(shapes)
+    settings = _settings(config)
+    return (
+        {_KIND: kind, PRECISION: shapes.execution.dtype}
+        | origin.describe()
+        | {"the tokenizer or its chat template": _tokenizer_digest(origin)}
+        | {"lora": config.lora.summary}
+        | {key: settings[key] for key in _FIXED_SETTINGS[kind]}
+    )
+
+
+def newest_identity(folder: Path) -> dict[str, Any]:
+    """What the newest readable checkpoint of a run records. It is empty if there is none."""
+    if not has_checkpoints(folder):
+        return {}
+    from maxqwen.train.checkpoints import Checkpoints  # Orbax takes seconds to import.
+
+    checkpoints = Checkpoints(folder)
+    for step in reversed(checkpoints.steps):
+        with suppress(UserError):  # Whatever reads that checkpoint's weights names the damage.
+            return checkpoints.record(step)["identity"]
+    return {}
+
+
+def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    """A setting that is newer than the run had its default. Anything else that was not saved cannot be compared."""
+    if saved[_KIND] != now[_KIND]:
+        raise different_run(folder, _changes({_KIND: saved[_KIND]}, now))
+    defaults = _settings(Config(output_dir=".", model=ModelConfig(path=".")))
+    fixed = {key: value for key, value in now.items() if key not in (PRECISION, SAMPLE)}
+    if SAMPLE in now and is_sample(saved[WEIGHTS]):
+        fixed[WEIGHTS] = now[SAMPLE]
+    if changes := _changes(defaults | saved, fixed):
+        raise different_run(folder, changes)
+
+
+def different_run(folder: Path, changes: Iterable[str]) -> UserError:
+    return UserError(
+        f"{folder} holds a different run: {'; '.join(changes)}. Undo that to resume, or set another output_dir"
+    )
+
+
+def changed_settings(before: Config, now: Config) -> list[str]:
+    return _changes(_settings(before), _settings(now))
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def shown(value: Any) -> str:
+        return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value) or '""'
+
+    changed = [key for key in now if key in before and before[key] != now[key]]
+    return [f"{key} was {shown(before[key])} and is {shown(now[key])}" for key in changed]
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return flatten(config.model_dump(mode="json"))
+
+
+def _tokenizer_digest(origin: Origin) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(set(TOKENIZER_FILES) & set(origin.tokenizer.files)):
+        with files.reading(path := origin.tokenizer.fetch(name)):
+            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:12]

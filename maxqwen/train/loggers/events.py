@@ -1,0 +1,107 @@
+"""TensorBoard's event files.
+
+tensorboardX supplies the messages and the checksum. Its writer is not used: it queues events for a thread, where a
+kill would lose steps that a checkpoint already covers.
+"""
+
+import json
+import struct
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from maxqwen.config.redaction import printable
+from maxqwen.errors import writing
+from maxqwen.storage import files
+from maxqwen.train.loggers.journal import Journal, open_records
+
+_SAMPLES_SHOWN = 8
+_LINE_WIDTH = 120
+_HEADER = struct.Struct("<QI")  # A record is its length and that length's checksum, the event, and its checksum.
+_CHECKSUM = struct.Struct("<I")
+
+
+class EventLog:
+    """Keeps the folder's events up to `last_step`, and writes later ones to a new file."""
+
+    def __init__(self, folder: epath.Path, last_step: int) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        folder.mkdir(parents=True, exist_ok=True)
+        stamp = int(time.time())
+        for path in sorted(folder.glob("events.out.tfevents.*")):
+            # TensorBoard reads files in the order of their names, whatever the clock did between runs.
+            stamp = max([stamp, *(int(part) + 1 for part in path.name.split(".")[3:4] if part.isdigit())])
+            if last_step < 0:
+                path.unlink()
+                continue
+            with writing(path):
+                files.replace(path, _records_up_to(path, last_step))
+        self._journal = Journal(folder / f"events.out.tfevents.{stamp}.maxqwen")
+        self._write(Event(file_version="brain.Event:2"))
+        # Tells a TensorBoard that is already running to forget the steps that were just removed.
+        self._write(Event(step=last_step + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._write(Event(step=step, summary=Summary(value=entries)))
+
+    def samples(self, step: int, tag: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        from tensorboardX import summary
+        from tensorboardX.proto.event_pb2 import Event
+
+        shown = samples[:_SAMPLES_SHOWN]
+        blocks = (f"**Sample {n} of {len(samples)}**\n\n{_code_block(s)}" for n, s in enumerate(shown, start=1))
+        self._write(Event(step=step, summary=summary.text(tag, "\n\n".join(blocks))))
+
+    def flush(self) -> None:
+        self._journal.flush()
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def _write(self, event: Any) -> None:
+        from tensorboardX.record_writer import masked_crc32c
+
+        event.wall_time = time.time()
+        data = event.SerializeToString()
+        header = _HEADER.pack(len(data), masked_crc32c(struct.pack("<Q", len(data))))
+        self._journal.append(header + data + _CHECKSUM.pack(masked_crc32c(data)))
+
+
+def _records_up_to(path: epath.Path, last_step: int) -> Iterator[bytes]:
+    from google.protobuf.message import DecodeError
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    with open_records(path) as file:
+        while len(header := file.read(_HEADER.size)) == _HEADER.size:
+            length, checksum = _HEADER.unpack(header)
+            if checksum != masked_crc32c(header[:8]):
+                return
+            body = file.read(length + _CHECKSUM.size)
+            if len(body) < length + _CHECKSUM.size:
+                return
+            try:
+                event = Event.FromString(body[:length])
+            except DecodeError:
+                return
+            if event.step <= last_step:
+                yield header + body
+
+
+def _code_block(sample: Mapping[str, Any]) -> str:
+    """TensorBoard renders Markdown. Text can close a fence, but nothing in it can end a block made by indenting."""
+    lines = []
+    for name, value in sample.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        separator = "\n" if "\n" in text else " "
+        for line in f"{name}:{separator}{text}".split("\n"):
+            lines += textwrap.wrap(printable(line.expandtabs(4)), _LINE_WIDTH, break_on_hyphens=False) or [""]
+    return "\n".join(f"    {line}" for line in lines)

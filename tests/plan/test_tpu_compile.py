@@ -1,0 +1,158 @@
+"""The real TPU compiler, on CPU, compiles every program of a run for a slice. Nothing is run or timed."""
+
+import json
+import math
+import os
+import re
+from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+
+from maxqwen.cli import plan as command
+from maxqwen.config.architecture import read_architecture
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.model import configured_model
+from maxqwen.plan import compiler
+from maxqwen.plan.layout import lay_out
+from maxqwen.plan.targets import parse_target
+from tests.tpu_topology import NO_COMPILER
+
+pytestmark = pytest.mark.skipif(find_spec("libtpu") is None, reason=NO_COMPILER)
+
+# Recipe, model, the last layers kept, slice, overrides.
+RUNS = {
+    "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 2, "v5p-64", []),
+    "35b": ("qwen35_35b_gsm8k", "35B-A3B", None, "v5p-64", []),
+    "0.8b": ("qwen35_0.8b_gsm8k", "0.8B", None, "v6e-8", []),
+    "4b": (
+        "qwen35_0.8b_gsm8k",
+        "4B",
+        None,
+        "v6e-8",
+        ["trainer.remat=full", "trainer.rows_per_device=2", "rollout.slots=64"],
+    ),
+    "397b": ("qwen35_35b_gsm8k", "397B-A17B", None, "v5p-1024", ["rollout.mesh.expert=8"]),
+}
+COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute)(?:-start)?\("
+)
+
+
+def planned(test_data, run):
+    recipe, model, layers, target, overrides = RUNS[run]
+    config, target = read_config(Config, recipe, overrides), parse_target(target)
+    architecture = read_architecture(test_data / f"configs/Qwen3.5-{model}/config.json")
+    model = configured_model(
+        config, replace(architecture, layer_types=architecture.layer_types[-(layers or 0) :]), "tpu"
+    )
+    return lay_out(config, model, target.chips, config.data.max_prompt_tokens / 2), target
+
+
+def expected_kernels(layout):
+    experts = {"gmm"} if layout.model.architecture.moe else set()
+    forward = {"gdn_forward", "splash_mha_fwd"} | experts
+    backward = {"gdn_backward", "splash_mha_dq", "splash_mha_dkv"} | {f"t{name}" for name in experts}
+    kernels = {"gradient": forward | backward, "update": set(), "sync": set(), "fork": set()}
+    kernels |= {"prefill": {"gdn_forward"} | experts, "decode": {"gdn_step", "decode_attention"} | experts}
+    return kernels | ({"reference": forward} if layout.config.rl.kl_beta else {})
+
+
+def moved_shapes(text):
+    """The result shapes of a compiled program's collectives, without dimensions of 1."""
+    shapes = (shape for results in COLLECTIVE.findall(text) for shape in re.findall(r"\[([\d,]+)\]", results))
+    return {tuple(int(size) for size in shape.split(",") if size != "1") for shape in shapes}
+
+
+def check_collectives(name, text, layout):
+    shape, moved = layout.model.architecture, moved_shapes(text)
+    vocabulary, hidden = shape.vocab_size, shape.hidden_size
+    if name in ("gradient", "reference"):
+        assert any(sizes[-2:] == (vocabulary, hidden) for sizes in moved), (
+            "FSDP gathers the head: is the pattern stale?"
+        )
+    for sizes in moved:
+        if shape.moe and len(sizes) >= 3 and shape.moe.experts in sizes[:-2]:
+            assert math.prod(sizes) < shape.moe.experts * shape.moe.expert_width * hidden, f"{name}: experts {sizes}"
+        # The sampler cuts the vocabulary into blocks of 128.
+        if vocabulary in sizes or sizes[-2:] == (vocabulary // 128, 128):
+            assert name in ("gradient", "reference", "sync") and hidden in sizes, f"{name}: logits or embedding {sizes}"
+        if name in ("prefill", "decode"):
+            state = (shape.gdn.key_size, shape.gdn.value_size)
+            keys = {(n, shape.attention.head_size) for n in (layout.config.longest_sample, 256)}
+            assert len(sizes) < 3 or sizes[-2:] not in {state, *keys}, f"{name}: cache {sizes}"
+
+
+@pytest.mark.parametrize(
+    ("program", "result"),
+    [
+        ("sync", "bf16[1,256,2048,1024]{3,2,1,0} all-gather("),
+        ("decode", "(f32[8,62080]{1,0}, f32[8,248320]{1,0}) all-gather-start("),
+        ("decode", "f32[8,1940,128]{2,1,0} all-gather("),
+        ("prefill", "bf16[248320,2048]{1,0} all-gather("),
+        ("decode", "f32[32,8,128,128]{3,2,1,0} all-gather("),
+        ("decode", "bf16[8,4,1024,256]{3,2,1,0} all-reduce("),
+    ],
+)
+def test_the_check_of_collectives_sees_each_fault(test_data, program, result):
+    with pytest.raises(AssertionError, match=f"{program}: "):
+        check_collectives(program, f"%x = {result}%y)", planned(test_data, "35b_cut")[0])
+
+
+def test_libtpu_is_told_to_stay_offline_before_it_loads(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(compiler.topologies, "get_topology_desc", lambda *_: SimpleNamespace(devices=[{**os.environ}]))
+    (seen,) = compiler.compile_only_devices(parse_target("v5p-64"))
+    assert (seen["TPU_SKIP_MDS_QUERY"], seen["ENABLE_RUNTIME_UPTIME_TELEMETRY"]) == ("1", "0")
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(run, marks=[pytest.mark.slow, pytest.mark.ci] if "cut" in run else pytest.mark.tpu_compile)
+        for run in RUNS
+    ],
+)
+def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monkeypatch, capfd, run):
+    recipe, model, layers, target, overrides = RUNS[run]
+    config = json.loads((test_data / f"configs/Qwen3.5-{model}/config.json").read_text())
+    kept = config["text_config"]["layer_types"][-(layers or 0) :]
+    config["text_config"] |= {"num_hidden_layers": len(kept), "layer_types": kept}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    programs, compile_programs = {}, compiler.compile_programs
+
+    def keep(*arguments):
+        programs.update(compile_programs(*arguments))
+        return programs.items()
+
+    def plan(*options):
+        command.main([recipe, f"model.path={tmp_path}", *overrides, "--target", target, "--json", *options])
+        output = capfd.readouterr()
+        assert "involuntary full rematerialization" not in output.err.lower()
+        return json.loads(output.out)
+
+    monkeypatch.setattr(compiler, "compile_programs", keep)
+    estimated, compiled = plan(), plan("--compile")
+    assert (estimated["memory_source"], compiled["memory_source"]) == ("estimate", "compiler")
+    for role in compiled["memory"]:
+        guess, figure = (sum(each["memory"][role]["by_kind"].values()) for each in (estimated, compiled))
+        print(f"{role}: {figure / 2**30:.2f} GiB compiled, {guess / 2**30:.2f} estimated")
+        assert figure < 0.9 * compiled["hbm_bytes_per_chip"] and guess > 0.75 * figure
+        # The estimate is for whole models. A cut is mostly its head, and there the estimate is 60% too high.
+        assert guess < 1.25 * figure or layers
+
+    layout = planned(test_data, run)[0]
+    kernels = expected_kernels(layout)
+    assert programs.keys() == kernels.keys()
+    for name, program in programs.items():
+        text = program.as_text()
+        called = set(re.findall(r'%(\w+)[.\d]* = .*custom_call_target="tpu_custom_call"', text))
+        assert {kernel for kernel in kernels[name] if not any(each.startswith(kernel) for each in called)} == set(), (
+            name
+        )
+        mesh = layout.sampler if name in ("prefill", "decode") else layout.trainer
+        exchanges = mesh.shape["expert"] > 1 and "gmm" in kernels[name]
+        assert (" ragged-all-to-all" in text) == exchanges, name
+        check_collectives(name, text, layout)
