@@ -21,7 +21,7 @@ import numpy as np
 import tokenizers
 from jaxtyping import Array
 
-from maxqwen.chat import Tokenizer, load_tokenizer
+from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.architecture import parse_architecture
 from maxqwen.config.schema import DEFAULT_INSTRUCTION, MeshConfig, OptimizerConfig
 from maxqwen.data.batch import Batch, Sample, pack
@@ -146,7 +146,7 @@ def write_tokenizer(folder: Path, texts: list[str], *, single_digits: bool = Fal
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
 
 
-def lesson_sample(problem: WordProblem, tokenizer: Tokenizer, rng: random.Random) -> Sample:
+def lesson_sample(problem: WordProblem, tokenizer: Renderer, rng: random.Random) -> Sample:
     # Half with the default instruction, so that the model also works in the GSM8K recipes.
     content = rng.choice([problem.question, f"{problem.question}\n\n{DEFAULT_INSTRUCTION}"])
     prompt = tokenizer.encode(tokenizer.render([{"role": "user", "content": content}]))
@@ -161,7 +161,7 @@ def imitation_loss(model: Model, batch: Batch) -> tuple[Array, tuple[dict[str, A
     return -logprobs.sum(), ({"tokens": taught.sum()}, None)
 
 
-def teach(tokenizer: Tokenizer, numbers: list[Numbers], rng: random.Random) -> Model:
+def teach(tokenizer: Renderer, numbers: list[Numbers], rng: random.Random) -> Model:
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
     shapes = place(Model(parse_architecture(CONFIG), Execution(remat="elementwise")), mesh, TRAINER_RULES)
     optimizer = OptimizerConfig(learning_rate=2e-3, schedule="cosine", warmup_fraction=0.05)
@@ -196,7 +196,7 @@ def main(folder: Path, only_solutions: bool) -> None:
         prompts = (f"user\n{problem.question}\n\n{DEFAULT_INSTRUCTION}\nassistant" for problem in problems)
         write_tokenizer(Path(scratch), [*lessons, *prompts])
         source = resolve_model(scratch)
-        export_model(teach(load_tokenizer(source), seen, rng), folder / "model", source, source, shards=None)
+        export_model(teach(load_renderer(source), seen, rng), folder / "model", source, source, shards=None)
 
 
 if __name__ == "__main__":

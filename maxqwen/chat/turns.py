@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from maxqwen.chat.quoting import Quoted
+from maxqwen.chat.renderer import Renderer
 from maxqwen.chat.reply import split_reasoning
-from maxqwen.chat.tokenizer import Tokenizer
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]
@@ -34,7 +34,7 @@ class TurnEncoder:
     drops the reasoning before a new user message, a new sequence starts, in which the earlier turns are context.
     """
 
-    def __init__(self, tokenizer: Tokenizer, thinking: bool | None) -> None:
+    def __init__(self, tokenizer: Renderer, thinking: bool | None) -> None:
         if not tokenizer.stop_ids:
             raise UserError(f"{tokenizer.name} names no token that ends a turn; give its tokenizer an eos_token")
         self._tokenizer, self._thinking = tokenizer, thinking

@@ -12,7 +12,7 @@ from importlib import import_module
 import jax
 from absl import logging
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.config.redaction import printable
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.engine import Completion, Request, Sampling
@@ -74,7 +74,7 @@ def _lines(interactive: bool) -> Iterator[str]:
                 yield line
 
 
-def _stream(engine: NativeEngine, tokenizer: Tokenizer, request: Request) -> dict[str, str] | None:
+def _stream(engine: NativeEngine, tokenizer: Renderer, request: Request) -> dict[str, str] | None:
     """Prints the reply and returns it as a message, or None if Ctrl-C ended it."""
     reply, message = Reply(request, tokenizer.decode, tokenizer.stop_ids), {"role": "assistant", "content": ""}
     last: Field | None = None

@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax
 from absl import logging
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.cli.command import config_parser
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import with_settings
@@ -36,7 +36,7 @@ def evaluate_model(config: Config) -> dict[str, list[Group]]:
     if not config.data.eval_sources:
         raise UserError("data.eval is null, so there is nothing to evaluate on")
     saved, devices, rollout = find_model(config.model, config.seed), jax.devices(), config.rollout
-    architecture, tokenizer = saved.origin.architecture, load_tokenizer(saved.origin.tokenizer)
+    architecture, tokenizer = saved.origin.architecture, load_renderer(saved.origin.tokenizer)
     tasks = Tasks(config, tokenizer, architecture.vocab_size)
     sets = SetLoader(config, tasks).evaluation_sets(config.data.revision).values()
     config = with_settings(config, "lora", **(dict(saved.lora) if saved.lora else {"rank": 0}))

@@ -2,7 +2,7 @@
 
 import jax
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.reader import dump_config
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
@@ -30,7 +30,7 @@ def dry_run(config: Config, target_name: str | None) -> None:
 def _show_prompt(config: Config) -> float:
     """Checks the training prompts as a run does, prints the first, and returns their mean length."""
     origin = Origin(config.model, config.seed)
-    tasks = Tasks(config, load_tokenizer(origin.tokenizer), origin.architecture.vocab_size)
+    tasks = Tasks(config, load_renderer(origin.tokenizer), origin.architecture.vocab_size)
     problems, mean_length = SetLoader(config, tasks).training_set()
     first = tasks.first_prompt(problems[0])
     print(f"# Prompt 1 of {len(problems):,} ({problems[0].origin}, {len(first.tokens)} tokens)")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxqwen.chat import Tokenizer, unquote
+from maxqwen.chat import Renderer, unquote
 from maxqwen.chat.quoting import open_reasoning
 from maxqwen.chat.reply import Message, Reply
 from maxqwen.data.answers.reasoning import opens_reasoning
@@ -16,7 +16,7 @@ from maxqwen.engine import Completion
 class Prompt(NamedTuple):
     """What the model is given for one turn."""
 
-    rendered: str  # as `Tokenizer.render` marks it
+    rendered: str  # as `Renderer.render` marks it
     tokens: tuple[int, ...]
 
     @property
@@ -37,7 +37,7 @@ class Conversation:
     """
 
     def __init__(
-        self, messages: Sequence[Message], first: Prompt, render: Callable[[Any], str], tokenizer: Tokenizer
+        self, messages: Sequence[Message], first: Prompt, render: Callable[[Any], str], tokenizer: Renderer
     ) -> None:
         self.messages, self.prompt = list(messages), first
         self._render, self._tokenizer = render, tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
 from maxqwen.distributed import hosts
@@ -36,7 +36,7 @@ class Job:
         placement = self._place()
         self.shapes, self.mesh = placement.trainer, placement.trainer_mesh
         self.trains = hosts.holds(self.mesh)  # Otherwise this host only samples.
-        self.tokenizer = tokenizer = load_tokenizer(self.origin.tokenizer)
+        self.tokenizer = tokenizer = load_renderer(self.origin.tokenizer)
         tasks = Tasks(config, tokenizer, self.origin.architecture.vocab_size)
         sets = SetLoader(config, tasks)
         self._train_set, mean_prompt = sets.training_set()

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.chat.reply import Message
 from maxqwen.config.schema import Config
 from maxqwen.data.columns import Problem
@@ -16,7 +16,7 @@ from maxqwen.rl.conversation import Conversation, Prompt
 
 
 class Tasks:
-    def __init__(self, config: Config, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, config: Config, tokenizer: Renderer, vocab_size: int) -> None:
         self._config, self._data = config, config.data
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.environments = Environments(config)

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.engine.remote.wire import Refusal
 from maxqwen.serve.guard import Guard
 from maxqwen.serve.openai_api import openai_routes
@@ -17,7 +17,7 @@ from maxqwen.serve.trainer_api import trainer_routes
 from maxqwen.serve.worker import Worker
 
 
-def build_app(worker: Worker, tokenizer: Tokenizer, name: str, token: str | None) -> Guard:
+def build_app(worker: Worker, tokenizer: Renderer, name: str, token: str | None) -> Guard:
     """All routes behind their guard. Without a token, it is safe only on loopback."""
     app = FastAPI(openapi_url=None)
     body_limit = max(2**20, 32 * worker.engine.capacity.max_prompt_tokens)

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import logging
 
-from maxqwen.chat import Tokenizer, load_tokenizer
+from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.schema import ModelConfig, RolloutConfig, RolloutMeshConfig
 from maxqwen.distributed.devices import GIB, available_bytes
 from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, check_divides, describe
@@ -38,11 +38,11 @@ def model_parser(program: str, description: str, tokens: int) -> argparse.Argume
     return parser
 
 
-def load_engine(options: argparse.Namespace, slots: int, devices: Sequence[Any]) -> tuple[NativeEngine, Tokenizer]:
+def load_engine(options: argparse.Namespace, slots: int, devices: Sequence[Any]) -> tuple[NativeEngine, Renderer]:
     """`options` come from `model_parser`. Devices beyond `--tensor` × `--expert` hold replicas."""
     saved = find_model(ModelConfig(path=options.model))
     origin = saved.origin
-    tokenizer = load_tokenizer(resolve_model(options.tokenizer) if options.tokenizer else origin.tokenizer)
+    tokenizer = load_renderer(resolve_model(options.tokenizer) if options.tokenizer else origin.tokenizer)
     execution = Execution(resolve_dtype(options.dtype or "auto", devices[0].platform), lora=saved.lora)
     try:
         mesh = build_mesh(RolloutMeshConfig(tensor=options.tensor, expert=options.expert), devices, "-")

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field, model_validator
 
 from maxqwen import engine
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.engine.remote import wire
 from maxqwen.errors import UserError
 from maxqwen.serve.guard import read_json
@@ -89,7 +89,7 @@ class _Chat(_Options):
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
 
 
-def openai_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int, name: str) -> APIRouter:
+def openai_routes(worker: Worker, tokenizer: Renderer, body_limit: int, name: str) -> APIRouter:
     routes, started = APIRouter(prefix="/v1"), int(time.time())
 
     @routes.get("/models")
@@ -117,7 +117,7 @@ def openai_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int, name: s
     return routes
 
 
-def _request(chat: _Chat, worker: Worker, tokenizer: Tokenizer) -> engine.Request:
+def _request(chat: _Chat, worker: Worker, tokenizer: Renderer) -> engine.Request:
     limit = worker.engine.capacity.max_new_tokens
     most = chat.max_completion_tokens or chat.max_tokens or limit
     if chat.max_tokens not in (None, most):
@@ -137,7 +137,7 @@ def _request(chat: _Chat, worker: Worker, tokenizer: Tokenizer) -> engine.Reques
 
 
 class _Answer:
-    def __init__(self, order: Order, request: engine.Request, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(self, order: Order, request: engine.Request, tokenizer: Renderer, model: str) -> None:
         self._order, self._prompt_tokens, self._new_tokens = order, len(request.prompt), 0
         self._replies = [Reply(request, tokenizer.decode, tokenizer.stop_ids) for _ in range(request.samples)]
         self._envelope = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}

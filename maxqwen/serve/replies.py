@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from maxqwen.chat import Tokenizer, unquote
+from maxqwen.chat import Renderer, unquote
 from maxqwen.chat.reply import THINK_TAGS
 from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.engine import Request, Sampling
@@ -18,7 +18,7 @@ _MARGIN = 256  # more tokens than cutting a text inside a word can add
 
 def chat_request(
     engine: NativeEngine,
-    tokenizer: Tokenizer,
+    tokenizer: Renderer,
     messages: Sequence[Mapping[str, Any]],
     thinking: bool | None,
     sampling: Sampling,

@@ -12,7 +12,7 @@ from absl import logging
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.engine import Completion
 from maxqwen.engine.remote import transfer, wire
 from maxqwen.layers.weight import named_weights
@@ -24,7 +24,7 @@ _LINES = "application/x-ndjson"
 _TURN_SECONDS = 2.0  # time enough to notice that the update before was cut off
 
 
-def trainer_routes(worker: Worker, tokenizer: Tokenizer, body_limit: int) -> APIRouter:
+def trainer_routes(worker: Worker, tokenizer: Renderer, body_limit: int) -> APIRouter:
     routes, shapes, capacity = APIRouter(), worker.engine.shapes, worker.engine.capacity
     traits = wire.traits(shapes, tokenizer.stop_ids, tokenizer.decode)
     # A thread of its own, so that an update never waits behind prompts that are being tokenized.

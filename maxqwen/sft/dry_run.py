@@ -2,7 +2,7 @@
 
 import itertools
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.config.reader import dump_config
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
@@ -32,7 +32,7 @@ def _show_conversation(job: Job) -> None:
     raise nothing_fits(corpus, job.config.sft.sequence_length)
 
 
-def marked(sample: Sample, tokenizer: Tokenizer) -> str:
+def marked(sample: Sample, tokenizer: Renderer) -> str:
     runs = itertools.groupby(zip(sample.tokens, sample.loss_weights, strict=True), lambda pair: pair[1])
     texts = ((trained, tokenizer.decode(token for token, _ in run)) for trained, run in runs)
     return "".join(f"⟦{text}⟧" if trained else text for trained, text in texts)

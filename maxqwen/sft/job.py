@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
 from maxqwen.data.batch import Batch, Sample
@@ -53,7 +53,7 @@ class Job:
         self.shapes = placed_for_training(self.model, self.mesh)
         self._rows_per_pass = rows_per_pass(config, batch_shards(self.mesh))
         self._describe()
-        self.tokenizer = load_tokenizer(self.origin.tokenizer)
+        self.tokenizer = load_renderer(self.origin.tokenizer)
         self.encoder = SkippingEncoder(config, self.tokenizer, self.origin.architecture.vocab_size)
         self.train_set, self.eval_sets = open_sets(config, self.encoder, self._rows_per_pass)
         loss = partial(cross_entropy, mtp_weight=config.sft.mtp_weight)

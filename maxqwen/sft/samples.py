@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.chat.turns import Span, TurnEncoder
 from maxqwen.config.schema import Config
 from maxqwen.data.batch import Sample
@@ -22,7 +22,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, config: Config, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, config: Config, tokenizer: Renderer, vocab_size: int) -> None:
         self._sft, self._tokenizer, self._vocab_size = config.sft, tokenizer, vocab_size
         self._turns = TurnEncoder(tokenizer, config.data.thinking)
 

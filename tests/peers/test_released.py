@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import maxqwen
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.storage.hub import resolve_model
 from tests.models import error
 from tests.peers.test_transformers import transformers_run
@@ -19,7 +19,7 @@ QUESTION = "A van holds 6 people, and each of them brings 2 bags. How many bags 
 
 
 def test_logits_and_greedy_text_are_those_of_transformers(tmp_path):
-    tokenizer = load_tokenizer(resolve_model(MODEL))
+    tokenizer = load_renderer(resolve_model(MODEL))
     # Longer than a chunk of the GDN scan, so that the state is carried.
     prompt = tokenizer.encode(tokenizer.render([{"role": "user", "content": " ".join([QUESTION] * 3)}]))
     expected = transformers_run(MODEL, tmp_path, tokens=[prompt], new_tokens=32)

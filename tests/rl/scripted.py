@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.data.columns import Problem
@@ -18,7 +18,7 @@ from tests.runs import QUICKSTART
 
 @functools.cache
 def tokenizer_of(folder=QUICKSTART / "model"):
-    return load_tokenizer(resolve_model(folder))
+    return load_renderer(resolve_model(folder))
 
 
 class ScriptedEngine:

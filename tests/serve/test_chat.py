@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.cli import chat
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
@@ -85,7 +85,7 @@ def test_ctrl_c_ends_the_reply_and_not_the_conversation(talk):
 
 @pytest.mark.parametrize("thinking", ["--thinking", "--no-thinking"])
 def test_control_codes_do_not_reach_the_terminal(talk, monkeypatch, thinking):
-    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: "\x1b]0;x\x07\x9b2J\r\x08\x7f\u202eé\t" * len(ids))
+    monkeypatch.setattr(Renderer, "decode", lambda _, ids: "\x1b]0;x\x07\x9b2J\r\x08\x7f\u202eé\t" * len(ids))
     printed = talk("--prompt", QUESTION, "--max-new-tokens=1", thinking)
     assert printed.out + printed.err == r"\x1b]0;x\x07\x9b2J\r\x08\x7f\u202e" + "é\t\n"
 

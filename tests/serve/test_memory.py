@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.engine import Capacity
@@ -60,7 +60,7 @@ def test_a_transfer_needs_little_memory_beyond_the_servers_new_weights(tmp_path,
     )
     zeros = jax.tree.map(lambda shape: jax.numpy.zeros(shape.shape, "bfloat16"), Model(architecture, execution))
     export_model(zeros, tmp_path / "model", resolve_model(source), words, None)
-    rng, tokenizer, log = np.random.default_rng(0), load_tokenizer(words), tmp_path / "log"
+    rng, tokenizer, log = np.random.default_rng(0), load_renderer(words), tmp_path / "log"
     bits = rng.integers(2**14, size=2**24, dtype=np.uint16)
 
     with process(log, "serve", tmp_path / "model", "--dtype=bfloat16", "--slots=1", "--port=0", *LIMITS) as server:

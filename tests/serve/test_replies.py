@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.chat.reply import split_reasoning
 from maxqwen.engine import Request, Sampling
 from maxqwen.serve.replies import Reply
@@ -63,7 +63,7 @@ def test_a_reply_that_is_cut_off_inside_a_character_ends_with_one_mark():
 
 
 def test_qwens_tokenizer_streams_what_it_decodes_at_once(test_data):
-    tokenizer, text = load_tokenizer(resolve_model(test_data / "tokenizer")), "𝔘𝔫𝔦 🧑‍🚀 ꙮ 𓂀 naïve"
+    tokenizer, text = load_renderer(resolve_model(test_data / "tokenizer")), "𝔘𝔫𝔦 🧑‍🚀 ꙮ 𓂀 naïve"
     options, tokens = {"decode": tokenizer.decode, "stop_ids": tokenizer.stop_ids}, tokenizer.encode(text)
     assert any("\ufffd" in tokenizer.decode([token]) for token in tokens)
     assert streamed(tokens, 1, **options) == ("", text)

@@ -2,7 +2,7 @@ import dataclasses
 import functools
 import json
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.data.conversations import ChatColumns
@@ -12,7 +12,7 @@ from maxqwen.sft.stream import Stream, rows_per_pass
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
 
-_load = functools.cache(lambda folder: load_tokenizer(resolve_model(str(folder))))
+_load = functools.cache(lambda folder: load_renderer(resolve_model(str(folder))))
 
 
 def tokenizer(template=None, folder=QUICKSTART / "model"):

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.data.problems import load_problems
@@ -96,7 +96,7 @@ def test_data_files_and_a_tokenizer(store, tmp_path):
     source, local = resolve_model(store.put_folder(QUICKSTART / "model", "model")), resolve_model(QUICKSTART / "model")
     assert source.files == local.files
     messages = [{"role": "user", "content": "Tom has 3"}]
-    texts = [load_tokenizer(each).render(messages, thinking=False) for each in (source, local)]
+    texts = [load_renderer(each).render(messages, thinking=False) for each in (source, local)]
     assert texts[0] == texts[1]
 
 

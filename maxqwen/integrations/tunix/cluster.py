@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from tunix.rl.rl_cluster import ClusterConfig, Mode, RLCluster, RLTrainingConfig, Role
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from maxqwen.chat import load_tokenizer
+from maxqwen.chat import load_renderer
 from maxqwen.config.schema import MeshAxes, ModelConfig
 from maxqwen.config.schema import RolloutConfig as EngineConfig
 from maxqwen.distributed.mesh import SAMPLER_RULES, TRAINER_RULES, build_mesh, check_divides
@@ -70,7 +70,7 @@ class Cluster(RLCluster):
         check_divides(architecture, trainer_mesh, TRAINER_RULES)
         check_divides(architecture, sampler_mesh, SAMPLER_RULES, "rollout.mesh")
 
-        tokenizer = load_tokenizer(origin.tokenizer)
+        tokenizer = load_renderer(origin.tokenizer)
         tokenizer = replace(tokenizer, stop_ids=tuple(modes[0].eos_tokens or tokenizer.stop_ids))
         prompt, new = max(mode.max_prompt_length for mode in modes), max(mode.max_tokens_to_generate for mode in modes)
         capacity = Capacity(slots, prompt, new, settings.prefill_chunk)

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.data.batch import Layout
 from maxqwen.distributed.mesh import TRAINER_RULES, batch_shards
 from maxqwen.errors import UserError
@@ -49,7 +49,7 @@ class TunixModel(nnx.Module):
 
 
 class TunixTokenizer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Renderer) -> None:
         self._tokenizer = tokenizer
         self.encode, self.decode = tokenizer.encode, tokenizer.decode
 

@@ -10,7 +10,7 @@ import numpy as np
 from tunix.rl.rl_cluster import RLCluster
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
-from maxqwen.chat import Tokenizer
+from maxqwen.chat import Renderer
 from maxqwen.config.schema import RewardConfig
 from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.engine import Completion, Engine, Request, Sampling, generate
@@ -42,7 +42,7 @@ class Rollout(BaseRollout):
     """Has no weights until the first `update_params`."""
 
     def __init__(
-        self, cluster: RLCluster, engine: Engine, sync: WeightSync, vocabulary: Tokenizer, stop: Sequence[str], **_: Any
+        self, cluster: RLCluster, engine: Engine, sync: WeightSync, vocabulary: Renderer, stop: Sequence[str], **_: Any
     ) -> None:
         self._cluster, self._engine, self._sync = cluster, engine, sync
         self._tokenizer, self._stop = vocabulary, tuple(stop)

@@ -60,7 +60,7 @@ class _Settings(_TextConfig, total=False):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tokenizer:
+class Renderer:
     name: str
     stop_ids: tuple[int, ...]  # Every id that ends a turn; the tokenizer's own eos comes first.
     _vocabulary: Vocabulary = dataclasses.field(repr=False)
@@ -150,7 +150,7 @@ class Tokenizer:
         return render_template(self._template, self.name, self._named_tokens | variables)
 
 
-def load_tokenizer(source: ModelSource) -> Tokenizer:
+def load_renderer(source: ModelSource) -> Renderer:
     settings = _optional_json(source, "tokenizer_config.json")
     added = _added_tokens(source, settings)
     vocabulary: Vocabulary
@@ -165,7 +165,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     named = _named_tokens(_optional_json(source, "special_tokens_map.json")) | _named_tokens(settings)
     if isinstance(vocabulary, SentencePieceVocabulary):
         named = vocabulary.named_tokens | named
-    return Tokenizer(source.name, _stop_ids(source, vocabulary, named), vocabulary, _template(source, settings), named)
+    return Renderer(source.name, _stop_ids(source, vocabulary, named), vocabulary, _template(source, settings), named)
 
 
 def _optional_json(source: ModelSource, filename: str, form: Any = _Settings) -> dict[Any, Any]:

@@ -8,7 +8,7 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from maxqwen.chat import TOKENIZER_FILES, load_tokenizer, unquote
+from maxqwen.chat import TOKENIZER_FILES, load_renderer, unquote
 from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.envs.grading import grade
 from maxqwen.errors import UserError
@@ -40,7 +40,7 @@ CONVERSATIONS = [
 def load(folder, **contents):
     for name, content in contents.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
-    return load_tokenizer(resolve_model(folder))
+    return load_renderer(resolve_model(folder))
 
 
 @pytest.fixture
@@ -231,7 +231,7 @@ def test_sentencepiece_equals_transformers(tmp_path, options):
 @pytest.mark.slow
 def test_smollm_equals_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    ours, theirs = load_tokenizer(resolve_model(name)), transformers.AutoTokenizer.from_pretrained(name)
+    ours, theirs = load_renderer(resolve_model(name)), transformers.AutoTokenizer.from_pretrained(name)
     prompt = ours.render(QUESTION)
     assert unquote(prompt) == theirs.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
     quoted = ours.encode(ours.quoter.text(TEXTS[3]))
