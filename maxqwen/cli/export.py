@@ -5,7 +5,7 @@ import argparse
 import jax
 
 from maxqwen.train.export import export_run
-from maxqwen.train.folder import run_path
+from maxqwen.train.run_folder import run_path
 from maxqwen.weights.precision import DTYPES
 
 

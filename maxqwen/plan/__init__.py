@@ -14,7 +14,7 @@ from maxqwen.plan.report import Plan
 from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
 from maxqwen.train.memory import parameter_count, total_bytes
-from maxqwen.weights.origin import Origin
+from maxqwen.train.starting_point import starting_point
 
 
 def make_plan(
@@ -28,7 +28,7 @@ def make_plan(
     """Prompts are taken to average half their limit, unless `prompt_tokens` gives their mean."""
     if use_compiler:
         compiler.check_can_compile(target)
-    model = configured_model(config, Origin(config.model, config.seed).architecture, target.platform)
+    model = configured_model(config, starting_point(config).architecture, target.platform)
     prompt_tokens = prompt_tokens or config.data.max_prompt_tokens / 2
     needs = total_bytes(model, config)
     even = {"shared": Footprint("update", {kind: needs[kind] // target.chips for kind in KINDS})}

@@ -11,7 +11,7 @@ from maxqwen.plan import make_plan
 from maxqwen.plan.targets import local_target, parse_target
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
-from maxqwen.weights.origin import Origin
+from maxqwen.train.starting_point import starting_point
 
 
 def dry_run(config: Config, target_name: str | None) -> None:
@@ -29,7 +29,7 @@ def dry_run(config: Config, target_name: str | None) -> None:
 
 def _show_prompt(config: Config) -> float:
     """Checks the training prompts as a run does, prints the first, and returns their mean length."""
-    origin = Origin(config.model, config.seed)
+    origin = starting_point(config)
     tasks = Tasks(config, load_renderer(origin.tokenizer), origin.architecture.vocab_size)
     problems, mean_length = SetLoader(config, tasks).training_set()
     first = tasks.first_prompt(problems[0])

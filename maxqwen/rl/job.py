@@ -26,13 +26,13 @@ from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.train import memory
 from maxqwen.train.identity import describe_run
-from maxqwen.weights.origin import Origin
+from maxqwen.train.starting_point import starting_point
 
 
 class Job:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.origin = Origin(config.model, config.seed)
+        self.origin = starting_point(config)
         placement = self._place()
         self.shapes, self.mesh = placement.trainer, placement.trainer_mesh
         self.trains = hosts.holds(self.mesh)  # Otherwise this host only samples.

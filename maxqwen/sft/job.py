@@ -38,13 +38,13 @@ from maxqwen.sft.stream import Stream, rows_per_pass
 from maxqwen.train import memory
 from maxqwen.train.identity import describe_run
 from maxqwen.train.learner import Learner
-from maxqwen.weights.origin import Origin
+from maxqwen.train.starting_point import starting_point
 
 
 class Job:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.origin = Origin(config.model, config.seed)
+        self.origin = starting_point(config)
         self.mesh = build_mesh(config.mesh, jax.devices())
         self.model = configured_model(config, self.origin.architecture, jax.devices()[0].platform)
         check_divides(self.model.architecture, self.mesh, TRAINER_RULES)

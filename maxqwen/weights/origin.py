@@ -29,6 +29,9 @@ RANDOM = "random"
 class Origin:
     """Only `config.json` is fetched until weights are asked for."""
 
+    # Whether `weights` gives adapters that were trained earlier, and not ones that have no effect yet.
+    continues_adapter = False
+
     def __init__(self, config: ModelConfig, seed: int) -> None:
         self._config, self._seed = config, seed
         self.source = resolve_model(config.path, config.revision)
@@ -46,6 +49,9 @@ class Origin:
         """Takes the weights from a folder that has been searched out for them."""
         self.source = shards.source
         self._shards = shards
+
+    def keep_in(self, folder: Path) -> None:
+        """Copies into a new run's folder what the run could not find again later. A model folder needs no copy."""
 
     def check(self, shapes: Model) -> None:
         """Fetches the weights' files and matches them to the model."""
