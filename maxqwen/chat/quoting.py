@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from maxqwen.chat.reply import THINK_TAGS, split_reasoning
+from maxqwen.chat.reasoning import THINK_TAGS, split_reasoning
 
 # Printable ASCII passes through `tojson` and `repr`. Its first character occurs once, so two marks cannot overlap.
 MARK = "^maxqwen:text;"

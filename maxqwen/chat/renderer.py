@@ -9,7 +9,7 @@ from typing import Any, NotRequired, SupportsInt, TypedDict
 import pydantic
 
 from maxqwen.chat.quoting import MARK, Quoter
-from maxqwen.chat.reply import THINK_TAGS
+from maxqwen.chat.reasoning import THINK_TAGS
 from maxqwen.chat.template import render_template
 from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from maxqwen.errors import UserError

@@ -1,38 +1,42 @@
-"""Messages, and a reply as users' code sees it."""
+"""A message, and a reply as users' code sees it."""
 
 from collections.abc import Mapping
 from typing import Any, Self
 
+from maxqwen.chat.reasoning import split_reasoning
+
 Message = Mapping[str, Any]
-
-THINK_TAGS = ("<think>", "</think>")
-
-
-def split_reasoning(text: str, prefilled: bool) -> tuple[str, str | None]:
-    """A reply's reasoning and what follows it, which is None if the reasoning never closes.
-
-    Reasoning opens where the prompt left `<think>` open or the reply starts with it, and ends at the first `</think>`.
-    Anywhere else, either tag is text that the reply mentions.
-    """
-    opening, closing = THINK_TAGS
-    if not prefilled and not text.lstrip().startswith(opening):
-        return "", text
-    reasoning, closed, after = text.lstrip().removeprefix(opening).partition(closing)
-    return reasoning.strip(), after if closed else None
 
 
 class Reply(str):
-    """What the model wrote in one turn, reasoning included, without the token that ended it."""
+    """A string that holds what the model wrote in one turn, reasoning included, without the token that ended the turn.
 
-    truncated: bool  # by rollout.max_new_tokens
-    reasoning_prefilled: bool  # the prompt left <think> open
+    Attributes:
+        truncated: whether the limit on new tokens cut the reply off.
+        reasoning_prefilled: whether the prompt left `<think>` open, so that the reply starts inside its reasoning.
+    """
+
+    truncated: bool
+    reasoning_prefilled: bool
 
     def __new__(cls, text: str, truncated: bool = False, reasoning_prefilled: bool = False) -> Self:
         reply = super().__new__(cls, text)
-        reply.truncated, reply.reasoning_prefilled = truncated, reasoning_prefilled
+        reply.truncated = truncated
+        reply.reasoning_prefilled = reasoning_prefilled
         return reply
 
     @property
+    def reasoning(self) -> str:
+        """The model's reasoning, without its tags. It is empty if the model did not reason."""
+        return split_reasoning(self, self.reasoning_prefilled)[0]
+
+    @property
     def content(self) -> str:
-        """What follows the reasoning. It is empty if the reasoning was never closed."""
+        """The text that follows the reasoning. It is empty if the reasoning was never closed."""
         return (split_reasoning(self, self.reasoning_prefilled)[1] or "").strip()
+
+    @property
+    def message(self) -> dict[str, str]:
+        """The reply as an assistant's message, to append to a conversation that goes on."""
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.content} | reasoning

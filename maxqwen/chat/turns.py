@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from maxqwen.chat.quoting import Quoted
+from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.chat.renderer import Renderer
-from maxqwen.chat.reply import split_reasoning
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]

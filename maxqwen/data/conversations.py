@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from maxqwen.chat.reply import split_reasoning
+from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
 from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, Cells, fold, is_empty, nested, plain

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from maxqwen.chat.reply import split_reasoning
+from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.data.cells import flag, is_empty, nested, parsed, plain, scalar_text
 from maxqwen.data.tally import Unusable, no_answer
 from maxqwen.errors import UserError

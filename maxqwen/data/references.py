@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from maxqwen.chat.reply import split_reasoning
+from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.data.answers.extraction import gold_answer
 from maxqwen.data.backslashes import checked_text
 from maxqwen.data.cells import SPREADSHEET_ERROR, Cells, fold, is_empty, nested, scalar_text, whole_as_whole

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
-from maxqwen.chat.reply import split_reasoning
+from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.engine import Completion, Request
 
 Decode = Callable[[Sequence[int]], str]

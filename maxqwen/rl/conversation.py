@@ -7,8 +7,8 @@ import numpy as np
 
 from maxqwen.chat import Renderer, unquote
 from maxqwen.chat.quoting import open_reasoning
+from maxqwen.chat.reasoning import opens_reasoning
 from maxqwen.chat.reply import Message, Reply
-from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.data.batch import Sample
 from maxqwen.engine import Completion
 

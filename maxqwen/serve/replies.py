@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from maxqwen.chat import Renderer, unquote
-from maxqwen.chat.reply import THINK_TAGS
-from maxqwen.data.answers.reasoning import opens_reasoning
+from maxqwen.chat.reasoning import THINK_TAGS, opens_reasoning
 from maxqwen.engine import Request, Sampling
 from maxqwen.engine.native import NativeEngine
 from maxqwen.errors import UserError

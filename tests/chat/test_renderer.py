@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 
 from maxqwen.chat import TOKENIZER_FILES, load_renderer, unquote
-from maxqwen.data.answers.reasoning import opens_reasoning
+from maxqwen.chat.reasoning import opens_reasoning
 from maxqwen.envs.grading import grade
 from maxqwen.errors import UserError
 from maxqwen.storage.hub import resolve_model

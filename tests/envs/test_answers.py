@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from maxqwen.chat.reasoning import opens_reasoning
 from maxqwen.data.answers.extraction import gold_answer
-from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.envs.grading import grade
 from maxqwen.errors import UserError
 

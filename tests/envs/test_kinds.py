@@ -2,8 +2,8 @@
 
 import pytest
 
+from maxqwen.chat.reasoning import opens_reasoning
 from maxqwen.data.answers.extraction import gold_answer
-from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.envs.grading import grade
 
 # Each line is an answer, then `==` or `!=`, then the reference.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from maxqwen.chat import load_renderer
-from maxqwen.chat.reply import split_reasoning
+from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.engine import Request, Sampling
 from maxqwen.serve.replies import Reply
 from maxqwen.storage.hub import resolve_model

@@ -6,9 +6,9 @@ Time is linear in the text: each pattern passes over it once, and only bounded p
 import dataclasses
 import re
 
+from maxqwen.chat.reasoning import outside_reasoning
 from maxqwen.data.answers import notation
 from maxqwen.data.answers.forms import lists_several
-from maxqwen.data.answers.reasoning import outside_reasoning
 from maxqwen.data.answers.values import MAX_ANSWER_CHARS, read_value
 
 _SPECIAL_TOKEN = re.compile(r"<\|[\w-]{1,32}\|>|</s>|<eos>|<end_of_turn>")

@@ -11,8 +11,8 @@ from tunix.rl.rl_cluster import RLCluster
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
 from maxqwen.chat import Renderer
+from maxqwen.chat.reasoning import opens_reasoning
 from maxqwen.config.schema import RewardConfig
-from maxqwen.data.answers.reasoning import opens_reasoning
 from maxqwen.engine import Completion, Engine, Request, Sampling, generate
 from maxqwen.engine.sync import WeightSync
 from maxqwen.envs.grading import grade
