@@ -1,41 +1,51 @@
-"""Turns a parsed document's text into the types that the schema asks for."""
+"""Turns the text in a tree of YAML nodes into the types that the schema asks for.
+
+pydantic checks the values afterwards. It cannot convert them: it would refuse `1e3` as a whole number and `Cosine` as
+a choice, take `1` for true, and never know a value's line or whether `null` was in quotes.
+"""
 
 import decimal
 import math
 import re
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import pydantic
+import yaml
 
 from maxqwen.config import document
-from maxqwen.config.document import Mapping, Node, Scalar, Sequence
 from maxqwen.config.suggestions import suggest_key
 from maxqwen.errors import UserError
 
 NULL_WORDS = ("", "~", "null", "none")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
-_INFINITY = re.compile(r"[+-]?\.?inf", re.IGNORECASE)
-_NAMES = {bool: "true or false", int: "a whole number", float: "a number", types.NoneType: "null"}
+_TEXT_TAGS = (document.QUOTED, document.UNQUOTED)
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", types.NoneType: "null"}
 _NO_MATCH = object()
-_MAX_UNKNOWN_SHOWN = _MAX_KEY_CHARS = 100
+_MAX_UNKNOWN_SHOWN = 100
+_MAX_KEY_CHARS = 100
 
 type Key = tuple[str, ...]
 
 
 class Converter:
-    """Converts one file or one override, and records where each of its keys was set."""
+    """Converts one file or one override, and records in `origins` where each of its keys was set.
 
-    def __init__(self, schema: type[pydantic.BaseModel], places: dict[str, str]) -> None:
+    `places` gives the folder that each `${name}` stands for, and `origin_of_line` words a line for messages.
+    """
+
+    def __init__(
+        self, schema: type[pydantic.BaseModel], places: dict[str, str], origin_of_line: Callable[[int], str]
+    ) -> None:
         self._schema = schema
         self._places = places
+        self._origin_of_line = origin_of_line
         self._unknown: list[tuple[str, str]] = []
         self.origins: dict[Key, str] = {}
 
-    def settings(self, root: Mapping) -> dict[str, Any]:
-        """Names all unknown keys at once, since a config from another trainer has dozens."""
+    def settings(self, root: yaml.Node) -> dict[str, Any]:
+        """Returns the nested settings. Names all unknown keys at once, since another trainer's config has dozens."""
         values = self._section(root, self._schema, ())
         lines = [
             f"{origin}: unknown key {key}. {suggest_key(key, self._schema)}"
@@ -45,87 +55,86 @@ class Converter:
             raise UserError("\n".join(lines))
         return values
 
-    def _section(self, node: Mapping, section: type[pydantic.BaseModel], key: Key) -> dict[str, Any]:
+    def _origin(self, node: yaml.Node) -> str:
+        return self._origin_of_line(line_of(node))
+
+    def _section(self, node: yaml.Node, section: type[pydantic.BaseModel], key: Key) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for written, child in node.entries.items():
-            name, _, rest = written.partition(".")
+        for written, child in node.value:
+            origin = self._origin(written)
+            name, _, rest = written.value.partition(".")
             field = section.model_fields.get(name)
             if field is None or (rest and not any(map(_has_keys, _options(field.annotation)))):
-                self._unknown.append((child.origin, ".".join((*key, written))[:_MAX_KEY_CHARS]))
+                self._unknown.append((origin, ".".join((*key, written.value))[:_MAX_KEY_CHARS]))
                 continue
             if rest:
-                child = Mapping({rest: child}, child.origin)
-            value = self._value(child, field.annotation, (*key, name))
-            if name in values and not (isinstance(value, dict) and isinstance(values[name], dict)):
-                first = self.origins[*key, name]
-                raise UserError(f"{child.origin}: {'.'.join((*key, name))} is repeated; it is also at {first}")
+                child = yaml.MappingNode("", [(yaml.ScalarNode("", rest, written.start_mark), child)])
+            value = self._value(child, field.annotation, (*key, name), origin)
+            first = self.origins.get((*key, name))
+            if first and not (isinstance(value, dict) and isinstance(values.get(name, {}), dict)):
+                raise UserError(f"{origin}: {'.'.join((*key, name))} is repeated; it is also at {first}")
             values = merge(values, {name: value})
-            self._record((*key, name), child, is_leaf=not isinstance(value, dict))
+            self.origins[*key, name] = origin
         return values
 
-    def _record(self, key: Key, node: Node, *, is_leaf: bool) -> None:
-        if is_leaf and key in self.origins:
-            raise UserError(f"{node.origin}: {'.'.join(key)} is repeated; it is also at {self.origins[key]}")
-        self.origins[key] = node.origin
-
-    def _value(self, node: Node, annotation: Any, key: Key) -> Any:
+    def _value(self, node: yaml.Node, annotation: Any, key: Key, origin: str) -> Any:
         options = _options(annotation)
-        if isinstance(node, Override):
-            node = node.parsed(structured=any(_has_keys(option) or _is_list(option) for option in options))
+        if node.tag in (document.COMMAND_LINE, document.PYTHON_STRING):
+            node = _read_override(node, options, origin)
         for option in sorted(options, key=_strictness):
-            value = self._as(node, option, key)
+            value = self._as(node, option, key, origin)
             if value is not _NO_MATCH:
                 return value
-        raise UserError(f"{node.origin}: {'.'.join(key)} must be {_describe(options)}, not {_show(node)}")
+        raise UserError(f"{origin}: {'.'.join(key)} must be {_describe(options)}, not {_show(node)}")
 
-    def _as(self, node: Node, option: Any, key: Key) -> Any:
-        is_null = isinstance(node, Scalar) and not node.quoted and node.text.lower() in NULL_WORDS
+    def _as(self, node: yaml.Node, option: Any, key: Key, origin: str) -> Any:
+        """Returns the node's value as one member of a union, or `_NO_MATCH`."""
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        arguments = typing.get_args(option)
         if option is types.NoneType:
-            return None if is_null else _NO_MATCH
+            return None if is_null(node) else _NO_MATCH
         if typing.get_origin(option) is typing.Literal:
-            choices = typing.get_args(option)
-            matches = (c for c in choices if isinstance(node, Scalar) and _is_choice(node.text, c))
-            return next(matches, _NO_MATCH)
-        if is_null:
-            if isinstance(node, Scalar) and not node.text and (option is str or _is_section(option)):
+            return next(
+                (each for each in arguments if is_scalar and node.value.lower() == str(each).lower()), _NO_MATCH
+            )
+        if is_null(node):
+            if not node.value and (option is str or is_section(option)):
                 return "" if option is str else {}  # The second is a section whose keys are all commented out.
             return _NO_MATCH
         if _is_list(option):
-            return self._list(node.items if isinstance(node, Sequence) else [node], option, key)
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            return tuple(self._value(item, arguments[0], (*key, str(n)), origin) for n, item in enumerate(items))
         if _has_keys(option):
-            if not isinstance(node, Mapping):
+            if not isinstance(node, yaml.MappingNode):
                 return _NO_MATCH
-            if _is_section(option):
+            if is_section(option):
                 return self._section(node, option, key)
-            value_type = typing.get_args(option)[1]
-            return {name: self._value(child, value_type, (*key, name)) for name, child in node.entries.items()}
-        if not isinstance(node, Scalar):
+            return {
+                name.value: self._value(child, arguments[1], (*key, name.value), self._origin(name))
+                for name, child in node.value
+            }
+        if not is_scalar or (option is str and node.tag not in _TEXT_TAGS):
             return _NO_MATCH
-        return _scalar(re.sub(r"\$\{(\w+)\}", lambda found: self._places.get(found[1], found[0]), node.text), option)
-
-    def _list(self, items: list[Node], option: Any, key: Key) -> Any:
-        item_types = typing.get_args(option)
-        if typing.get_origin(option) is list or item_types[-1] is Ellipsis:
-            item_types = item_types[:1] * len(items)
-        if len(item_types) != len(items):
-            return _NO_MATCH
-        values = [self._value(item, item_types[index], (*key, str(index))) for index, item in enumerate(items)]
-        return typing.get_origin(option)(values)
+        return _scalar(re.sub(r"\$\{(\w+)\}", lambda found: self._places.get(found[1], found[0]), node.value), option)
 
 
-class Override(Scalar):
-    """A value from the command line. It is read as YAML only where that is meant, so `a: b # c` stays text."""
+def line_of(node: yaml.Node) -> int:
+    """Returns the line on which a node starts, counted from 1."""
+    return node.start_mark.line + 1 if node.start_mark else 1
 
-    def parsed(self, *, structured: bool) -> Node:
-        text = self.text.strip()
-        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-        if quoted or (structured and text.startswith(("[", "{"))):
-            return document.parse_document(text, lambda _: self.origin) or self
-        return Scalar(self.text, self.origin)
+
+def is_null(node: yaml.Node) -> bool:
+    """Says whether the node is one of the words for null, written without quotes."""
+    return isinstance(node, yaml.ScalarNode) and node.tag != document.QUOTED and node.value.lower() in NULL_WORDS
+
+
+def is_section(annotation: Any) -> bool:
+    """Says whether a field of this type is a section of settings."""
+    return isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel)
 
 
 def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key; any other value, a list too, replaces the one beneath."""
+    """Merges sections key by key. Any other value of `top`, a list too, replaces the one in `base`."""
     merged = dict(base)
     for name, value in top.items():
         beneath = merged.get(name)
@@ -134,11 +143,11 @@ def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 
 def dotted(section: type[pydantic.BaseModel], settings: dict[str, Any]) -> dict[str, Any]:
-    """Opens the sections, and leaves whole a setting whose value has keys of its own."""
+    """Returns nested settings by their dotted keys. A setting whose value has keys of its own stays whole."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         kind: Any = section.model_fields[name].annotation
-        if _is_section(kind):
+        if is_section(kind):
             flat |= {f"{name}.{key}": inner for key, inner in dotted(kind, value).items()}
         else:
             flat[name] = value
@@ -146,7 +155,7 @@ def dotted(section: type[pydantic.BaseModel], settings: dict[str, Any]) -> dict[
 
 
 def nested(settings: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of `dotted`."""
+    """Returns dotted settings as nested sections, which is the inverse of `dotted`."""
     root: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")
@@ -157,12 +166,20 @@ def nested(settings: dict[str, Any]) -> dict[str, Any]:
     return root
 
 
-def _is_section(option: Any) -> bool:
-    return isinstance(option, type) and issubclass(option, pydantic.BaseModel)
+def _read_override(node: yaml.Node, options: list[Any], origin: str) -> yaml.Node:
+    """Reads a string from the command line or Python as YAML only where that is meant, so `a: b # c` stays text."""
+    text = node.value.strip()
+    if text.startswith(("[", "{")) and any(_has_keys(option) or _is_list(option) for option in options):
+        return document.parse_yaml(text, lambda _: origin) or node
+    if node.tag == document.PYTHON_STRING and any(str in (option, *typing.get_args(option)) for option in options):
+        return yaml.ScalarNode(document.QUOTED, node.value)
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return document.parse_yaml(text, lambda _: origin) or node
+    return yaml.ScalarNode(document.UNQUOTED, node.value)
 
 
 def _has_keys(option: Any) -> bool:
-    return _is_section(option) or typing.get_origin(option) is dict
+    return is_section(option) or typing.get_origin(option) is dict
 
 
 def _is_list(option: Any) -> bool:
@@ -170,7 +187,7 @@ def _is_list(option: Any) -> bool:
 
 
 def _options(annotation: Any) -> list[Any]:
-    """The members of a union, without their constraints, which pydantic checks afterwards."""
+    """Returns the members of a union, without their constraints."""
     origin = typing.get_origin(annotation)
     if isinstance(annotation, typing.TypeAliasType):
         return _options(annotation.__value__)
@@ -189,23 +206,20 @@ def _strictness(option: Any) -> int:
 
 
 def _scalar(text: str, kind: Any) -> Any:
-    word = text.strip()
+    word = text.strip().lower()
     if kind is bool:
-        return _BOOLEANS.get(word.lower(), _NO_MATCH)
-    if kind is float and _INFINITY.fullmatch(word):
-        return float(word.replace(".", ""))
+        return yaml.SafeLoader.bool_values.get(word, _NO_MATCH)
     if kind not in (int, float):
         return text
-    if not _NUMBER.fullmatch(word) or math.isinf(float(word)):
+    try:
+        number = float(word.replace(".inf", "inf"))
+    except ValueError:
         return _NO_MATCH
+    if not math.isfinite(number):
+        return number if kind is float and word.endswith("inf") else _NO_MATCH
     if kind is float:
-        return float(word)
-    number = decimal.Decimal(word)
-    return int(number) if number == int(number) else _NO_MATCH
-
-
-def _is_choice(text: str, choice: Any) -> bool:
-    return text.lower() == choice.lower() if isinstance(choice, str) else _scalar(text, type(choice)) == choice
+        return number
+    return int(decimal.Decimal(word)) if number.is_integer() else _NO_MATCH  # A float would round beyond 2**53.
 
 
 def _describe(options: list[Any]) -> str:
@@ -214,16 +228,15 @@ def _describe(options: list[Any]) -> str:
         if typing.get_origin(option) is typing.Literal:
             names.append("one of " + ", ".join(map(str, typing.get_args(option))))
         elif _is_list(option):
-            items = typing.get_args(option)
-            names.append(f"a list of {len(items)}" if len(items) > 1 and items[-1] is not Ellipsis else "a list")
+            names.append("a list")
         else:
-            names.append("a section of keys" if _has_keys(option) else _NAMES.get(option, "text"))
+            names.append("a section of keys" if _has_keys(option) else _TYPE_NAMES.get(option, "text"))
     return " or ".join(names)
 
 
-def _show(node: Node) -> str:
-    if isinstance(node, Scalar):
-        if node.text.lower() in NULL_WORDS and not node.quoted:
-            return "null" if node.text else "empty"
-        return repr(node.text[:60])
-    return f"a list of {len(node.items)}" if isinstance(node, Sequence) else "a section of keys"
+def _show(node: yaml.Node) -> str:
+    if is_null(node):
+        return "null" if node.value else "empty"
+    if isinstance(node, yaml.ScalarNode):
+        return repr(node.value[:60]) if node.tag in _TEXT_TAGS else node.value[:60]
+    return f"a list of {len(node.value)}" if isinstance(node, yaml.SequenceNode) else "a section of keys"
