@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed$(EXTRAS:%=-%)
 PEERS := $(foreach name,peers xpk vllm tunix,.venv-$(name)/.installed)
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install tpu-compiler demo test test-fresh test-slow test-peers test-gpu test-tpu test-tpu-compile test-released lint settings
+.PHONY: install tpu-compiler demo test test-fresh test-slow test-peers test-gpu test-tpu test-tpu-compile test-released lint docs
 
 install: $(INSTALLED)
 
@@ -59,8 +59,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-settings: install
-	$(BIN)/python -m maxqwen.config.manual > docs/settings.md
+docs: install
+	$(BIN)/python -m tools
 
 $(INSTALLED): pyproject.toml constraints.txt | $(UV)
 	test -x $(BIN)/python || $(UV) venv --python 3.12 .venv

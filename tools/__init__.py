@@ -1,0 +1,1 @@
+"""Generators of the manual's reference pages. `make docs` runs them, and they are not in the wheel."""
