@@ -6,9 +6,10 @@ if TYPE_CHECKING:
     from maxqwen.chat.reply import Reply
     from maxqwen.envs.grading import grade
     from maxqwen.envs.protocol import Environment, StepResult
+    from maxqwen.serve.sampler import Sampler, load_sampler
     from maxqwen.weights.load import load_model
 
-__all__ = ["Environment", "Reply", "StepResult", "grade", "load_model"]
+__all__ = ["Environment", "Reply", "Sampler", "StepResult", "grade", "load_model", "load_sampler"]
 
 
 def __getattr__(name: str) -> Any:
@@ -23,6 +24,8 @@ def __getattr__(name: str) -> Any:
             from maxqwen.envs import grading as home
         case "load_model":
             from maxqwen.weights import load as home
+        case "Sampler" | "load_sampler":
+            from maxqwen.serve import sampler as home
         case _:
             raise AttributeError(f"module 'maxqwen' has no attribute {name!r}")
     return getattr(home, name)

@@ -9,7 +9,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from maxqwen.chat.reasoning import THINK_TAGS, split_reasoning
+from maxqwen.chat.reasoning import THINK_OPEN, THINK_TAGS, split_reasoning
+from maxqwen.chat.reply import text_of
 
 # Printable ASCII passes through `tojson` and `repr`. Its first character occurs once, so two marks cannot overlap.
 MARK = "^maxqwen:text;"
@@ -22,25 +23,25 @@ class Quoted(str):
 
 
 def unquote(quoted: str) -> str:
-    """The text as people read it."""
+    """Removes the marks, which gives the text as people read it."""
     return quoted.replace(MARK, "")
 
 
 def any_of(strings: Collection[str]) -> str:
-    """A pattern for the longest of `strings` at a place. Without any, it matches nowhere."""
+    """Returns a pattern that matches the longest of `strings` at a place. Without any strings, it never matches."""
     return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
 
 
 def open_reasoning(quoted: str) -> Quoted:
-    """Makes control strings of the `<think>` that begins a reply and of the `</think>` that closes it."""
-    if unquote(quoted).lstrip().startswith(THINK_TAGS[0]):
+    """Removes the marks from the `<think>` that begins a reply and from the `</think>` that closes it."""
+    if unquote(quoted).lstrip().startswith(THINK_OPEN):
         for tag in THINK_TAGS:
             quoted = quoted.replace(tag[0] + MARK + tag[1:], tag, 1)
     return Quoted(quoted)
 
 
 class Quoter:
-    """Marks the control strings of one vocabulary."""
+    """Marks the control strings of one vocabulary as text."""
 
     def __init__(self, controls: Collection[str]) -> None:
         # The mark is among them, so that a text which holds it comes back whole.
@@ -55,7 +56,7 @@ class Quoter:
         self._token = re.compile(f"({any_of(controls)})(?!{re.escape(MARK)})")
 
     def text(self, text: str) -> str:
-        """Also marks a control string that begins at the text's end, since the template may write the rest."""
+        """Marks each control string, and one that begins at the text's end, since the template may write the rest."""
         end = len(text.rstrip())
         begun = {at + 1 for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings}
         cuts = sorted(begun | {match.end() for match in self._start.finditer(text)})
@@ -74,7 +75,7 @@ class Quoter:
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Marks all but the tags around the reasoning with which an assistant's content begins."""
         quoted = self.value(message)
-        content = _joined(message.get("content"))
+        content = text_of(message.get("content")) or ""
         if message.get("role") != "assistant" or message.get("reasoning_content") or isinstance(content, Quoted):
             return quoted
         if split_reasoning(content, False)[1] not in (None, content):
@@ -83,14 +84,5 @@ class Quoter:
         return quoted
 
     def split(self, quoted: str) -> list[str]:
-        """Text without its marks and control tokens by turns, starting and ending with text."""
+        """Cuts a marked text at its control tokens. Even positions hold text without marks, and odd ones a token."""
         return [unquote(part) for part in self._token.split(quoted)]
-
-
-def _joined(content: Any) -> str:
-    """Empty unless the content is all text."""
-    if isinstance(content, str):
-        return content
-    parts = content if isinstance(content, list | tuple) else ()
-    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
-    return "".join(texts) if all(isinstance(text, str) for text in texts) else ""

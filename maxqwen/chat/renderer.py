@@ -1,15 +1,17 @@
-"""Gathers a folder's vocabulary, chat template and stop tokens into one object."""
+"""The `Renderer`, which turns messages into tokens and back, and how it is read from a model's folder."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NotRequired, SupportsInt, TypedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NotRequired, SupportsInt, TypedDict
 
 import pydantic
 
-from maxqwen.chat.quoting import MARK, Quoter
-from maxqwen.chat.reasoning import THINK_TAGS
+from maxqwen.chat.quoting import MARK, Quoter, open_reasoning, unquote
+from maxqwen.chat.reasoning import THINK_OPEN, THINK_TAGS, opens_reasoning
+from maxqwen.chat.reply import Message, Reply
+from maxqwen.chat.stream import ReplyStream
 from maxqwen.chat.template import render_template
 from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from maxqwen.errors import UserError
@@ -29,6 +31,14 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>")
+# A value for each field that a template may ignore, with a word to look for in what it renders.
+_PROBE_WORD = "maxqwen_probe"
+_PROBE_TOOL = {"name": _PROBE_WORD, "description": "", "parameters": {"type": "object", "properties": {}}}
+_PROBES: dict[str, Any] = {
+    "reasoning_content": _PROBE_WORD,
+    "tool_calls": [{"id": "123456789", "type": "function", "function": {"name": _PROBE_WORD, "arguments": {}}}],
+    "tools": [{"type": "function", "function": _PROBE_TOOL}],
+}
 
 
 class _NamedTemplate(TypedDict):
@@ -59,8 +69,30 @@ class _Settings(_TextConfig, total=False):
     chat_template: str | list[_NamedTemplate] | None
 
 
+class Prompt(NamedTuple):
+    """What the model is given for one turn."""
+
+    rendered: str  # as `Renderer.render` marks it
+    tokens: tuple[int, ...]
+
+    @property
+    def text(self) -> str:
+        """The prompt as people read it."""
+        return unquote(self.rendered)
+
+    @property
+    def reasoning_prefilled(self) -> bool:
+        """Whether the template left `<think>` open, so that the reply starts inside its reasoning."""
+        return opens_reasoning(self.rendered)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Renderer:
+    """A model's vocabulary, chat template and stop tokens.
+
+    `render` and `encode` lead from messages to tokens. `reply` and `stream` lead from sampled tokens back to text.
+    """
+
     name: str
     stop_ids: tuple[int, ...]  # Every id that ends a turn; the tokenizer's own eos comes first.
     _vocabulary: Vocabulary = dataclasses.field(repr=False)
@@ -69,16 +101,19 @@ class Renderer:
 
     @property
     def vocab_size(self) -> int:
-        """How many ids are defined. A model's embedding may have more rows."""
+        """The number of ids that are defined. A model's embedding may have more rows."""
         return self._vocabulary.size
 
     @functools.cached_property
     def quoter(self) -> Quoter:
-        """Marks text so that `encode` finds no control token in it."""
+        """The `Quoter` that marks text so that `encode` finds no control token in it."""
         return Quoter(self._vocabulary.controls.values())
 
     def encode(self, text: str) -> list[int]:
-        """Control strings become their ids, except those that `render` or `quoter` marked as text. None is added."""
+        """Returns the ids of `text`, and adds none of its own.
+
+        A control string becomes its token, unless `render` or `quoter` marked it as text.
+        """
         parts = self.quoter.split(text)
         if MARK not in text:
             ids = self._vocabulary.encode(text)
@@ -88,19 +123,37 @@ class Renderer:
         return self._vocabulary.encode_parts(parts)
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
-        """Keeps special tokens. A broken UTF-8 character gives U+FFFD, and an undefined id gives nothing."""
+        """Returns the text of `ids`, control tokens included.
+
+        A broken UTF-8 character gives U+FFFD, and an undefined id gives nothing.
+        """
         size = self.vocab_size
         return self._vocabulary.decode([token_id for token_id in map(int, ids) if 0 <= token_id < size])
 
-    def decode_reply(self, ids: Sequence[int]) -> str:
-        """Without the token that ended the turn."""
-        return self.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)
+    def reply(self, ids: Sequence[int], truncated: bool, prefilled: bool) -> Reply:
+        """Returns the reply that the sampled `ids` spell. `prefilled` is the prompt's `reasoning_prefilled`."""
+        return Reply(self.decode(self._without_stop(ids)), truncated, prefilled)
 
-    def quote_sampled(self, ids: Sequence[int]) -> str:
-        """Their text, marked so that only the control tokens among them are control tokens again.
+    def stream(self, prefilled: bool, stop: Sequence[str] = ()) -> ReplyStream:
+        """Returns a stream that decodes one reply while it is sampled, up to the first of the `stop` strings."""
+        return ReplyStream(self.decode, self.stop_ids, prefilled, stop)
 
-        Think tags are all marked, since their place in the reply decides what they are.
+    def sampled_turn(self, prompt: Prompt, ids: Sequence[int]) -> tuple[Message, str]:
+        """Returns sampled `ids` as an assistant's message, and the marked text of the prompt followed by them.
+
+        When the message is rendered again, only the control tokens that the model sampled are control tokens.
         """
+        said = self._without_stop(ids)
+        start = prompt.rendered.rfind(THINK_OPEN) if prompt.reasoning_prefilled else len(prompt.rendered)
+        content = open_reasoning(self.quoter.text(prompt.rendered[start:]) + self._quote_sampled(said))
+        text = prompt.rendered[:start] + content + self.decode(ids[len(said) :])
+        return {"role": "assistant", "content": content}, text
+
+    def _without_stop(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[:-1] if ids[-1] in self.stop_ids else ids
+
+    def _quote_sampled(self, ids: Sequence[int]) -> str:
+        # Think tags are all marked, since their place in the reply decides what they are.
         controls = {i: token for i, token in self._vocabulary.controls.items() if token not in THINK_TAGS}
         texts: list[str] = []
         before: list[int] = []
@@ -113,7 +166,7 @@ class Renderer:
         return "".join(texts)
 
     def misfit(self, largest_id: int, model_vocab_size: int) -> str | None:
-        """Why a model cannot read what this tokenizer wrote."""
+        """Returns a message if `largest_id` is outside the model's vocabulary, and otherwise None."""
         if largest_id < model_vocab_size:
             return None
         return (
@@ -123,13 +176,13 @@ class Renderer:
 
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         *,
         thinking: bool | None = None,
         tools: Any = None,
         prompt: bool = True,
     ) -> str:
-        """The messages, and with `prompt` the opening of the assistant's next turn.
+        """Returns the messages as the chat template writes them, and with `prompt` the start of the assistant's turn.
 
         Control strings in the messages and tools come back marked as text, for `encode`; `unquote` drops the marks.
         `thinking=None` leaves the template's own default.
@@ -149,8 +202,16 @@ class Renderer:
             variables["enable_thinking"] = thinking
         return render_template(self._template, self.name, self._named_tokens | variables)
 
+    def shows(self, field: str) -> bool:
+        """Says whether the template writes `tools`, `tool_calls` or `reasoning_content`. Some ignore them."""
+        extra = {field: _PROBES[field]}
+        tools = extra.pop("tools", None)
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"} | extra]
+        return _PROBE_WORD in self.render(messages, thinking=True, tools=tools, prompt=False)
+
 
 def load_renderer(source: ModelSource) -> Renderer:
+    """Reads the tokenizer, the chat template and the stop tokens of a Hugging Face folder or hub model."""
     settings = _optional_json(source, "tokenizer_config.json")
     added = _added_tokens(source, settings)
     vocabulary: Vocabulary

@@ -8,6 +8,16 @@ from maxqwen.chat.reasoning import split_reasoning
 Message = Mapping[str, Any]
 
 
+def text_of(content: Any) -> str | None:
+    """Returns a message's content, which may be a list of parts, as one text. It is None unless all of it is text."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        return None
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+    return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+
+
 class Reply(str):
     """A string that holds what the model wrote in one turn, reasoning included, without the token that ended the turn.
 

@@ -7,43 +7,38 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from maxqwen.chat.quoting import Quoted
-from maxqwen.chat.reasoning import split_reasoning
+from maxqwen.chat.reasoning import join_reasoning, split_reasoning
 from maxqwen.chat.renderer import Renderer
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]
 
-_MARK = "maxqwen_probe"
-_FUNCTION = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
-_PROBES: dict[str, Any] = {
-    "reasoning_content": _MARK,
-    "tool_calls": [{"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": {}}}],
-    "tools": [{"type": "function", "function": _FUNCTION}],
-}
-
 
 class Span(NamedTuple):
+    """A run of tokens, with whether the loss covers them."""
+
     tokens: list[int]
     trained: bool
 
 
 class TurnEncoder:
-    """Each reply follows the very tokens that the model would be prompted with for it.
+    """Encodes written conversations for training, each reply behind the very prompt that the model would get for it.
 
     Turns share a sequence while the template only adds to the text so far. Once it rewrites that text, as Qwen's
     drops the reasoning before a new user message, a new sequence starts, in which the earlier turns are context.
     """
 
-    def __init__(self, tokenizer: Renderer, thinking: bool | None) -> None:
-        if not tokenizer.stop_ids:
-            raise UserError(f"{tokenizer.name} names no token that ends a turn; give its tokenizer an eos_token")
-        self._tokenizer, self._thinking = tokenizer, thinking
-        self._ends = [tokenizer.decode([token]) for token in tokenizer.stop_ids]
+    def __init__(self, renderer: Renderer, thinking: bool | None) -> None:
+        if not renderer.stop_ids:
+            raise UserError(f"{renderer.name} names no token that ends a turn; give its tokenizer an eos_token")
+        self._renderer = renderer
+        self._thinking = thinking
+        self._ends = [renderer.decode([token]) for token in renderer.stop_ids]
         self._end = re.compile("|".join(map(re.escape, self._ends)))
-        self._shows = functools.cache(self._probe)
+        self._shows = functools.cache(renderer.shows)
 
     def encode(self, messages: Sequence[Message], tools: Any = None) -> list[list[Span]]:
-        """Sequences that together train once on each of the assistant's messages whose `weight` is not 0."""
+        """Returns sequences that together train once on each of the assistant's messages whose `weight` is not 0."""
         messages = self._for_template(messages, tools)
         sequences: list[list[Span]] = []
         text = ""
@@ -54,22 +49,24 @@ class TurnEncoder:
             if sequences and prompt.startswith(text):
                 sequences[-1].append(Span(self._continuation(prompt[len(text) :]), False))
             else:
-                sequences.append([Span(self._tokenizer.encode(prompt), False)])
+                sequences.append([Span(self._renderer.encode(prompt), False)])
             sequences[-1].append(Span(self._continuation(reply), True))
             text = prompt + reply
         return sequences
 
     def _turn(self, before: Sequence[Message], message: Message, tools: Any) -> tuple[str, str]:
         """The prompt, and the reply with its end of turn."""
-        which, name = f"message {len(before) + 1}", self._tokenizer.name
+        which = f"message {len(before) + 1}"
+        name = self._renderer.name
         # A config may name an ordinary token as the end of a turn, and no mark makes that text.
-        if end := self._end.search(json.dumps(self._tokenizer.quoter.value(message), ensure_ascii=False)):
+        if end := self._end.search(json.dumps(self._renderer.quoter.value(message), ensure_ascii=False)):
             raise UserError(f"{which} holds {end[0]}, which would end the assistant's turn there; remove it")
-        reasons = bool(_split_reasoning(message)[0])
+        reasons = bool(_written_reasoning(message)[0])
         if reasons and self._thinking is False:
             raise UserError(f"{which} has reasoning, but data.thinking=false; set that to null, or remove it")
-        render = functools.partial(self._tokenizer.render, thinking=reasons or bool(self._thinking), tools=tools)
-        prompt, whole = render(before), render([*before, message], prompt=False)
+        render = functools.partial(self._renderer.render, thinking=reasons or bool(self._thinking), tools=tools)
+        prompt = render(before)
+        whole = render([*before, message], prompt=False)
         if not whole.startswith(prompt):  # Some templates open the reasoning in the prompt, and nowhere else.
             whole = render([*before, self._with_inline_reasoning(message)], prompt=False)
         if not prompt or not whole.startswith(prompt):
@@ -80,14 +77,14 @@ class TurnEncoder:
 
     def _continuation(self, text: str) -> list[int]:
         # Behind a special token, since some vocabularies put a space at the start of a text.
-        return self._tokenizer.encode(self._ends[0] + text)[1:]
+        return self._renderer.encode(self._ends[0] + text)[1:]
 
     def _for_template(self, messages: Sequence[Message], tools: Any) -> Sequence[Message]:
         """A template ignores the fields that it does not know, which must not lose any of the data."""
         for field, used in (("tools", tools), ("tool_calls", any(each.get("tool_calls") for each in messages))):
             if used and not self._shows(field):
                 raise UserError(
-                    f"the row has {field}, which the chat template of {self._tokenizer.name} leaves out. "
+                    f"the row has {field}, which the chat template of {self._renderer.name} leaves out. "
                     "Write them into the messages' content, or set model.tokenizer to a folder with another template"
                 )
         return [
@@ -97,21 +94,15 @@ class TurnEncoder:
             for each in messages
         ]
 
-    def _probe(self, field: str) -> bool:
-        extra = {field: _PROBES[field]}
-        tools = extra.pop("tools", None)
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"} | extra]
-        return _MARK in self._tokenizer.render(messages, thinking=True, tools=tools, prompt=False)
-
     def _with_inline_reasoning(self, message: Message) -> Message:
         if isinstance(message["content"], Quoted):
             return message
-        reasoning, content = map(self._tokenizer.quoter.text, _split_reasoning(message))
+        reasoning, content = map(self._renderer.quoter.text, _written_reasoning(message))
         rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-        return rest | {"content": Quoted(f"<think>\n{reasoning}\n</think>\n\n{content}")}
+        return rest | {"content": Quoted(join_reasoning(reasoning, content))}
 
 
-def _split_reasoning(message: Message) -> tuple[str, str]:
+def _written_reasoning(message: Message) -> tuple[str, str]:
     """A `<think>` that never closes is a word of the reply, since no limit cut a written reply off."""
     content = message["content"]
     if reasoning := message.get("reasoning_content"):

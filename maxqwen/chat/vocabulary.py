@@ -15,15 +15,22 @@ type AddedTokens = dict[int, dict[str, Any]]  # By id, as in tokenizer_config.js
 
 
 class Vocabulary(Protocol):
-    """`encode` finds control tokens anywhere. `encode_parts` takes text and control tokens by turns, and finds none."""
+    """Maps text to ids and back. `controls` holds the control tokens by id, and `size` counts all ids."""
 
     size: int
     controls: dict[int, str]
 
-    def encode(self, text: str) -> list[int]: ...
-    def encode_parts(self, parts: list[str]) -> list[int]: ...
-    def decode(self, ids: list[int]) -> str: ...
-    def token_id(self, token: str) -> int | None: ...
+    def encode(self, text: str) -> list[int]:
+        """Returns the ids of a text in which every control string is a control token."""
+
+    def encode_parts(self, parts: list[str]) -> list[int]:
+        """Returns the ids of `parts`, whose odd positions hold control tokens and whose even ones hold only text."""
+
+    def decode(self, ids: list[int]) -> str:
+        """Returns the text of ids that are all defined."""
+
+    def token_id(self, token: str) -> int | None:
+        """Returns the id of one token, or None if the vocabulary lacks it."""
 
 
 def _is_control(token: str, special: bool) -> bool:
@@ -32,7 +39,7 @@ def _is_control(token: str, special: bool) -> bool:
 
 
 class JsonVocabulary:
-    """A tokenizer.json, with the tokens that tokenizer_config.json adds."""
+    """The vocabulary of a tokenizer.json, with the tokens that tokenizer_config.json adds."""
 
     def __init__(self, path: epath.Path, added: AddedTokens) -> None:
         import tokenizers
@@ -68,9 +75,11 @@ class JsonVocabulary:
         self._true_ids = {self._aliased.token_to_id(each.content): i for i, each in tokens.items()}
 
     def encode(self, text: str) -> list[int]:
+        """Encodes a text in which every control string is a control token."""
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def encode_parts(self, parts: list[str]) -> list[int]:
+        """Encodes text and control tokens that alternate."""
         text = "".join(self._aliases[part] if position % 2 else part for position, part in enumerate(parts))
         ids = []
         encoding = self._aliased.encode(text, add_special_tokens=False)
@@ -83,14 +92,16 @@ class JsonVocabulary:
         return ids
 
     def decode(self, ids: list[int]) -> str:
+        """Returns the text of `ids`, control tokens included."""
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def token_id(self, token: str) -> int | None:
+        """Returns the id of one token, or None if there is no such token."""
         return self._tokenizer.token_to_id(token)
 
 
 class SentencePieceVocabulary:
-    """SentencePiece neither reads nor writes control tokens as text, so they are split off around it."""
+    """The vocabulary of a tokenizer.model. SentencePiece ignores control tokens, so they are split off first."""
 
     def __init__(self, path: epath.Path, added: AddedTokens, settings: dict[str, Any]) -> None:
         import sentencepiece
@@ -141,9 +152,11 @@ class SentencePieceVocabulary:
                 piece.type = piece.CONTROL
 
     def encode(self, text: str) -> list[int]:
+        """Encodes a text in which every control string is a control token."""
         return self._encode(self._splitter.split(text))
 
     def encode_parts(self, parts: list[str]) -> list[int]:
+        """Encodes text and control tokens that alternate."""
         finer = ([part] if position % 2 else self._word_splitter.split(part) for position, part in enumerate(parts))
         return self._encode(list(itertools.chain.from_iterable(finer)))
 
@@ -159,6 +172,7 @@ class SentencePieceVocabulary:
         return ids
 
     def decode(self, ids: list[int]) -> str:
+        """Returns the text of `ids`, control tokens included."""
         parts = []
         for special, run in itertools.groupby(ids, self._special_text.__contains__):
             if special:
@@ -169,6 +183,7 @@ class SentencePieceVocabulary:
         return text.removeprefix(" ") if self._adds_prefix else text
 
     def token_id(self, token: str) -> int | None:
+        """Returns the id of one token, or None if there is no such token."""
         if token in self._special_ids:
             return self._special_ids[token]
         token_id = self._plain.piece_to_id(token)

@@ -7,25 +7,55 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
+from typing import Any
 
 import jax
 from absl import logging
 
-from maxqwen.chat import Renderer
+from maxqwen.chat.reply import Message, Reply
+from maxqwen.chat.stream import Field
+from maxqwen.cli.model_options import engine_from_options, model_parser
 from maxqwen.config.redaction import printable
 from maxqwen.distributed.compilation import configure_jax
-from maxqwen.engine import Completion, Request, Sampling
-from maxqwen.engine.native import NativeEngine
-from maxqwen.engine.remote import wire
 from maxqwen.errors import UserError
-from maxqwen.serve.loading import load_engine, model_parser
-from maxqwen.serve.replies import Field, Reply, chat_request
+from maxqwen.serve.sampler import ChatOptions, Piece, Sampler, validated
 
-_TOKENS_AT_A_TIME = 2
+
+class _ReplyEnded(Exception):
+    """Ctrl-C ended a reply, and the conversation can go on."""
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Answers `--prompt`, or else each line of the standard input as a turn of one conversation."""
+    options = _parser().parse_args(argv)
+    settings = {name: value for name, value in vars(options).items() if name in ChatOptions.model_fields}
+    validated(ChatOptions, **settings)  # before the model loads
+    configure_jax()
+    engine, renderer = engine_from_options(options, 1, jax.devices()[: options.tensor * options.expert])
+    sampler = Sampler(engine, renderer, slots=1, max_prompt_tokens=options.max_prompt_tokens)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="surrogateescape" if stream is sys.stdin else "backslashreplace")
+    opening: list[Message] = [{"role": "system", "content": options.system}] if options.system else []
+    history = opening
+    interactive = options.prompt is None and sys.stdin.isatty()
+    for turn, text in enumerate(_lines(interactive) if options.prompt is None else [options.prompt]):
+        if text == "/clear" and options.prompt is None:
+            history = opening
+            continue
+        messages = [*history, {"role": "user", "content": text}]
+        try:
+            history = [*messages, _print_reply(sampler, messages, settings | {"seed": options.seed + turn}).message]
+        except _ReplyEnded:
+            if not interactive:
+                raise KeyboardInterrupt from None
+        except UserError as error:
+            if not interactive:
+                raise
+            logging.warning("%s. The message was not sent; /clear starts afresh.", error)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = model_parser("maxqwen chat", "Talks to a model. /clear forgets the conversation; Ctrl-D ends it.", 4096)
     add = parser.add_argument
     add("--prompt", metavar="TEXT", help="answer this and exit")
@@ -35,66 +65,40 @@ def main(argv: list[str] | None = None) -> None:
     add("--top-k", type=int, default=0, metavar="K", help="sample from this many likeliest tokens (all)")
     add("--top-p", type=float, default=1.0, metavar="P", help="then from those that make up this probability (1)")
     add("--seed", type=int, default=secrets.randbits(63), metavar="N", help="repeats a conversation")
-    options = parser.parse_args(argv)
-    sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k, options.top_p)
-    wire.Ask.of(Request(0, [], 1, sampling, (0,)))  # refuses what a server would
-    configure_jax()
-    engine, tokenizer = load_engine(options, 1, jax.devices()[: options.tensor * options.expert])
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="surrogateescape" if stream is sys.stdin else "backslashreplace")
-    opening = [{"role": "system", "content": options.system}] if options.system else []
-    history, interactive = opening, options.prompt is None and sys.stdin.isatty()
-    for turn, text in enumerate(_lines(interactive) if options.prompt is None else [options.prompt]):
-        if text == "/clear" and options.prompt is None:
-            history = opening
-            continue
-        messages = [*history, {"role": "user", "content": text}]
-        try:
-            seed = (options.seed % 2**64, turn)
-            request = chat_request(engine, tokenizer, messages, options.thinking, sampling, seed)
-        except UserError as error:
-            if not interactive:
-                raise
-            logging.warning("%s. The message was not sent; /clear starts afresh.", error)
-            continue
-        if reply := _stream(engine, tokenizer, request):
-            history = [*messages, reply]
-        elif not interactive:
-            raise KeyboardInterrupt
+    return parser
 
 
 def _lines(interactive: bool) -> Iterator[str]:
     if interactive:
         with suppress(ImportError):
-            import_module("readline")  # gives input() editing and history
+            import readline  # noqa: F401 (gives input() editing and history)
     with suppress(EOFError):
         while True:
             if line := input("> " if interactive else "").strip():
                 yield line
 
 
-def _stream(engine: NativeEngine, tokenizer: Renderer, request: Request) -> dict[str, str] | None:
-    """Prints the reply and returns it as a message, or None if Ctrl-C ended it."""
-    reply, message = Reply(request, tokenizer.decode, tokenizer.stop_ids), {"role": "assistant", "content": ""}
+def _print_reply(sampler: Sampler, messages: list[Message], settings: dict[str, Any]) -> Reply:
     last: Field | None = None
-    finished: list[Completion] = []
-    engine.submit([request])
+
+    def show(piece: Piece) -> None:
+        nonlocal last
+        if interrupted:
+            _show(last, "\n")
+            raise _ReplyEnded
+        if last not in (None, piece.field):
+            _show(last, "\n")
+        last = piece.field
+        _show(last, piece.text)
+
     with _interruptions() as interrupted:
-        while not finished and not interrupted:
-            finished = engine.step(_TOKENS_AT_A_TIME)
-            for field, text in reply.advance((finished or engine.running())[0].tokens, bool(finished)):
-                if last not in (None, field):
-                    _show(last, "\n")
-                _show(last := field, text)
-                message[field] = message.get(field, "") + text
+        [[reply]] = sampler.chat([messages], on_text=show, **settings)
     _show(last, "\n")
-    if not finished:
-        engine.cancel(request.id)
-        return None
-    if finished[0].truncated:
-        logging.warning("The reply was cut off at --max-new-tokens=%d.", request.sampling.max_new_tokens)
-    return message
+    if interrupted:
+        raise _ReplyEnded
+    if reply.truncated:
+        logging.warning("The reply was cut off at --max-new-tokens=%d.", settings["max_new_tokens"])
+    return reply
 
 
 def _show(field: Field | None, text: str) -> None:
@@ -107,7 +111,7 @@ def _show(field: Field | None, text: str) -> None:
 
 @contextmanager
 def _interruptions() -> Iterator[list[int]]:
-    """Ctrl-C waits for the step, which would otherwise lose the cache that it was given. A second acts at once."""
+    """Notes a Ctrl-C, because an interrupted step would make the sampler compile again. A second one acts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:

@@ -7,11 +7,11 @@ from importlib.util import find_spec
 import jax
 from absl import logging
 
+from maxqwen.cli.model_options import engine_from_options, model_parser, positive
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.engine.remote.wire import TOKEN_VARIABLE, read_token
 from maxqwen.errors import UserError
-from maxqwen.serve.loading import load_engine, model_parser, positive
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     token = read_token()
     with _bind(options.host, options.port, token) as listener:
         configure_jax()
-        engine, tokenizer = load_engine(options, options.slots, jax.devices())
+        engine, tokenizer = engine_from_options(options, options.slots, jax.devices())
         logging.info("Compiling")
         generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])
         worker = Worker(engine, options.queue)

@@ -1,1 +1,1 @@
-"""`maxqwen serve`: the native engine behind HTTP, for trainers and OpenAI clients."""
+"""Generates with a saved model: from Python with `Sampler`, and over HTTP for trainers and OpenAI clients."""

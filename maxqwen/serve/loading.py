@@ -1,6 +1,6 @@
-"""What `maxqwen chat` and `maxqwen serve` share: a model folder, hub id or run folder as an engine with its weights."""
+"""Loads a model folder, hub id, adapter or run folder into an engine."""
 
-import argparse
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,51 +19,52 @@ from maxqwen.train import memory
 from maxqwen.train.saved import find_model
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**24:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**24 - 1:,}")
-    return int(text)
+def load_engine(
+    model: str,
+    devices: Sequence[Any],
+    *,
+    slots: int,
+    max_prompt_tokens: int,
+    max_new_tokens: int,
+    tokenizer: str | os.PathLike[str] | None,
+    dtype: str,
+    tensor: int,
+    expert: int,
+    option_prefix: str = "",
+) -> tuple[NativeEngine, Renderer]:
+    """Returns an engine with the model's weights, and its renderer. Devices beyond `tensor` × `expert` hold replicas.
 
-
-def model_parser(program: str, description: str, tokens: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
-    add = parser.add_argument
-    add("model", metavar="MODEL_OR_RUN", help="a model folder, a hub id, an adapter or a run's folder")
-    add("--tokenizer", metavar="MODEL", help="a folder or hub id, if the model has no tokenizer")
-    add("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16 on accelerators and float32 on CPU")
-    add("--max-prompt-tokens", type=positive, default=tokens, metavar="N", help="longest prompt (%(default)s)")
-    add("--max-new-tokens", type=positive, default=tokens, metavar="N", help="longest reply (%(default)s)")
-    add("--tensor", type=positive, default=1, metavar="N", help="devices that split each layer (1)")
-    add("--expert", type=positive, default=1, metavar="N", help="devices that split the experts (1)")
-    return parser
-
-
-def load_engine(options: argparse.Namespace, slots: int, devices: Sequence[Any]) -> tuple[NativeEngine, Renderer]:
-    """`options` come from `model_parser`. Devices beyond `--tensor` × `--expert` hold replicas."""
-    saved = find_model(ModelConfig(path=options.model))
+    A message that names an option puts `option_prefix` before it, which is `--` for a command.
+    """
+    saved = find_model(ModelConfig(path=model))
     origin = saved.origin
-    tokenizer = load_renderer(resolve_model(options.tokenizer) if options.tokenizer else origin.tokenizer)
-    execution = Execution(resolve_dtype(options.dtype or "auto", devices[0].platform), lora=saved.lora)
+    renderer = load_renderer(resolve_model(tokenizer) if tokenizer else origin.tokenizer)
+    execution = Execution(resolve_dtype(dtype, devices[0].platform), lora=saved.lora)
     try:
-        mesh = build_mesh(RolloutMeshConfig(tensor=options.tensor, expert=options.expert), devices, "-")
+        mesh = build_mesh(RolloutMeshConfig(tensor=tensor, expert=expert), devices, "-")
         check_divides(origin.architecture, mesh, SAMPLER_RULES, "-")
     except UserError as error:
-        raise UserError(str(error).replace("-.data=-1, ", "").replace("-.", "--")) from None
-    capacity = Capacity(slots, options.max_prompt_tokens, options.max_new_tokens, RolloutConfig().prefill_chunk)
-    engine = NativeEngine(origin.architecture, execution, mesh, capacity, tokenizer.stop_ids, tokenizer.decode)
-    check_fits(engine, options.model, "Split it with --tensor or --expert, or lower the limits")
+        raise UserError(str(error).replace("-.data=-1, ", "").replace("-.", option_prefix)) from None
+    capacity = Capacity(slots, max_prompt_tokens, max_new_tokens, RolloutConfig().prefill_chunk)
+    engine = NativeEngine(origin.architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
+    check_fits(engine, model, f"Split it with {option_prefix}tensor or {option_prefix}expert, or lower the limits")
     count = memory.parameter_count(engine.shapes)
-    logging.info("Model: %s, %s parameters, %s, on %s", options.model, f"{count:,}", execution.dtype, describe(mesh))
+    logging.info("Model: %s, %s parameters, %s, on %s", model, f"{count:,}", execution.dtype, describe(mesh))
     engine.load(*saved.weights(engine.shapes))
-    return engine, tokenizer
+    return engine, renderer
+
+
+def needed_bytes(engine: NativeEngine, capacity: Capacity) -> tuple[int, int]:
+    """Returns the bytes that one device needs for the engine's weights, and for caches of this capacity."""
+    length = capacity.max_prompt_tokens + capacity.max_new_tokens
+    caches = memory.cache_bytes(engine.shapes, engine.mesh.abstract_mesh, capacity.slots, length)
+    return memory.shard_bytes(engine.shapes), caches
 
 
 def check_fits(engine: NativeEngine, name: str, remedy: str) -> None:
-    mesh, capacity = engine.mesh, engine.capacity
-    weights = memory.shard_bytes(engine.shapes)
-    length = capacity.max_prompt_tokens + capacity.max_new_tokens
-    caches = memory.cache_bytes(engine.shapes, mesh.abstract_mesh, capacity.slots, length)
-    available = available_bytes(mesh)
+    """Raises a `UserError` that ends in `remedy` if a device has no room for the engine's weights and caches."""
+    weights, caches = needed_bytes(engine, engine.capacity)
+    available = available_bytes(engine.mesh)
     if weights + caches > available:
         raise UserError(
             f"{name} needs {weights / GIB:,.1f} GiB for weights and {caches / GIB:,.1f} for caches on a "

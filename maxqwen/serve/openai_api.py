@@ -17,7 +17,7 @@ from maxqwen.chat import Renderer
 from maxqwen.engine.remote import wire
 from maxqwen.errors import UserError
 from maxqwen.serve.guard import read_json
-from maxqwen.serve.replies import Reply, chat_request
+from maxqwen.serve.prompts import checked_prompt
 from maxqwen.serve.responses import Stream, while_connected
 from maxqwen.serve.worker import Order, Worker
 
@@ -131,21 +131,30 @@ def _request(chat: _Chat, worker: Worker, tokenizer: Renderer) -> engine.Request
     ]
     thinking = chat.chat_template_kwargs.enable_thinking
     try:
-        return chat_request(worker.engine, tokenizer, messages, thinking, sampling, (chat.seed % 2**64,), chat.n)
+        prompt = checked_prompt(
+            tokenizer,
+            messages,
+            vocab_size=worker.engine.shapes.architecture.vocab_size,
+            limit=worker.engine.capacity.max_prompt_tokens,
+            thinking=thinking,
+        )
     except UserError as error:
         raise wire.Refusal(400, str(error)) from None
+    return engine.Request(0, prompt.tokens, chat.n, sampling, (chat.seed % 2**64,), prompt.reasoning_prefilled)
 
 
 class _Answer:
     def __init__(self, order: Order, request: engine.Request, tokenizer: Renderer, model: str) -> None:
         self._order, self._prompt_tokens, self._new_tokens = order, len(request.prompt), 0
-        self._replies = [Reply(request, tokenizer.decode, tokenizer.stop_ids) for _ in range(request.samples)]
+        self._streams = [
+            tokenizer.stream(request.reasoning_prefilled, request.sampling.stop) for _ in range(request.samples)
+        ]
         self._envelope = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
         choices: list[dict[str, Any]] = [
             {"index": index, "message": {"role": "assistant", "content": "", "reasoning_content": None}}
-            for index in range(len(self._replies))
+            for index in range(len(self._streams))
         ]
         async for change in self._changes():
             if change:
@@ -160,7 +169,7 @@ class _Answer:
             body = self._envelope | {"object": "chat.completion.chunk", "choices": choices} | rest
             return f"data: {json.dumps(body)}\n\n"
 
-        for index in range(len(self._replies)):
+        for index in range(len(self._streams)):
             yield chunk({"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None})
         try:
             async for change in self._changes():
@@ -179,7 +188,7 @@ class _Answer:
                 continue
             completion = progress.completion
             self._envelope["system_fingerprint"] = f"version-{completion.version}"
-            for field, text in self._replies[completion.index].advance(completion.tokens, progress.finished):
+            for field, text in self._streams[completion.index].advance(completion.tokens, progress.finished):
                 yield {"index": completion.index, "delta": {field: text}, "finish_reason": None}
             if progress.finished:
                 self._new_tokens += len(completion.tokens)

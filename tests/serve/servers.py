@@ -13,13 +13,13 @@ import httpx
 import jax
 import numpy as np
 
+from maxqwen.cli.model_options import engine_from_options, model_parser
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.engine.remote.engine import RemoteEngine
 from maxqwen.engine.scheduler import Scheduler
 from maxqwen.layers.weight import map_weights
 from maxqwen.serve.app import Server, build_app
-from maxqwen.serve.loading import load_engine, model_parser
 from maxqwen.serve.worker import Worker
 from tests.runs import QUICKSTART, command
 
@@ -33,7 +33,9 @@ AUTHORIZED = {"authorization": f"Bearer {TOKEN}"}
 @functools.cache
 def local():
     """The engine that servers are compared with, and its tokenizer."""
-    engine, tokenizer = load_engine(model_parser("", "", 1).parse_args([MODEL, *LIMITS]), SLOTS, jax.devices()[:1])
+    engine, tokenizer = engine_from_options(
+        model_parser("", "", 1).parse_args([MODEL, *LIMITS]), SLOTS, jax.devices()[:1]
+    )
     generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])
     return engine, tokenizer
 

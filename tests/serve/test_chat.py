@@ -9,12 +9,12 @@ import pytest
 
 from maxqwen.chat import Renderer
 from maxqwen.cli import chat
+from maxqwen.cli.model_options import engine_from_options, model_parser
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import named_weights
-from maxqwen.serve.loading import load_engine, model_parser
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.run_folder import mark_export_current, mark_export_outdated, write_config
 from maxqwen.weights.origin import Origin
@@ -44,7 +44,7 @@ def talk(monkeypatch, capsys):
     talk.engine, talk.prompts, tokenizer = fresh_engine(), [], local()[1]
     submit = talk.engine.submit
     talk.engine.submit = lambda asked: talk.prompts.append(tokenizer.decode(asked[0].prompt)) or submit(asked)
-    monkeypatch.setattr(chat, "load_engine", lambda *_: (talk.engine, tokenizer))
+    monkeypatch.setattr(chat, "engine_from_options", lambda *_: (talk.engine, tokenizer))
     monkeypatch.setattr(chat, "configure_jax", lambda: None)
     return talk
 
@@ -62,7 +62,10 @@ def test_a_reply_is_printed_while_it_is_sampled_with_its_reasoning_on_stderr(tal
 def test_a_conversation_is_kept_until_it_is_cleared_and_survives_bad_lines(talk):
     lines = [b"a", b"", b"\xff", b"too long " * 50, b"b", b"/clear", b"c"]
     out = talk("--system=s", "--no-thinking", "--max-new-tokens=2", lines=lines, terminal=True).out
-    system, reply = {"role": "system", "content": "s"}, {"role": "assistant", "content": out[2 : out.index("\n> ")]}
+    system, reply = (
+        {"role": "system", "content": "s"},
+        {"role": "assistant", "content": out[2 : out.index("\n> ")].strip()},
+    )
     a, b, c = ({"role": "user", "content": text} for text in "abc")
     wanted = [[system, a], [system, a, reply, b], [system, c]]
     assert talk.prompts == [local()[1].render(messages, thinking=False) for messages in wanted]
@@ -100,7 +103,7 @@ def test_a_seed_repeats_a_reply_and_a_bad_option_is_named(talk):
 
 def loaded(name, *options, devices=1):
     arguments = model_parser("", "", 8).parse_args([str(name), f"--tokenizer={MODEL}", *options])
-    return load_engine(arguments, 1, jax.devices()[:devices])[0].loaded
+    return engine_from_options(arguments, 1, jax.devices()[:devices])[0].loaded
 
 
 def assert_same(got, want):

@@ -85,7 +85,7 @@ class Rollout(BaseRollout):
         return Request(self._asked.total(), tokens, samples, sampling, seed, opens_reasoning(prompt))
 
     def _text(self, completion: Completion) -> str:
-        text = self._tokenizer.decode_reply(completion.tokens)
+        text = str(self._tokenizer.reply(completion.tokens, completion.truncated, False))
         return _Truncated(text) if completion.truncated else text
 
     def get_per_token_logps(self, prompt_tokens: jax.Array, completion_tokens: jax.Array) -> jax.Array:

@@ -5,8 +5,7 @@ import pytest
 
 from maxqwen.chat import load_renderer
 from maxqwen.chat.reasoning import split_reasoning
-from maxqwen.engine import Request, Sampling
-from maxqwen.serve.replies import Reply
+from maxqwen.chat.stream import ReplyStream
 from maxqwen.storage.hub import resolve_model
 
 END = 256
@@ -18,7 +17,7 @@ def from_bytes(tokens):
 
 
 def streamed(tokens, burst, prefilled=False, stop=(), decode=from_bytes, stop_ids=(END,)):
-    reply = Reply(Request(0, [0], 1, Sampling(999, stop=stop), (0,), prefilled), decode, stop_ids)
+    reply = ReplyStream(decode, stop_ids, prefilled, stop)
     ends = [*range(burst, len(tokens), burst), len(tokens)]
     parts = [part for end in ends for part in reply.advance(tokens[:end], end == len(tokens))]
     return tuple("".join(text for field, text in parts if field == name) for name in ("reasoning_content", "content"))

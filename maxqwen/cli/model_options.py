@@ -1,0 +1,48 @@
+"""The options with which `maxqwen chat` and `maxqwen serve` load a model."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from maxqwen.chat import Renderer
+from maxqwen.engine.native import NativeEngine
+from maxqwen.serve.loading import load_engine
+
+
+def positive(text: str) -> int:
+    """Reads an option that is a count."""
+    if not text.isdecimal() or not 0 < int(text) < 2**24:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**24 - 1:,}")
+    return int(text)
+
+
+def model_parser(program: str, description: str, tokens: int) -> argparse.ArgumentParser:
+    """Returns a parser for the model and its limits. `tokens` is the default length of a prompt and of a reply."""
+    parser = argparse.ArgumentParser(program, description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("model", metavar="MODEL_OR_RUN", help="a model folder, a hub id, an adapter or a run's folder")
+    add("--tokenizer", metavar="MODEL", help="a folder or hub id, if the model has no tokenizer")
+    add("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16 on accelerators and float32 on CPU")
+    add("--max-prompt-tokens", type=positive, default=tokens, metavar="N", help="longest prompt (%(default)s)")
+    add("--max-new-tokens", type=positive, default=tokens, metavar="N", help="longest reply (%(default)s)")
+    add("--tensor", type=positive, default=1, metavar="N", help="devices that split each layer (1)")
+    add("--expert", type=positive, default=1, metavar="N", help="devices that split the experts (1)")
+    return parser
+
+
+def engine_from_options(
+    options: argparse.Namespace, slots: int, devices: Sequence[Any]
+) -> tuple[NativeEngine, Renderer]:
+    """Loads the model that the options of `model_parser` describe."""
+    return load_engine(
+        options.model,
+        devices,
+        slots=slots,
+        max_prompt_tokens=options.max_prompt_tokens,
+        max_new_tokens=options.max_new_tokens,
+        tokenizer=options.tokenizer,
+        dtype=options.dtype or "auto",
+        tensor=options.tensor,
+        expert=options.expert,
+        option_prefix="--",
+    )

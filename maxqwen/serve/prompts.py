@@ -1,0 +1,46 @@
+"""Turns a conversation into a prompt that a model can take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from maxqwen.chat import Prompt, Renderer, unquote
+from maxqwen.chat.reply import Message
+from maxqwen.errors import UserError
+
+_MARGIN = 256  # more tokens than cutting a text inside a word can add
+
+
+def checked_prompt(
+    renderer: Renderer,
+    messages: Sequence[Message],
+    *,
+    vocab_size: int,
+    limit: int | None,
+    thinking: bool | None,
+    tools: Any = None,
+) -> Prompt:
+    """Returns the prompt for the assistant's next turn, or raises `UserError` if it has more tokens than `limit`."""
+    text = renderer.render(messages, thinking=thinking, tools=tools)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError("the message is not valid UTF-8") from None
+    if limit:
+        _refuse_far_too_long(renderer, text, limit)
+    tokens = renderer.encode(text)
+    if not tokens:
+        raise UserError(f"the chat template of {renderer.name} renders an empty prompt")
+    if limit and len(tokens) > limit:
+        raise UserError(f"the prompt has {len(tokens):,} tokens, and --max-prompt-tokens is {limit:,}")
+    if max(tokens) >= vocab_size:
+        raise UserError(f"the tokenizer gives id {max(tokens)}, but the model's vocabulary has {vocab_size}")
+    return Prompt(text, tuple(tokens))
+
+
+def _refuse_far_too_long(renderer: Renderer, text: str, limit: int) -> None:
+    """A megabyte takes a second to tokenize, so a text is refused as soon as its start is too long."""
+    start = 16 * (limit + _MARGIN)
+    while start < len(text):
+        if len(renderer.encode(text[:start])) > limit + _MARGIN:
+            raise UserError(f"the prompt has {len(unquote(text)):,} characters, and --max-prompt-tokens is {limit:,}")
+        start *= 2
