@@ -19,7 +19,7 @@ from maxqwen.distributed.mesh import batch_shards, lower, put, row_sharding, sha
 from maxqwen.engine import Capacity
 from maxqwen.engine.sampling import sample
 from maxqwen.engine.scheduler import SlotTable
-from maxqwen.layers.cache import Cache, as_written, cache_specs, deferring, defers, empty_cache, fork, slot_length
+from maxqwen.layers.cache import NativeCache, as_written, cache_specs, deferring, empty_cache, fork, slot_length
 from maxqwen.layers.moe import Routing
 from maxqwen.model import Model
 
@@ -69,7 +69,7 @@ class Runner:
         self._slots, self._kernels = capacity.slots, shapes.execution.kernels
 
     @cached_property
-    def cache(self) -> Cache:
+    def cache(self) -> NativeCache:
         with jax.set_mesh(self.mesh):
             return self.new_slots()
 
@@ -107,7 +107,7 @@ class Runner:
 
     def decode(self, weights: Arrays, table: SlotTable, most_tokens: int) -> Burst:
         with jax.set_mesh(self.mesh):
-            if any(defers(layer, self._kernels) for layer in self.cache):
+            if any(layer.can_defer(self._kernels) for layer in self.cache):
                 # A sequence that goes on must pause just after a write of its state.
                 most_tokens = round_up(most_tokens, WRITE_EVERY)
             table = table._replace(budgets=np.minimum(table.budgets, most_tokens))
@@ -119,8 +119,8 @@ class Runner:
 
 
 def _prefill(
-    model: Model, cache: Cache, tokens: Int[Array, "B T"], layout: Layout
-) -> tuple[Cache | None, Array | None]:
+    model: Model, cache: NativeCache, tokens: Int[Array, "B T"], layout: Layout
+) -> tuple[NativeCache, Array | None]:
     _, advanced, routing = model(tokens, layout, cache)
     return advanced, None if routing is None else _by_token(routing)
 
@@ -129,7 +129,7 @@ def _by_token(routing: Routing) -> Int[Array, "B T layers k"]:
     return jnp.moveaxis(routing.experts, 0, 2).astype(jnp.int16)
 
 
-def _decode(stop_ids: tuple[int, ...], model: Model, cache: Cache, table: SlotTable) -> tuple[Cache, Burst]:
+def _decode(stop_ids: tuple[int, ...], model: Model, cache: NativeCache, table: SlotTable) -> tuple[NativeCache, Burst]:
     seeds = jax.random.wrap_key_data(jnp.asarray(table.seeds))
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from maxqwen.config.architecture import Architecture
 from maxqwen.data.batch import Layout
 from maxqwen.distributed.mesh import replicate_heads
-from maxqwen.layers.cache import AttentionCache, PagedAttentionCache
+from maxqwen.layers.cache import AttentionCache
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.rope import rotate
@@ -29,11 +29,11 @@ class Attention(nnx.Module):
             self.k_norm = RMSNorm(shape.head_size, architecture.norm_eps, architecture.zero_centered_norms)
 
     def __call__(
-        self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | PagedAttentionCache | None
-    ) -> tuple[Float[Array, "B T H"], AttentionCache | PagedAttentionCache | None]:
+        self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | None
+    ) -> tuple[Float[Array, "B T H"], AttentionCache | None]:
         shape, tokens = self.shape, x.shape[:2]
         if shape.gated:
-            decoding = x.shape[1] == 1 or isinstance(cache, PagedAttentionCache)  # whose sequences share one row
+            decoding = x.shape[1] == 1 or (cache is not None and cache.shares_row)
             q, gate = self.q_proj.halves(x, shape.heads, decoding=decoding)
         else:
             q = self.q_proj(x).reshape(*tokens, shape.heads, -1)
@@ -42,10 +42,10 @@ class Attention(nnx.Module):
         if shape.qk_norm:
             q, k = self.q_norm(q, jnp.float32), self.k_norm(k, jnp.float32)
         q, k = (rotate(heads, layout.positions, shape.rope).astype(x.dtype) for heads in (q, k))
-        if isinstance(cache, PagedAttentionCache):
-            output, cache = cache.attend(q, k, v, self.backend)
+        if cache is None:
+            output = attend(q, k, v, layout.segment_ids, layout.max_segments, self.backend)
         else:
-            output, cache = attend(q, k, v, layout, cache, self.backend)
+            output, cache = cache.attend(q, k, v, layout, self.backend)
         if shape.gated:
             output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o_proj(output.reshape(*tokens, -1)), cache

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from maxqwen.config.architecture import Architecture, GDNShape
 from maxqwen.data.batch import Layout
-from maxqwen.layers.cache import GDNCache, PooledGDNCache
+from maxqwen.layers.cache import RecurrentCache
 from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, side_by_side
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import declare
@@ -59,26 +59,31 @@ class GatedDeltaNet(nnx.Module):
         self.out_proj = Linear(width, hidden, TO_HIDDEN)
 
     def __call__(
-        self, x: Float[Array, "B T H"], layout: Layout, cache: GDNCache | PooledGDNCache | None
-    ) -> tuple[Float[Array, "B T H"], GDNCache | PooledGDNCache | None]:
+        self, x: Float[Array, "B T H"], layout: Layout, cache: RecurrentCache | None
+    ) -> tuple[Float[Array, "B T H"], RecurrentCache | None]:
         qkv = self.in_proj_qkv(x)
         b, a = side_by_side(x, self.in_proj_b, self.in_proj_a)
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
         g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
-        if isinstance(cache, PooledGDNCache):
-            output, cache = cache.advance(self._recur, (qkv, g, beta))
+        if cache is None:
+            output, _, _ = self._recur(qkv, g, beta, layout.segment_ids, None, None)
         else:
-            output, cache = self._recur(qkv, g, beta, layout.segment_ids, cache)
+            output, cache = cache.advance(self._recur, (qkv, g, beta), layout)
         gate = jax.nn.silu(self.in_proj_z(x).reshape(output.shape).astype(jnp.float32))
         output = (self.norm(output, jnp.float32) * gate).astype(x.dtype)
         return self.out_proj(output.reshape(*x.shape[:2], -1)), cache
 
     def _recur(
-        self, qkv: Float[Array, "B T C"], g: Array, beta: Array, segment_ids: Int[Array, "B T"], cache: GDNCache | None
-    ) -> tuple[Float[Array, "B T Hv V"], GDNCache | None]:
-        """The part in which a token depends on those before it."""
-        tail, state = cache or (None, None)
+        self,
+        qkv: Float[Array, "B T C"],
+        g: Array,
+        beta: Array,
+        segment_ids: Int[Array, "B T"],
+        tail: Array | None,
+        state: Array | None,
+    ) -> tuple[Float[Array, "B T Hv V"], Array | None, Array | None]:
+        """The part in which a token depends on those before it. It returns the output, the new tail and state."""
         (q, k, v), tail = self.conv1d(qkv, segment_ids, tail, self.backend)
         v = v.reshape(*segment_ids.shape, self.shape.value_heads, -1)
         output, state = delta_rule(q, k, v, g, beta, segment_ids, state, self.backend)
-        return output, None if tail is None or state is None else GDNCache(tail, state)
+        return output, tail, state

@@ -1,8 +1,6 @@
 """The model. One forward trains (no cache), prefills (a cache and several tokens) and decodes (a cache and one)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -26,10 +24,9 @@ from maxqwen.layers.moe import Routing
 from maxqwen.layers.mtp import MTP
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import map_weights, named_weights, place
+from maxqwen.model.forward import REMAT_POLICIES, run_blocks
 from maxqwen.ops import einsum
 from maxqwen.ops.context import split_by_token
-
-_REMAT_POLICIES = {"full": None, "elementwise": jax.checkpoint_policies.save_only_these_names("matmul", "attention")}
 
 
 @dataclass(frozen=True)
@@ -80,69 +77,50 @@ class Model(nnx.Module):
         cache: Cache | None = None,
         experts: Int[Array, "B T layers k"] | None = None,
         *,
-        scan: bool = False,
-    ) -> tuple[Float[Array, "B T H"], Cache | None, Routing | None]:
-        """Final hidden states, the advanced cache, and every layer's routing. `experts` replays a given routing.
+        training: bool = False,
+    ) -> tuple[Float[Array, "B T H"], Any, Routing | None]:
+        """Returns the final hidden states, the advanced cache of the kind that was given, and every layer's routing.
 
-        `scan` compiles one period even of an unrolled model, and rematerialises its blocks, as training needs.
+        `experts` replays a given routing. With `training`, and always in a scanned model, the blocks run as the
+        `remat` and `unroll_layers` of `Execution` say. Otherwise they run unrolled and nothing is rematerialised.
         """
-        x = self._embed(tokens)
-        depth = len(self.architecture.layer_types)
-        inputs = [(cache and cache[n], None if experts is None else experts[:, :, n]) for n in range(depth)]
-        # Under a jit of its own, each kind of block is traced and lowered once. XLA inlines the calls.
-        call = jax.jit(lambda block, *arguments: block(*arguments))
-        if not (self.scanned or scan):
-            x, outputs = _run_blocks([call] * depth, list(self.layers), x, layout, inputs)
-        elif self.execution.unroll_layers:
-            x, outputs = self._unroll_periods(call, x, layout, inputs)
-        else:
-            x, outputs = self._scan_periods(x, layout, inputs)
-        caches, routings = zip(*outputs, strict=True)
-        return self.norm(x), cache and caches, _stack(routings)
+        training = training or self.scanned
+        x, cache, routing = run_blocks(
+            list(self.layers),
+            self._embed(tokens),
+            layout,
+            cache,
+            experts,
+            depth=len(self.architecture.layer_types),
+            stacked=self.scanned,
+            scan_period=self.architecture.period if training and not self.execution.unroll_layers else None,
+            remat=self.execution.remat if training else None,
+        )
+        return self.norm(x), cache, routing
 
     def _embed(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T H"]:
         x = self.embed_tokens.weight[...][tokens].astype(self.execution.dtype)
         return split_by_token(x) if axis_size("context") > 1 else constrain(x, *TOKENS)
 
-    def _scan_periods(self, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
-        period = self.architecture.period
-        blocks: Any = list(self.layers)
-        calls: Any = [Block.__call__] * period
-        if not self.scanned:
-            calls, blocks = zip(*(_as_if_stacked(blocks[position::period]) for position in range(period)), strict=True)
-        calls = [jax.checkpoint(call, policy=_REMAT_POLICIES[self.execution.remat]) for call in calls]
-        stacked = blocks, [_stack(inputs[position::period]) for position in range(period)]
-        x, outputs = jax.lax.scan(lambda x, each: _run_blocks(calls, each[0], x, layout, each[1]), x, stacked)
-        return x, [jax.tree.map(itemgetter(n // period), outputs[n % period]) for n in range(len(inputs))]
-
-    def _unroll_periods(self, call: Any, x: Array, layout: Layout, inputs: list[Any]) -> tuple[Array, list[Any]]:
-        def at_turn(turn: int) -> Any:
-            # Sliced inside the checkpoint, a weight is rounded as it is read. Outside, it would be copied first.
-            def sliced(block: Block, *arguments: Any) -> Any:
-                return call(jax.tree.map(itemgetter(turn), block) if self.scanned else block, *arguments)
-
-            # What follows from the layout alone is small, and all layers may share it.
-            apart = True, True, False, True, True
-            return jax.checkpoint(sliced, policy=_REMAT_POLICIES[self.execution.remat], prevent_cse=apart)
-
-        period = len(self.layers)
-        calls = [at_turn(n // period) for n in range(len(inputs))]
-        return _run_blocks(calls, list(self.layers) * (len(inputs) // period), x, layout, inputs)
-
     def hidden_states(self, batch: Batch, *, replay: bool = False) -> tuple[Float[Array, "B T H"], Routing | None]:
-        """A shared prefix is computed once; its keys, values and state are forked to the rows that continue it."""
+        """Returns a batch's final hidden states and routing. With `replay`, tokens go to the batch's `experts`.
+
+        A shared prefix is computed once, and its cache is forked to the rows that continue it.
+        """
         cache = None
         if prefixes := batch.prefixes:
-            count, (rows, length) = len(prefixes.tokens), batch.tokens.shape
-            cache = empty_cache(self.architecture, count, 0, self.execution.dtype)
-            _, cache, _ = self(prefixes.tokens, prefixes.layout, cache, prefixes.experts if replay else None, scan=True)
-            cache = cache and branch(cache, rows // count, length)
-        hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None, scan=True)
+            count = len(prefixes.tokens)
+            rows, length = batch.tokens.shape
+            empty = empty_cache(self.architecture, count, 0, self.execution.dtype)
+            experts = prefixes.experts if replay else None
+            _, filled, _ = self(prefixes.tokens, prefixes.layout, empty, experts, training=True)
+            cache = branch(filled, rows // count, length)
+        hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None, training=True)
         return hidden, routing
 
     def mtp_states(self, hidden: Float[Array, "B T H"], batch: Batch) -> Float[Array, "B T H"]:
         """From `hidden_states`, the states with which the head predicts the token after each target."""
-        call = jax.checkpoint(MTP.__call__, policy=_REMAT_POLICIES[self.execution.remat])
+        call = jax.checkpoint(MTP.__call__, policy=REMAT_POLICIES[self.execution.remat])
         return call(self.mtp, self._embed(batch.targets), hidden, batch.layout)
 
     @property
@@ -210,36 +188,6 @@ def placed_for_training(model: Model, mesh: Mesh | AbstractMesh, dtype: DTypeLik
     return lora.join(
         place(trained, mesh, SAMPLER_RULES, dtype), place(frozen, mesh, SAMPLER_RULES, model.execution.dtype)
     )
-
-
-def _as_if_stacked(blocks: list[Block]) -> tuple[Any, Any]:
-    """A function to call in place of a block, and what to scan it over.
-
-    Only adapters are stacked. Each turn picks its frozen weights, which copies them just as slicing a stack would.
-    """
-    parts = [lora.split(block) for block in blocks]
-    adapters, frozen = zip(*parts, strict=True) if parts[0][1] is not None else ([None] * len(blocks), blocks)
-
-    def call(turn: tuple[Array, Block | None], *arguments: Any) -> Any:
-        picked = jax.lax.switch(turn[0], [lambda block=block: block for block in frozen])
-        return (picked if turn[1] is None else lora.join(turn[1], picked))(*arguments)
-
-    return call, (jnp.arange(len(blocks)), _stack(adapters))
-
-
-def _run_blocks(
-    calls: Any, blocks: list[Block], x: Array, layout: Layout, inputs: list[Any]
-) -> tuple[Array, list[Any]]:
-    """Each block's input is its cache and replayed experts; its output is its new cache and routing."""
-    outputs = []
-    for call, block, (cache, replay) in zip(calls, blocks, inputs, strict=True):
-        x, cache, routing = call(block, x, layout, cache, replay)
-        outputs.append((cache, routing))
-    return x, outputs
-
-
-def _stack(trees: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 
 @jax.jit

@@ -1,6 +1,5 @@
 """vLLM's caches as the layers see them. A step's tokens are one row: request after request, then padding."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,8 +12,9 @@ from tpu_inference.kernels.ragged_paged_attention.v3.kernel import merge_kv, rag
 from tpu_inference.layers.common.attention_metadata import AttentionMetadata
 
 from kernels_pallas.backends import default_backend, resolve
+from maxqwen.data.batch import Layout
 from maxqwen.distributed.mesh import per_shard
-from maxqwen.layers.cache import GDNCache, PagedAttentionCache, PooledGDNCache
+from maxqwen.layers.cache import GDNCache, Recurrence
 from maxqwen.ops import einsum
 
 _HEADS = P(None, "tensor")
@@ -45,12 +45,20 @@ def read_step(metadata: AttentionMetadata) -> Step:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Pages(PagedAttentionCache):
+class Pages:
+    """The `AttentionCache` of one layer, in vLLM's pages."""
+
     arrays: Float[Array, "pages page_size rows packing D"]  # along rows × packing, each head's key and then its value
     table: Int[Array, " requests_by_pages"]
     step: Step
 
-    def attend(self, q: Array, k: Array, v: Array, backend: str) -> tuple[Array, "Pages"]:
+    @property
+    def shares_row(self) -> bool:
+        """All of a step's requests lie in one row."""
+        return True
+
+    def attend(self, q: Array, k: Array, v: Array, layout: Layout, backend: str) -> tuple[Array, "Pages"]:
+        """Writes `k` and `v` to their pages and attends. `step` says where requests lie, so `layout` is unused."""
         local = _attend_with_kernel if resolve(backend, default_backend(q.dtype)) == "tpu" else _attend_with_xla
         sharded = per_shard(local, (_HEADS, _HEADS, _HEADS, _PAGES, P(), P()), (_HEADS, _PAGES))
         output, pages = sharded(q[0], k[0], v[0], self.arrays, self.table, self.step)
@@ -83,13 +91,16 @@ def _attend_with_xla(q: Array, k: Array, v: Array, pages: Array, table: Array, s
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Slots(PooledGDNCache):
+class Slots:
+    """The `RecurrentCache` of one layer, in the pool of slots that vLLM assigns to requests."""
+
     arrays: tuple[Array, ...]  # the parts of a `GDNCache`, with a row for each slot
     slots: Int[Array, " requests"]
     step: Step
     chunk: int = field(metadata={"static": True})
 
-    def advance(self, recur: Callable[..., tuple], inputs: tuple[Array, ...]) -> tuple[Array, "Slots"]:
+    def advance(self, recur: Recurrence, inputs: tuple[Array, ...], layout: Layout) -> tuple[Array, "Slots"]:
+        """Runs `recur` on the decoding requests together, and then on each chunk of a prompt."""
         step = self.step
         # A sequence's first token goes with the prompts, where its slot is cleared.
         decoding = step.live & (jnp.diff(step.starts)[step.owners] == 1) & (step.positions > 0)
@@ -97,16 +108,16 @@ class Slots(PooledGDNCache):
         output, pool = self._prefill(recur, inputs, step.live & ~decoding, output, pool)
         return output, replace(self, arrays=tuple(pool))
 
-    def _decode(self, recur: Callable[..., tuple], inputs: tuple[Array, ...], mine: Array) -> tuple[Array, GDNCache]:
+    def _decode(self, recur: Recurrence, inputs: tuple[Array, ...], mine: Array) -> tuple[Array, GDNCache]:
         """Tokens go to their slots' rows and not the reverse, so that the states are updated where they lie."""
         pool, slots = GDNCache(*self.arrays), self.slots[self.step.owners]
         matches = mine & (slots == jnp.arange(len(pool.state))[:, None])
         rows = (x[0, matches.argmax(1), None] for x in inputs)
-        output, pool = recur(*rows, matches.any(1, keepdims=True).astype(jnp.int32), pool)
-        return jnp.where(mine[:, None, None], output[slots, 0], 0)[None], pool
+        output, *advanced = recur(*rows, matches.any(1, keepdims=True).astype(jnp.int32), *pool)
+        return jnp.where(mine[:, None, None], output[slots, 0], 0)[None], GDNCache(*advanced)
 
     def _prefill(
-        self, recur: Callable[..., tuple], inputs: tuple[Array, ...], mine: Array, output: Array, pool: GDNCache
+        self, recur: Recurrence, inputs: tuple[Array, ...], mine: Array, output: Array, pool: GDNCache
     ) -> tuple[Array, GDNCache]:
         """One chunk of one prompt at a time, since the scan takes one state in and gives one out for each row."""
         step, length = self.step, len(mine)
@@ -120,8 +131,8 @@ class Slots(PooledGDNCache):
             owner, tokens = step.owners[first], first + jnp.arange(chunk)
             own, slot = tokens < step.starts[owner + 1], self.slots[owner]
             row = jax.tree.map(lambda x: jnp.where(step.positions[first] > 0, x[slot], 0)[None], pool)
-            read, row = recur(*(x.at[:, tokens].get(mode="clip") for x in inputs), own[None].astype(jnp.int32), row)
-            pool = jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0), pool, row)
+            read, *row = recur(*(x.at[:, tokens].get(mode="clip") for x in inputs), own[None].astype(jnp.int32), *row)
+            pool = jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0), pool, GDNCache(*row))
             return output.at[:, jnp.where(own, tokens, length)].set(read, mode="drop"), pool
 
         return jax.lax.fori_loop(0, opens.sum(), read_chunk, (output, pool))

@@ -343,9 +343,9 @@ def test_the_plain_reading_and_the_kernels_reference_agree_on_the_pages(dtype, h
     pages = caches.Pages(normal(*kernel.get_kv_cache_shape(13, 16, heads, size, dtype)), 1 + rng.permutation(12), step)
     pages = dataclasses.replace(pages, table=jnp.asarray(pages.table, jnp.int32))
     q, k, v = (normal(1, 32, count, size) for count in (4, heads, heads))
-    output, written = pages.attend(q, k, v, "xla")
+    output, written = pages.attend(q, k, v, None, "xla")
     monkeypatch.setattr(caches, "ragged_paged_attention", kernel.ref_ragged_paged_attention)
-    expected, expected_pages = pages.attend(q, k, v, "tpu")
+    expected, expected_pages = pages.attend(q, k, v, None, "tpu")
     np.testing.assert_allclose(*(np.float32(x) for x in (output[:, :24], expected)), atol=tolerance)
     np.testing.assert_array_equal(written.arrays, expected_pages.arrays)
 
