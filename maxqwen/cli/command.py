@@ -1,4 +1,4 @@
-"""What every command shares: its arguments, log format and exit codes."""
+"""Holds what every command shares: its arguments, log format and exit codes."""
 
 import argparse
 import logging as stdlib_logging
@@ -15,6 +15,7 @@ from maxqwen.errors import exit_status
 
 
 def config_parser(program: str, description: str) -> argparse.ArgumentParser:
+    """Returns a parser for a command that takes `CONFIG [key=value ...]`."""
     parser = argparse.ArgumentParser(program, description=description)
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a bundled recipe (quickstart)")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="settings that replace the file's")
@@ -22,19 +23,19 @@ def config_parser(program: str, description: str) -> argparse.ArgumentParser:
 
 
 def parse_config(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[Config, argparse.Namespace]:
-    """Overrides may come before, between or after the options."""
+    """Returns the checked config and the options. Overrides may come before, between or after the options."""
     request, arguments = parse_request(parser, argv)
     return validate(Config, request), arguments
 
 
 def parse_request(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[Request, argparse.Namespace]:
-    """For a command that may resume a run, and so must know which settings it was given."""
+    """Returns the unchecked settings and the options, for a command that must know which it was given."""
     arguments = parser.parse_intermixed_args(argv)
     return read_request(Config, arguments.config, arguments.overrides), arguments
 
 
 def run_command(command: Callable[[], object]) -> NoReturn:
-    """Exits 2 for a mistake of the user's and 1 for a run that had to stop, with a message and no traceback."""
+    """Runs a command and exits, with 2 for a user's mistake and 1 for a run that had to stop, and no traceback."""
     _log_to_terminal()
     try:
         command()

@@ -1,4 +1,4 @@
-"""`maxqwen init`: an environment, data and configs that run on the bundled model, for a user to make their own."""
+"""`maxqwen init` writes an environment, data and configs that run on the bundled model."""
 
 import argparse
 import itertools
@@ -12,7 +12,9 @@ _ROWS = {"train.jsonl": 500, "test.jsonl": 100, "solutions_train.jsonl": 500, "s
 
 
 def starter_files(multi_turn: bool) -> dict[str, str]:
-    starter, kind = recipes_dir() / "starter", "multi_turn" if multi_turn else "single_turn"
+    """Returns the text of each file to write, by its name."""
+    starter = recipes_dir() / "starter"
+    kind = "multi_turn" if multi_turn else "single_turn"
     sources = {"environment.py": f"{kind}.py", "rl.yml": f"{kind}.yml", "sft.yml": "sft.yml"}
     contents = {name: (starter / source).read_text() for name, source in sources.items()}
     for name, count in _ROWS.items():
@@ -22,11 +24,14 @@ def starter_files(multi_turn: bool) -> dict[str, str]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("maxqwen init", description=__doc__.partition(": ")[2].capitalize())
+    """Writes all of the starter files into the folder, or none of them."""
+    description = "Writes an environment, data and configs that run on the bundled model, for you to make your own."
+    parser = argparse.ArgumentParser("maxqwen init", description=description)
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("--multi-turn", action="store_true", help="a task of several turns, with a tool's results")
     arguments = parser.parse_args(argv)
-    folder, contents = Path(arguments.folder).expanduser(), starter_files(arguments.multi_turn)
+    folder = Path(arguments.folder).expanduser()
+    contents = starter_files(arguments.multi_turn)
     if "://" in arguments.folder or (folder.exists() and not folder.is_dir()):
         raise UserError(f"{arguments.folder} is not a folder on this machine")
     if taken := [name for name in contents if (folder / name).exists(follow_symlinks=False)]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from maxqwen.cli.command import run_command
 from maxqwen.errors import RESTART_CODE, RunError, Stopped, UserError
-from maxqwen.integrations.xpk.job import decode_config
+from maxqwen.integrations.xpk.payload import decode_config
 from maxqwen.train.folder import run_path
 
 

@@ -1,51 +1,31 @@
 """`maxqwen submit`: checks a run's plan, then starts it on a GKE cluster with xpk."""
 
 import argparse
-import hashlib
 import os
 import re
-import shlex
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 
-from absl import logging
-
-from maxqwen.cli.command import config_parser, parse_config
-from maxqwen.config.reader import dump_config
+from maxqwen.cli.command import config_parser, parse_request
+from maxqwen.config.reader import validate
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import with_settings
-from maxqwen.errors import RunError, UserError
-from maxqwen.integrations.xpk import checks as xpk_checks
-from maxqwen.integrations.xpk.job import job_command
-from maxqwen.storage import bucket
+from maxqwen.config.usage import refuse_unread
+from maxqwen.integrations.xpk.checks import check_no_token
+from maxqwen.integrations.xpk.workload import Workload, create_workload
 
-_XPK_PREFIXES = {"v5e": "v5litepod", "v5p": "v5p", "v6e": "v6e"}
-_NO_XPK = "xpk is not on the PATH; install it in an environment of its own: uv tool install xpk==1.16.0"
-_CHIPS_A_HOST = 4
 # Set before the plan imports jax, which must neither take this machine's accelerators nor ask the network about them.
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
-# Even in a dry run, xpk sends telemetry unless it is told not to.
-_XPK_OFFLINE = {"TELEMETRY_ENABLED": "false", "DEPENDENCY_AUTO_DOWNLOAD": "false", "NO_GCE_CHECK": "true"}
-# xpk's dry run does not ask gcloud for these, and crashes with no zone.
-_DRY_RUN_DEFAULTS = {"project": "dry-run-project", "zone": "dry-run-zone"}
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Submits the run that the arguments describe."""
     argv = sys.argv[1:] if argv is None else argv
-    xpk_checks.check_no_token(" ".join(argv), "the command line")  # First, because other errors quote arguments.
-    config, options = parse_config(_parser(), argv)
+    check_no_token(" ".join(argv), "the command line")  # First, because other errors quote arguments.
+    request, options = parse_request(_parser(), argv)
+    refuse_unread("rl", request)
     os.environ.update(_NO_ACCELERATOR)
-    xpk_checks.check_no_token(dump_config(config), options.config)
-    tpu_type = _tpu_type(options.target)
-    xpk_checks.check_output_dir(config.output_dir, options.storage, pathways=options.pathways)
-    xpk_checks.check_sources(config)
-    if config.sft != type(config.sft)():
-        raise UserError(f"{options.config} sets sft.*, and submit starts only RL runs")
-    arguments = _xpk_arguments(config, options, tpu_type)
-    _check_plan(config, options)
-    _run_xpk(arguments, dry_run=options.dry_run)
+    workload = Workload(**{name: getattr(options, name) for name in Workload._fields})
+    create_workload(validate(Config, request), workload, config_name=options.config)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,81 +61,3 @@ def _matching(pattern: str, description: str) -> Callable[[str], str]:
         return text
 
     return check
-
-
-def _tpu_type(target_name: str) -> str:
-    """xpk's name for the target."""
-    from maxqwen.plan.targets import parse_target
-
-    target = parse_target(target_name)
-    family, size = target.chip.name, target.name.partition("-")[2]
-    if family not in _XPK_PREFIXES:
-        raise UserError(f"--target {target_name}: submit starts jobs on these TPUs only: {', '.join(_XPK_PREFIXES)}")
-    return f"{_XPK_PREFIXES[family]}-{size}"
-
-
-def _check_plan(config: Config, options: argparse.Namespace) -> None:
-    from maxqwen.plan import make_plan
-    from maxqwen.plan.targets import parse_target
-
-    if options.plan_model:
-        config = with_settings(config, "model", path=options.plan_model, revision=None)
-    elif os.path.isabs(config.model.path) and not os.path.exists(config.model.path):
-        raise UserError(
-            f"model.path={config.model.path} is not on this machine, and the plan needs its config.json. "
-            "Add --plan-model with a hub id or a folder that has the same one"
-        )
-    target, fraction = parse_target(options.target), config.rollout.device_fraction
-    if target.chips > _CHIPS_A_HOST and round(target.chips * fraction) % _CHIPS_A_HOST and not options.pathways:
-        raise UserError(
-            f"rollout.device_fraction={fraction} must give the sampler whole hosts of {_CHIPS_A_HOST} chips"
-        )
-    plan = make_plan(config, target)
-    print(plan, flush=True)
-    if not plan.fits:
-        raise RunError(f"the run does not fit on {options.target}, so it was not submitted")
-
-
-def _workload_name(output_dir: str) -> str:
-    """One folder has one name, so xpk notices a second job on it; a file lock does not cross machines.
-
-    At most 22 characters, since Pathways puts it twice in a 63-character label.
-    """
-    folder = os.path.normpath(output_dir)
-    words = re.sub(r"[^a-z0-9]+", "-", os.path.basename(folder).lower()).lstrip("-0123456789")
-    return f"{words[:15].rstrip('-') or 'run'}-{hashlib.sha256(folder.encode()).hexdigest()[:6]}"
-
-
-def _xpk_arguments(config: Config, options: argparse.Namespace, tpu_type: str) -> list[str]:
-    defaults = _DRY_RUN_DEFAULTS if options.dry_run else {}
-    flags = [
-        ("workload", options.name or _workload_name(config.output_dir)),
-        ("cluster", options.cluster),
-        ("project", options.project or defaults.get("project")),
-        ("zone", options.zone or defaults.get("zone")),
-        ("tpu-type", tpu_type),
-        ("docker-image", options.image),
-        *(("storage", storage) for storage in options.storage),
-        ("priority", options.priority),
-        ("max-restarts", options.max_restarts),
-        ("termination-grace-period-seconds", options.grace_seconds),
-        ("env", options.token_file and f"HF_TOKEN_PATH={options.token_file}"),
-        # xpk's default is a bucket that is not the user's.
-        ("pathways-gcs-location", options.pathways and f"gs://{bucket.split(config.output_dir)[0]}/pathways-scratch"),
-        ("command", job_command(config, pathways=options.pathways)),
-    ]
-    verb = "create-pathways" if options.pathways else "create"
-    return ["workload", verb, *(f"--{flag}={value}" for flag, value in flags if value)]
-
-
-def _run_xpk(arguments: list[str], *, dry_run: bool) -> None:
-    command = ["xpk", *arguments, *["--dry-run"] * dry_run]
-    print(shlex.join(command), flush=True)
-    if shutil.which("xpk") is None:
-        if not dry_run:
-            raise UserError(_NO_XPK)
-        logging.warning("the command was not checked, and there is no manifest to show: %s", _NO_XPK)
-        return
-    environment = os.environ | (_XPK_OFFLINE if dry_run else {})
-    if code := subprocess.run(command, env=environment).returncode:
-        raise RunError(f"xpk failed with exit code {code}; its message is above")

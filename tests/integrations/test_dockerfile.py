@@ -12,7 +12,7 @@ import pytest
 
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.integrations.xpk.job import job_command
+from maxqwen.integrations.xpk.payload import job_command
 from maxqwen.train.run_folder import read_run_config
 
 ROOT = Path(__file__).parents[2]

@@ -16,7 +16,8 @@ from maxqwen.config.reader import read_config, recipes_dir
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import with_settings
 from maxqwen.errors import RunError, UserError
-from maxqwen.integrations.xpk.job import decode_config, job_command
+from maxqwen.integrations.xpk.payload import decode_config, job_command
+from maxqwen.integrations.xpk.workload import workload_name
 from tests.runs import QUICKSTART, run
 
 WHERE = ["--target=v6e-1", "--cluster=lab", "--image=images/maxqwen:1"]
@@ -92,6 +93,7 @@ def test_any_text_arrives_intact_in_a_command_that_needs_no_quotes(text):
         ([*STORED, "model.path=./model"], "model.path=./model is a path on this machine"),
         ([*STORED, "model.tokenizer=~/words"], "model.tokenizer=~/words is a path on this machine"),
         ([*STORED, "model.path=/data/models/absent"], "--plan-model"),
+        ([*STORED, "sft.sequence_length=8"], "does not read sft.sequence_length"),
         ([*STORED, "--target=h100-8"], "TPUs only"),
         ([*STORED, "--target=v5p-7"], "unknown target"),
         ([*STORED, "data.instruction=" + "long " * 20_000], "a job can carry"),
@@ -117,6 +119,12 @@ def test_a_run_that_does_not_fit_is_not_submitted(submit):
     assert not submit.record.exists()
 
 
+def test_a_config_that_builds_on_an_sft_recipe_is_not_submitted_as_rl(submit, tmp_path):
+    (tmp_path / "sft.yml").write_text("base_config: quickstart_sft")
+    with pytest.raises(UserError, match="submit starts only RL runs"):
+        submit(*STORED, config=tmp_path / "sft.yml")
+
+
 def test_a_model_on_the_storage_is_planned_with_a_local_one(submit):
     arguments, _ = submit(*STORED, "model.path=/data/models/absent", f"--plan-model={QUICKSTART}/model")
     assert "path: /data/models/absent" in carried_text(arguments)
@@ -131,8 +139,8 @@ def test_only_plain_words_reach_xpk(submit, capsys, option):
 
 def test_one_folder_has_one_valid_name():
     folders = ["/data/run", "/other/run", "/data/35B_Long name_of a run", "/data/模型", "gs://bucket/a--------------b"]
-    names = [xpk._workload_name(folder) for folder in folders]
-    assert len(set(names)) == len(names) and xpk._workload_name("/data//run/") == names[0]
+    names = [workload_name(folder) for folder in folders]
+    assert len(set(names)) == len(names) and workload_name("/data//run/") == names[0]
     assert all(re.fullmatch(r"[a-z][-a-z0-9]{0,20}[a-z0-9]", name) for name in names)
 
 

@@ -1,1 +1,1 @@
-"""Jobs on a GKE cluster, through xpk."""
+"""Starts jobs on a GKE cluster, through xpk."""

@@ -1,4 +1,4 @@
-"""What `maxqwen submit` refuses: jobs that would lose their checkpoints, miss their inputs or publish a token."""
+"""Refuses jobs that would lose their checkpoints, miss their inputs, not fit or publish a token."""
 
 import os
 import re
@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import map_sources
+from maxqwen.config.sources import map_sources, with_settings
 from maxqwen.data.tables import split_format
-from maxqwen.errors import UserError
-from maxqwen.integrations.xpk.job import portable
+from maxqwen.errors import RunError, UserError
+from maxqwen.integrations.xpk.payload import portable
 from maxqwen.storage import files
 from maxqwen.storage.hub import hub_id
 
+_CHIPS_PER_HOST = 4
 _CONTAINER_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/run")
 # Hugging Face and Google access tokens, and a password in a URL.
 _TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|ya29\.[\w-]{20,}|://[^/\s:@]+:[^/\s@]+@")
 
 
 def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool) -> None:
+    """Refuses a run folder that would be lost with the job's container."""
     if pathways and (storages or not output_dir.startswith("gs://")):
         raise UserError(
             "xpk mounts no storage in a Pathways job, so checkpoints on a path would be lost: "
@@ -36,6 +38,7 @@ def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool
 
 
 def check_sources(config: Config) -> None:
+    """Refuses a model, data set or environment file that only this machine has."""
     map_sources(config, _reachable)
 
 
@@ -54,7 +57,32 @@ def _reachable(key: str, name: str) -> str:
     return name
 
 
+def check_plan(config: Config, target_name: str, plan_model: str | None, *, pathways: bool) -> None:
+    """Prints the run's plan, and stops if it does not fit. `plan_model` replaces a model that is out of reach."""
+    from maxqwen.plan import make_plan
+    from maxqwen.plan.targets import parse_target
+
+    if plan_model:
+        config = with_settings(config, "model", path=plan_model, revision=None)
+    elif os.path.isabs(config.model.path) and not os.path.exists(config.model.path):
+        raise UserError(
+            f"model.path={config.model.path} is not on this machine, and the plan needs its config.json. "
+            "Add --plan-model with a hub id or a folder that has the same one"
+        )
+    target = parse_target(target_name)
+    fraction = config.rollout.device_fraction
+    if target.chips > _CHIPS_PER_HOST and round(target.chips * fraction) % _CHIPS_PER_HOST and not pathways:
+        raise UserError(
+            f"rollout.device_fraction={fraction} must give the sampler whole hosts of {_CHIPS_PER_HOST} chips"
+        )
+    plan = make_plan(config, target)
+    print(plan, flush=True)
+    if not plan.fits:
+        raise RunError(f"the run does not fit on {target_name}, so it was not submitted")
+
+
 def check_no_token(text: str, where: str) -> None:
+    """Refuses text that holds an access token or password, without showing it. `where` names the text."""
     own = os.environ.get("HF_TOKEN", "").strip()
     # A short value is a placeholder, and would match ordinary words.
     if _TOKEN.search(text) or (len(own) >= 16 and own in text):

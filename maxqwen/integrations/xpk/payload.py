@@ -1,4 +1,4 @@
-"""Both ends of a submitted job's command line: what `maxqwen submit` writes, and what the container then runs."""
+"""Carries a run's config to the cluster, inside the command that the container runs."""
 
 import base64
 import tempfile
@@ -14,15 +14,16 @@ _MAX_CONFIG_BYTES = 90 * 1024
 
 
 def portable(source: str) -> str:
-    """A bundled file is named as every installation finds it."""
+    """Returns the source with `${recipes}` for the recipes' folder, so that any installation finds a bundled file."""
     bundled = f"{recipes_dir()}/"
     return "${recipes}/" + source.removeprefix(bundled) if source.startswith(bundled) else source
 
 
 def job_command(config: Config, *, pathways: bool) -> str:
-    """xpk pastes this unquoted into YAML that holds a bash script, and Kubernetes expands `$(NAME)` in it.
+    """Returns the container's shell command, which holds the config in base64.
 
-    Base64 means nothing to any of the three. `exec` makes Python the process that the script sends SIGTERM to.
+    xpk pastes it unquoted into YAML that holds a bash script, and Kubernetes expands `$(NAME)` in it. Base64 means
+    nothing to any of the three. `exec` makes Python the process that the script sends SIGTERM to.
     """
     text = dump_config(map_sources(config, lambda _, source: portable(source))).encode()
     if len(text) > _MAX_CONFIG_BYTES:
@@ -31,6 +32,7 @@ def job_command(config: Config, *, pathways: bool) -> str:
 
 
 def decode_config(encoded: str) -> Config:
+    """Returns the config that `job_command` encoded."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "submitted.yml")
         path.write_bytes(base64.b64decode(encoded, validate=True))
