@@ -38,7 +38,7 @@ def evaluate_model(config: Config) -> dict[str, list[Group]]:
     saved, devices, rollout = find_model(config.model, config.seed), jax.devices(), config.rollout
     architecture, tokenizer = saved.origin.architecture, load_renderer(saved.origin.tokenizer)
     tasks = Tasks(config, tokenizer, architecture.vocab_size)
-    sets = SetLoader(config, tasks).evaluation_sets(config.data.revision).values()
+    sets = SetLoader(config.data, tasks, config.eval.limit).evaluation_sets(config.data.revision).values()
     config = with_settings(config, "lora", **(dict(saved.lora) if saved.lora else {"rank": 0}))
     trained = configured_model(config, architecture, devices[0].platform).execution
     execution = replace(trained, mtp=False, quantization=None)

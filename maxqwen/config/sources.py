@@ -6,6 +6,9 @@ from typing import Any
 
 from maxqwen.config.schema import OWN_TEST_SPLIT, Config, DataConfig
 
+# A source such as "python:train" stands for rows that a Python program passed to its trainer.
+GIVEN_PREFIX = "python:"
+
 # Each source that may be on the hub, and the key that pins it.
 _PINS = (
     ("model", "path", "revision"),
@@ -44,7 +47,8 @@ def _absolute_paths(config: Config) -> Config:
     def absolute(key: str, source: str) -> str:
         pin = pins.get(key)
         on_hub = source in pin if isinstance(pin, dict) else pin is not None
-        return source if on_hub or "://" in source else str(Path(source).expanduser().absolute())
+        is_path = not (on_hub or "://" in source or source.startswith(GIVEN_PREFIX))
+        return str(Path(source).expanduser().absolute()) if is_path else source
 
     return map_sources(config, absolute)
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from maxqwen.data.tables.row import check_depth, flatten
+from maxqwen.data.tables.row import Row, check_depth, flatten
 from maxqwen.errors import UserError
 
 SPREADSHEET_ERROR = re.compile(r"#(?:n/a|[a-z/0]+[!?])", re.IGNORECASE)
@@ -104,6 +104,11 @@ def plain(cell: Any) -> Any:
     if isinstance(cell, decimal.Decimal):
         return float(cell)
     return cell if isinstance(cell, str | bytes | int | float | None) else str(cell)
+
+
+def task_of(row: Row) -> dict[str, Any]:
+    """The row as a user's own code gets it. A row from Python keeps its objects."""
+    return plain(row.cells) if row.original is None else row.original
 
 
 def number_text(cell: int | float | decimal.Decimal) -> str:

@@ -1,5 +1,7 @@
 """Reads a row as a problem for RL: its prompt and its reference answer."""
 
+import contextlib
+import copy
 import dataclasses
 import json
 import re
@@ -8,7 +10,7 @@ from typing import Any
 
 from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
-from maxqwen.data.cells import SPREADSHEET_TOTAL, Cells, fold, is_empty, plain
+from maxqwen.data.cells import SPREADSHEET_TOTAL, Cells, fold, is_empty, plain, task_of
 from maxqwen.data.choices import Choices
 from maxqwen.data.messages import Message, read_messages, unused_keys
 from maxqwen.data.prompts import (
@@ -20,7 +22,7 @@ from maxqwen.data.prompts import (
     question_position,
     with_context,
 )
-from maxqwen.data.tables.row import Row
+from maxqwen.data.tables.row import Row, without_nulls
 from maxqwen.data.tally import Tally, Unusable, Unwanted, no_answer
 from maxqwen.data.template import Template
 from maxqwen.errors import UserError
@@ -48,10 +50,25 @@ class Problem:
     tools: list[dict[str, Any]] | None = None
     other_answers: Sequence[str] = ()  # Each is as right as `answer`.
 
+    def __post_init__(self) -> None:
+        # Another host gets tuples as lists, and its problem should equal the leader's.
+        for name in ("before", "after", "other_answers"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
     def messages(self, instruction: str = "") -> list[Message]:
         """The prompt, with the instruction after the question."""
         question = {"role": "user", "content": "\n\n".join(filter(None, [self.question, instruction]))}
         return [*self.before, question, *self.after]
+
+    def task(self) -> dict[str, Any] | None:
+        """A copy of the row for one episode to keep. A cell that cannot be copied, such as a connection, is shared."""
+        if self.row is None:
+            return None
+        task = dict(self.row)
+        for name, cell in self.row.items():
+            with contextlib.suppress(TypeError, copy.Error):
+                task[name] = copy.deepcopy(cell)
+        return task
 
 
 class Columns:
@@ -81,15 +98,13 @@ class Columns:
         answers = map(fold, [self._answer] if self._answer else [*_ANSWERS, *references.KEYS])
         return self._prompt.are_in(header) and (self._needs == ("question",) or not names.isdisjoint(answers))
 
-    def read(self, row: Row, *, is_columnar: bool = False) -> Problem | None:
-        """None for a row that is left out, which the tally counts.
-
-        Columnar formats give each object the keys of all the others, which would put every argument in every tool.
-        """
+    def read(self, row: Row) -> Problem | None:
+        """The row's problem, or None for a row that is left out, which the tally counts."""
         if not self._needs:
             self._tally.keep(row.origin, (), ())
-            return Problem("", "", row.origin, plain(row.cells))
-        cells = {name: _without_nulls(cell) for name, cell in row.cells.items()} if is_columnar else row.cells
+            return Problem("", "", row.origin, task_of(row))
+        # The nulls of a columnar format would put every argument in every tool.
+        cells = {name: without_nulls(cell) for name, cell in row.cells.items()} if row.is_columnar else row.cells
         try:
             return self._problem(row, Cells(cells, self._answer))
         except (Unusable, Unwanted) as reason:
@@ -116,9 +131,10 @@ class Columns:
         if re.search("[\ud800-\udfff]", json.dumps([messages, prompt.tools, answers], ensure_ascii=False, default=str)):
             raise UserError("the row holds half of a Unicode surrogate pair")
         self._tally.keep(row.origin, cells.used, cells.unused() + unused_keys(messages))
-        whole = None if "answer" in self._needs else plain(row.cells)
-        around = tuple(messages[:at]), tuple(messages[at + 1 :])
-        return Problem(question, answers[0], row.origin, whole, *around, prompt.tools, tuple(answers[1:]))
+        whole = None if "answer" in self._needs else task_of(row)
+        return Problem(
+            question, answers[0], row.origin, whole, messages[:at], messages[at + 1 :], prompt.tools, answers[1:]
+        )
 
     def _read_prompt(self, cells: Cells) -> tuple[Prompt, str | None]:
         """With the last reply, if the row is a whole conversation."""
@@ -162,9 +178,3 @@ class Columns:
         if reply:
             return "the last reply", reply
         raise no_answer(f"its columns are {cells.listing()}; call one 'answer', or set data.answer_column to its name")
-
-
-def _without_nulls(cell: Any) -> Any:
-    if isinstance(cell, dict):
-        return {name: _without_nulls(value) for name, value in cell.items() if value is not None}
-    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell

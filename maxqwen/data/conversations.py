@@ -1,6 +1,7 @@
 """Reads a row as a conversation for SFT, whichever of the usual forms it has."""
 
 import array
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -78,6 +79,13 @@ class ChatColumns:
             conversation = Conversation(row.origin, [], None)
         self.question_keys.append(question_key(conversation.messages) if conversation.messages else 0)
         return conversation
+
+    def read_again(self, row: Row) -> Conversation:
+        """As `read`, for a row that has been counted already."""
+        uncounted = copy.copy(self)
+        uncounted._tally = Tally(self._tally.key)
+        uncounted.question_keys = array.array("Q")
+        return uncounted.read(row)
 
     def _conversation(self, row: Row) -> Conversation:
         cells = Cells(row.cells, self.completion)

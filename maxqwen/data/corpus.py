@@ -7,14 +7,13 @@ import json
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
-from etils import epath
 
-from maxqwen.data import tables
 from maxqwen.data.conversations import ChatColumns, Conversation
-from maxqwen.data.location import locate
+from maxqwen.data.given import NONE_GIVEN, Given
+from maxqwen.data.row_source import open_source
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
 from maxqwen.storage import files
@@ -23,52 +22,74 @@ _MAX_ROW_CHARS = 64_000_000
 
 
 class Corpus:
-    """One pass checks each row's form and copies it to a temporary file. Memory keeps 16 bytes a row."""
+    """The conversations of one source, each of which is checked when the corpus is made.
+
+    Memory keeps 24 bytes a row. A `datasets.Dataset` is read again where it is, and any other source is copied to a
+    temporary file.
+    """
 
     def __init__(
-        self, spec: str, columns: ChatColumns, *, split: str, revision: str | None = None, limit: int | None = None
+        self,
+        spec: str,
+        columns: ChatColumns,
+        *,
+        split: str,
+        revision: str | None = None,
+        limit: int | None = None,
+        given: Given = NONE_GIVEN,
     ) -> None:
+        source = open_source(spec, split, revision, given)
         self.spec = spec
-        self.name, self.commit, sources = locate(spec, split, revision)
+        self.name = source.name
+        self.commit = source.commit
+        self._columns = columns
+        self._dataset = source.random_access(_MAX_ROW_CHARS)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._offsets, self._hashes = array.array("q", [0]), array.array("Q")
+        self._offsets = array.array("q", [0])
+        self._hashes = array.array("Q")
+        self._indices = array.array("q")  # In the Dataset, whose blank rows are passed over.
         with files.writing(tempfile.gettempdir()):
-            for conversation in itertools.islice(_conversations(sources, columns), limit):
-                self._append(conversation)
+            for row in itertools.islice(source.rows(columns.are_in, _MAX_ROW_CHARS, stream=True), limit):
+                self._append(columns.read(row), row.index)
             self._file.flush()
         if not len(self):
             raise UserError(f"{spec} holds no conversations")
         content = f"{len(self)} conversations ({self.digest(range(len(self))).hex()[:12]})"
         hosts.check_same({spec: content}, "Give each the same file or revision")
 
-    def _append(self, conversation: Conversation) -> None:
-        try:
-            content = json.dumps(conversation[1:], ensure_ascii=False, default=str).encode()
-        except UnicodeEncodeError:
-            raise UserError(f"{conversation.origin}: the row holds half of a Unicode surrogate pair") from None
-        size = self._file.write(json.dumps(conversation.origin).encode() + b"\n" + content)
-        self._offsets.append(self._offsets[-1] + size)
+    def _append(self, conversation: Conversation, index: int) -> None:
+        content = _encoded(conversation)
+        record = json.dumps(conversation.origin).encode() + b"\n" + content
+        if self._dataset:
+            self._indices.append(index)
+        else:
+            self._file.write(record)
+        self._offsets.append(self._offsets[-1] + len(record))
         self._hashes.append(int.from_bytes(hashlib.sha256(content).digest()[:8]))
 
     def __len__(self) -> int:
         return len(self._hashes)
 
     def __getitem__(self, index: int) -> Conversation:
-        start, end = self._offsets[index], self._offsets[index + 1]
-        origin, content = os.pread(self._file.fileno(), end - start, start).split(b"\n")
+        if self._dataset:
+            conversation = self._columns.read_again(self._dataset.row(self._indices[index]))
+            return Conversation(conversation.origin, *json.loads(_encoded(conversation)))
+        start = self._offsets[index]
+        origin, content = os.pread(self._file.fileno(), self._offsets[index + 1] - start, start).split(b"\n")
         return Conversation(json.loads(origin), *json.loads(content))
 
     def sizes(self) -> np.ndarray:
-        """Of each conversation, in bytes."""
+        """The size of each conversation, in bytes."""
         return np.diff(self._offsets)
 
     def digest(self, indices: Iterable[int]) -> bytes:
-        """Of these conversations in this order. Moving the file keeps it."""
+        """A digest of these conversations in this order. Moving the file keeps it."""
         return hashlib.sha256(array.array("Q", (self._hashes[index] for index in indices))).digest()
 
 
-def _conversations(sources: dict[str, epath.Path], columns: ChatColumns) -> Iterator[Conversation]:
-    for filename, path in sources.items():
-        for row in tables.stream_rows(path, filename, columns.are_in, _MAX_ROW_CHARS):
-            yield columns.read(row)
+def _encoded(conversation: Conversation) -> bytes:
+    try:
+        return json.dumps(conversation[1:], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{conversation.origin}: the row holds half of a Unicode surrogate pair") from None

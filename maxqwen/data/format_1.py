@@ -4,13 +4,14 @@ They cover fewer columns than the model sees, and read a few LaTeX commands thro
 Nothing is trained from these readings. They are part of the format, and must not change.
 """
 
+import dataclasses
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from maxqwen.data.answers.extraction import gold_answer
-from maxqwen.data.cells import fold, is_empty, plain, scalar_text, whole_as_whole
+from maxqwen.data.cells import fold, is_empty, plain, scalar_text, task_of, whole_as_whole
 from maxqwen.data.columns import Problem
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.messages import REASONING, ROLES, Message, content_text, objects
@@ -32,7 +33,10 @@ def stored_problem(row: Row, question: str | None, answer: str | None, needs: Se
     """None for a row that no run of format 1 can have had."""
     cells = _with_unix_lines(row)
     texts = _question_and_answer(cells, question, answer, needs)
-    return Problem(texts[0], texts[1], row.origin, None if "answer" in needs else plain(cells)) if texts else None
+    if not texts:
+        return None
+    task = None if "answer" in needs else task_of(dataclasses.replace(row, cells=cells))
+    return Problem(texts[0], texts[1], row.origin, task)
 
 
 def _question_and_answer(

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 from absl import logging
 
 from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
-from maxqwen.config.sources import eval_revision
+from maxqwen.config.sources import GIVEN_PREFIX, eval_revision
+from maxqwen.data.given import Given
 from maxqwen.data.location import locate
 from maxqwen.data.messages import Message
 from maxqwen.data.tally import named
@@ -16,12 +17,17 @@ from maxqwen.errors import UserError
 AUTOMATIC_NOTE = "That is the test split of data.train. Set data.eval to another source, or to null."
 
 
-def evaluation_sources(data: DataConfig, train_commit: str | None) -> list[tuple[str | None, str]]:
+def evaluation_sources(data: DataConfig, train_commit: str | None, given: Given) -> list[tuple[str | None, str]]:
     """Each set's given name and its source. For all hosts together; if there is none, the log says why."""
     if data.eval != OWN_TEST_SPLIT:
         if not data.eval_sources:
             logging.info("No evaluation: data.eval is null")
         return data.eval_sources
+    if data.train.startswith(GIVEN_PREFIX):
+        if data.train in given and given[data.train].test_split:
+            return [(None, data.train)]
+        logging.info("No evaluation: the training rows come with no test split. Pass eval=rows, or set data.eval")
+        return []
     revision = eval_revision(data, data.train, train_commit)
     source = hosts.from_leader(_own_test_split(data.train, revision) if hosts.leads() else None)
     return [(None, source)] if source else []

@@ -3,18 +3,23 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from maxqwen.config.schema import DataConfig
-from maxqwen.data import format_1, tables
+from maxqwen.data import format_1
 from maxqwen.data.choices import AnswerKey
 from maxqwen.data.columns import Columns, Problem
-from maxqwen.data.location import locate
+from maxqwen.data.given import NONE_GIVEN, Given
+from maxqwen.data.row_source import open_source
 from maxqwen.data.tally import Tally, read_set
 from maxqwen.errors import UserError
 
 _MAX_ROW_CHARS = 1_000_000
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,25 +62,26 @@ def load_problems(
     answer_column: str | None = None,
     prompt: str | None = None,
     needs: tuple[str, ...] = ("question", "answer"),
+    given: Given = NONE_GIVEN,
 ) -> ProblemSet:
     """Reads a source. `split` applies when it names none, and `prompt` is a template over the columns.
 
     Unless it `needs` an answer, which only the built-in grader does, each problem keeps its whole row.
     """
-    name, commit, sources = locate(spec, split, revision)
+    source = open_source(spec, split, revision, given)
 
     def read(tally: Tally) -> ProblemSet:
         columns = Columns(question_column, answer_column, prompt, needs, tally, training=split == "train")
-        problems, stored = [], []
-        for filename, path in sources.items():
-            is_columnar = tables.split_format(filename)[1] in (".parquet", ".arrow")
-            for row in tables.read_rows(path, filename, columns.are_in, _MAX_ROW_CHARS):
-                if problem := columns.read(row, is_columnar=is_columnar):
-                    problems.append(problem)
-                as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
-                if as_stored:
-                    stored.append(problem if problem and problem == as_stored else as_stored)
-        return dataclasses.replace(ProblemSet.of(name, commit, tuple(problems)), format_1=tuple(stored))
+        problems = []
+        stored = []
+        for row in source.rows(columns.are_in, _MAX_ROW_CHARS):
+            if problem := columns.read(row):
+                problems.append(problem)
+            as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
+            if as_stored:
+                stored.append(problem if problem and problem == as_stored else as_stored)
+        whole = ProblemSet.of(source.name, source.commit, tuple(problems))
+        return dataclasses.replace(whole, format_1=tuple(stored))
 
     problems = read_set(spec, read)
     if not problems:
@@ -86,8 +92,8 @@ def load_problems(
 def stream_prompts(data: DataConfig) -> Iterator[Problem]:
     """The training set's problems without their answers, a few in memory at a time, and with no report."""
     columns = Columns(data.question_column, None, data.prompt, ("question",), Tally(AnswerKey()), training=True)
-    for filename, path in locate(data.train, "train", data.revision)[2].items():
-        yield from filter(None, map(columns.read, tables.stream_rows(path, filename, columns.are_in, _MAX_ROW_CHARS)))
+    rows = open_source(data.train, "train", data.revision).rows(columns.are_in, _MAX_ROW_CHARS, stream=True)
+    yield from filter(None, map(columns.read, rows))
 
 
 def format_1_summary(problems: Sequence[Problem]) -> str:
@@ -96,8 +102,35 @@ def format_1_summary(problems: Sequence[Problem]) -> str:
     return f"{len(problems)} problems ({_digest(contents)[:12]})"
 
 
+def canonical_text(value: Any, describe: Callable[[Any], str] = str) -> str:
+    """JSON that is the same for equal values. `describe` gives the text for an object that JSON cannot hold."""
+
+    def as_json(each: Any) -> Any:
+        if isinstance(each, str | int | float | None):
+            return each
+        if isinstance(each, Mapping):
+            return {key if isinstance(key, str) else describe(key): as_json(inner) for key, inner in each.items()}
+        if isinstance(each, list | tuple):
+            return list(map(as_json, each))
+        if isinstance(each, set | frozenset):
+            return sorted(canonical_text(inner, describe) for inner in each)
+        if dataclasses.is_dataclass(each) and not isinstance(each, type):
+            return {field.name: as_json(getattr(each, field.name)) for field in dataclasses.fields(each)}
+        if isinstance(each, np.floating):
+            return float(str(each))
+        # An array prints only its corners.
+        return as_json(each.tolist()) if hasattr(each, "tolist") and not isinstance(each, type) else describe(each)
+
+    return json.dumps(as_json(value), sort_keys=True)
+
+
 def _digest(contents: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for content in contents:
-        digest.update(json.dumps(content, sort_keys=True, default=str).encode())
+        digest.update(canonical_text(content, _without_address).encode())
     return digest.hexdigest()
+
+
+def _without_address(value: Any) -> str:
+    """An object's address in memory differs in the process that resumes the run."""
+    return str(value) if isinstance(value, bytes) else _ADDRESS.sub("", str(value))

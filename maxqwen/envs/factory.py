@@ -40,7 +40,7 @@ class Environments:
         """The environment of a new episode, and its first messages. `keep` gets it before a reset that may fail."""
         if self._code is None:
             return _Maths(problem, self._reward), problem.messages(self._instruction)
-        task = copy.deepcopy(problem.row)
+        task = problem.task()
         if self.asks_questions:
             return _Judged(self._code, task, problem.tools), problem.messages(self._instruction)
         keep(environment := self._code())

@@ -31,7 +31,7 @@ def _show_prompt(config: Config) -> float:
     """Checks the training prompts as a run does, prints the first, and returns their mean length."""
     origin = starting_point(config)
     tasks = Tasks(config, load_renderer(origin.tokenizer), origin.architecture.vocab_size)
-    problems, mean_length = SetLoader(config, tasks).training_set()
+    problems, mean_length = SetLoader(config.data, tasks, config.eval.limit).training_set()
     first = tasks.first_prompt(problems[0])
     print(f"# Prompt 1 of {len(problems):,} ({problems[0].origin}, {len(first.tokens)} tokens)")
     print(printable(first.text), end="\n\n", flush=True)

@@ -38,7 +38,7 @@ class Job:
         self.trains = hosts.holds(self.mesh)  # Otherwise this host only samples.
         self.tokenizer = tokenizer = load_renderer(self.origin.tokenizer)
         tasks = Tasks(config, tokenizer, self.origin.architecture.vocab_size)
-        sets = SetLoader(config, tasks)
+        sets = SetLoader(config.data, tasks, config.eval.limit)
         self._train_set, mean_prompt = sets.training_set()
         self.eval_sets = sets.evaluation_sets(self._train_set.commit)
         self._data_identity = sets.identity

@@ -1,6 +1,5 @@
 """Loads a run's problem sets, and checks their prompts before it starts."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,12 +8,14 @@ from pathlib import Path
 import numpy as np
 from absl import logging
 
-from maxqwen.config.schema import OWN_TEST_SPLIT, Config
+from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
 from maxqwen.config.sources import eval_revision
 from maxqwen.data.columns import Problem
+from maxqwen.data.given import NONE_GIVEN, Given
 from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, question_key, report_overlap
-from maxqwen.data.problems import ProblemSet, format_1_summary, load_problems, stream_prompts
+from maxqwen.data.problems import ProblemSet, canonical_text, format_1_summary, load_problems, stream_prompts
 from maxqwen.distributed import hosts
+from maxqwen.distributed.hosts import codec
 from maxqwen.errors import UserError
 from maxqwen.rl.tasks import Tasks
 
@@ -25,14 +26,19 @@ _TRIED_AHEAD = 4
 class SetLoader:
     """Loads the training set, and then the evaluation sets, which it compares with that one."""
 
-    def __init__(self, config: Config, tasks: Tasks) -> None:
-        self._config, self._data, self._tasks = config, config.data, tasks
+    def __init__(
+        self, data: DataConfig, tasks: Tasks, eval_limit: int | None = None, given: Given = NONE_GIVEN
+    ) -> None:
+        self._data = data
+        self._tasks = tasks
+        self._eval_limit = eval_limit
+        self._given = given
         self._trained: ProblemSet | None = None
         # What must not change in the training set when a run resumes.
         self.identity: dict[str, str | None] = {}
 
     def training_set(self) -> tuple[ProblemSet, float]:
-        """The problems, and the mean length of their prompts."""
+        """Loads the training problems, and gives them with the mean length of their prompts."""
         self._trained, mean_length, summary = self._load(self._data.train, "train", self._data.revision, None)
         self.identity = {
             "data.train": summary,
@@ -42,12 +48,12 @@ class SetLoader:
         return self._trained, mean_length
 
     def evaluation_sets(self, train_commit: str | None) -> dict[str, ProblemSet]:
-        """By their sources. Without a training set to go with them, there must be one."""
+        """Loads the evaluation sets, by their sources. If no training set was loaded, there must be at least one."""
         data = self._data
         sets: dict[str, ProblemSet] = {}
-        for name, spec in evaluation_sources(data, train_commit):
+        for name, spec in evaluation_sources(data, train_commit, self._given):
             try:
-                problems = self._load(spec, "test", eval_revision(data, spec, train_commit), self._config.eval.limit)[0]
+                problems = self._load(spec, "test", eval_revision(data, spec, train_commit), self._eval_limit)[0]
             except UserError as error:
                 if data.eval == OWN_TEST_SPLIT:
                     error.add_note(AUTOMATIC_NOTE)
@@ -83,12 +89,13 @@ class SetLoader:
     def _key(self, problem: Problem) -> int:
         if self._tasks.environments.asks_questions:
             return question_key(problem.messages())
-        return hash(json.dumps(problem.row, sort_keys=True, default=str))
+        return hash(canonical_text(problem.row))
 
     def _load(self, spec: str, split: str, revision: str | None, limit: int | None) -> tuple[ProblemSet, float, str]:
         """The leading host reads the set and keeps it. Each of the others sees only the share that it measures."""
         whole = self._read(spec, split, revision) if hosts.leads() else None
-        problems, lengths = whole.problems[:limit] if whole else (), []
+        problems = whole.problems[:limit] if whole else ()
+        lengths: list[int] = []
         if self._tasks.environments.asks_questions:
             lengths = hosts.interleave([len(self._tasks.first_prompt(each).tokens) for each in hosts.deal(problems)])
         if whole is None:
@@ -115,10 +122,14 @@ class SetLoader:
         return format_1_summary([each for each, size in sizes if size <= self._data.max_prompt_tokens])
 
     def _read(self, spec: str, split: str, revision: str | None) -> ProblemSet:
-        data, kind = self._data, self._tasks.environments
+        data = self._data
+        kind = self._tasks.environments
         columns = {"question_column": data.question_column, "answer_column": data.answer_column, "prompt": data.prompt}
         needs = ("question",) * kind.asks_questions + ("answer",) * kind.is_builtin
-        return load_problems(spec, split=split, revision=revision, needs=needs, **columns)
+        problems = load_problems(spec, split=split, revision=revision, needs=needs, given=self._given, **columns)
+        if hosts.count() > 1 and spec in self._given:
+            _check_can_be_sent(problems)
+        return problems
 
     def _try_a_few(self, problems: Sequence[Problem]) -> list[int]:
         """One that works is enough: the others would cost only their episodes."""
@@ -150,3 +161,14 @@ class SetLoader:
             raise UserError(f"{summary}. Raise the limit, or set data.long_prompts=skip")
         logging.warning("%s. They are skipped.", summary)
         return tuple(problem for problem, length in zip(problems, lengths, strict=True) if length <= limit)
+
+
+def _check_can_be_sent(problems: ProblemSet) -> None:
+    for problem in problems:
+        try:
+            codec.decode(codec.encode(problem.row))
+        except (TypeError, ValueError):
+            raise UserError(
+                f"{problem.origin}: the row holds a Python object that cannot be sent to the other hosts. "
+                "Keep to numbers, text, lists, dicts and NumPy arrays, and make the object in your environment"
+            ) from None

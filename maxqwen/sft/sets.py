@@ -2,11 +2,12 @@
 
 from absl import logging
 
-from maxqwen.config.schema import OWN_TEST_SPLIT, Config
+from maxqwen.config.schema import OWN_TEST_SPLIT, Config, DataConfig
 from maxqwen.config.sources import eval_revision
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.corpus import Corpus
 from maxqwen.data.format_1 import Format1Columns
+from maxqwen.data.given import NONE_GIVEN, Given
 from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, report_overlap
 from maxqwen.data.tally import Tally, read_set
 from maxqwen.errors import UserError
@@ -21,14 +22,17 @@ class SkippingEncoder(Encoder):
         return super().__call__(conversation) if conversation.messages else Encoded([], False)
 
 
-def open_sets(config: Config, encoder: Encoder, rows_per_pass: int) -> tuple[Stream, dict[str, Stream]]:
-    """The training set, and the evaluation sets by their names."""
+def open_sets(
+    config: Config, encoder: Encoder, rows_per_pass: int, given: Given = NONE_GIVEN
+) -> tuple[Stream, dict[str, Stream]]:
+    """Opens the training set, and the evaluation sets by their names. `given` holds the sets that are in memory."""
     data = config.data
-    train, trained = _open(config, encoder, data.train, "train", data.revision)
+    train, trained = _open(data, encoder, data.train, "train", data.revision, None, given)
     sets = {}
-    for name, spec in evaluation_sources(data, train.commit):
+    for name, spec in evaluation_sources(data, train.commit, given):
         try:
-            corpus, columns = _open(config, encoder, spec, "test", eval_revision(data, spec, train.commit))
+            revision = eval_revision(data, spec, train.commit)
+            corpus, columns = _open(data, encoder, spec, "test", revision, config.eval.limit, given)
         except UserError as error:
             if data.eval == OWN_TEST_SPLIT:
                 error.add_note(AUTOMATIC_NOTE)
@@ -44,19 +48,20 @@ def open_sets(config: Config, encoder: Encoder, rows_per_pass: int) -> tuple[Str
 
     def format_1() -> Corpus:
         columns = Format1Columns(data.question_column, data.answer_column)
-        return Corpus(data.train, columns, split="train", revision=train.commit)
+        return Corpus(data.train, columns, split="train", revision=train.commit, given=given)
 
     return Stream(train, encoder, config, rows_per_pass, format_1), sets
 
 
-def _open(config: Config, encoder: Encoder, spec: str, split: str, revision: str | None) -> tuple[Corpus, ChatColumns]:
-    data, training = config.data, split == "train"
-    limit = None if training else config.eval.limit
+def _open(
+    data: DataConfig, encoder: Encoder, spec: str, split: str, revision: str | None, limit: int | None, given: Given
+) -> tuple[Corpus, ChatColumns]:
+    training = split == "train"
 
     def read(tally: Tally) -> tuple[Corpus, ChatColumns, Tally]:
         named = data.question_column, data.answer_column, data.prompt
         columns = ChatColumns(*named, tally=tally, training=training, reasons=data.thinking is not False)
-        return Corpus(spec, columns, split=split, revision=revision, limit=limit), columns, tally
+        return Corpus(spec, columns, split=split, revision=revision, limit=limit, given=given), columns, tally
 
     corpus, columns, tally = read_set(spec, read, limit)
     encoder.check(corpus)

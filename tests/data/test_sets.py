@@ -34,7 +34,7 @@ def settings(train, *overrides):
 
 def loader(*arguments):
     config = settings(*arguments)
-    return SetLoader(config, Tasks(config, tokenizer(TEMPLATE), 10**6))
+    return SetLoader(config.data, Tasks(config, tokenizer(TEMPLATE), 10**6), config.eval.limit)
 
 
 def rl_identity(*arguments):

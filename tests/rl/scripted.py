@@ -70,7 +70,7 @@ def collector_for(engine, config):
 
 def sets_of(*overrides, tokenizer=None):
     config = config_with(*overrides)
-    return SetLoader(config, Tasks(config, tokenizer or tokenizer_of(), 10**6))
+    return SetLoader(config.data, Tasks(config, tokenizer or tokenizer_of(), 10**6), config.eval.limit)
 
 
 def play(reply, *overrides, size=1, golds=("18",), tokenizer=None):

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from maxqwen.data.tables.row import Row, check_size, check_unique, is_blank
+from maxqwen.data.tables.row import Row, characters, check_size, check_unique, is_blank
 from maxqwen.errors import UserError
 from maxqwen.storage import files
 
@@ -30,10 +30,10 @@ def arrow_rows(path: epath.Path, name: str, suffix: str, max_chars: int, *, drop
                 kinds = {field.name: field.type for field in batch.schema}
                 for stored in batch.to_pylist():
                     number += 1
-                    check_size(_characters(stored), f"{name}:{number}", max_chars)
+                    check_size(characters(stored), f"{name}:{number}", max_chars)
                     cells = {column: _decoded(cell, kinds[column], drop_nulls) for column, cell in stored.items()}
                     if not is_blank(cells):
-                        yield Row(f"{name}:{number}", cells)
+                        yield Row(f"{name}:{number}", cells, is_columnar=True)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
             kind = "a Parquet" if suffix == ".parquet" else "an Arrow"
             raise UserError(f"{name} is not {kind} file, or is cut off: {error}") from None
@@ -64,9 +64,3 @@ def _decoded(cell: Any, kind: Any, drop_nulls: bool) -> Any:
     if isinstance(cell, list) and hasattr(kind, "value_type"):
         return [_decoded(value, kind.value_type, drop_nulls) for value in cell]
     return cell
-
-
-def _characters(cell: Any) -> int:
-    if isinstance(cell, dict | list | tuple):
-        return sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
-    return len(cell) if isinstance(cell, str) else 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from maxqwen.errors import UserError
 
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 
 # Whether these names are the columns that are looked for, as opposed to a title or a wrapper around the rows.
 type IsHeader = Callable[[Sequence[str]], bool]
@@ -15,9 +15,14 @@ type IsHeader = Callable[[Sequence[str]], bool]
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One row of a table, with its cells by the names of their columns."""
+
     origin: str  # "train.jsonl:17"; for Parquet and Arrow the number counts rows.
     cells: dict[str, Any]
     delimiter: str | None = None  # Set for what a spreadsheet may have saved; "," for a workbook.
+    is_columnar: bool = False  # Parquet, Arrow and Datasets give each object the keys of all the others, as nulls.
+    original: dict[str, Any] | None = None  # For a row from Python, the objects that its cells were made from,
+    index: int = 0  # and its place among the rows that were passed.
 
 
 def flatten(cells: dict[str, Any]) -> dict[str, Any]:
@@ -26,6 +31,20 @@ def flatten(cells: dict[str, Any]) -> dict[str, Any]:
     for name, cell in cells.items():
         flat |= {f"{name}.{inner}": value for inner, value in cell.items()} if isinstance(cell, dict) else {name: cell}
     return flat
+
+
+def without_nulls(cell: Any) -> Any:
+    """The cell without the keys whose values are null, at any depth."""
+    if isinstance(cell, dict):
+        return {name: without_nulls(value) for name, value in cell.items() if value is not None}
+    return list(map(without_nulls, cell)) if isinstance(cell, list) else cell
+
+
+def characters(cell: Any) -> int:
+    """How much text the cell holds, at any depth."""
+    if isinstance(cell, dict | list | tuple):
+        return sum(map(characters, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, str) else 0
 
 
 def is_blank(cells: dict[str, Any]) -> bool:
@@ -39,7 +58,7 @@ def is_blank(cells: dict[str, Any]) -> bool:
 def check_depth(value: Any, what: str) -> None:
     """JSON's parser goes deeper than the recursive code that reads its result."""
     level = [value]
-    for _ in range(_MAX_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
         if not nests:
             return
@@ -48,11 +67,11 @@ def check_depth(value: Any, what: str) -> None:
 
 
 def too_deep(what: str) -> UserError:
-    return UserError(f"{what} is nested deeper than the limit of {_MAX_DEPTH} levels")
+    return UserError(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
-def check_size(characters: int, origin: str, limit: int) -> None:
-    if characters > limit:
+def check_size(size: int, origin: str, limit: int) -> None:
+    if size > limit:
         raise UserError(f"{origin}: the row is longer than the limit of {limit:,} characters")
 
 
