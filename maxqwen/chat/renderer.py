@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, SupportsInt, TypedDict
 
 import pydantic
@@ -12,7 +12,7 @@ from maxqwen.chat.quoting import MARK, Quoter, open_reasoning, unquote
 from maxqwen.chat.reasoning import THINK_OPEN, THINK_TAGS, opens_reasoning
 from maxqwen.chat.reply import Message, Reply
 from maxqwen.chat.stream import ReplyStream
-from maxqwen.chat.template import render_template
+from maxqwen.chat.template import load_template_engine, render_template
 from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from maxqwen.errors import UserError
 from maxqwen.storage import files
@@ -192,15 +192,13 @@ class Renderer:
                 f"{self.name} has no chat template. Add a chat_template.jinja to the folder, "
                 "or set model.tokenizer to a model that has one"
             )
-        variables = {
-            "messages": [self.quoter.message(message) for message in messages],
-            "tools": self.quoter.value(tools),
-            "add_generation_prompt": prompt,
-            "documents": None,
-        }
+        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+            raise UserError(f"tools must be a list of JSON schemas, each a dictionary, not {tools!r:.60}")
+        variables = {"tools": self.quoter.value(tools), "add_generation_prompt": prompt}
         if thinking is not None:
             variables["enable_thinking"] = thinking
-        return render_template(self._template, self.name, self._named_tokens | variables)
+        quoted = [self.quoter.message(message) for message in messages]
+        return render_template(self._template, self.name, quoted, self._named_tokens | variables)
 
     def shows(self, field: str) -> bool:
         """Says whether the template writes `tools`, `tool_calls` or `reasoning_content`. Some ignore them."""
@@ -226,6 +224,7 @@ def load_renderer(source: ModelSource) -> Renderer:
     named = _named_tokens(_optional_json(source, "special_tokens_map.json")) | _named_tokens(settings)
     if isinstance(vocabulary, SentencePieceVocabulary):
         named = vocabulary.named_tokens | named
+    load_template_engine()  # now, so that the first episode or request does not wait for it
     return Renderer(source.name, _stop_ids(source, vocabulary, named), vocabulary, _template(source, settings), named)
 
 

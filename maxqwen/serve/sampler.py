@@ -161,8 +161,6 @@ class Sampler:
     def _prompts(self, conversations: Any, thinking: bool | None, tools: Any) -> list[Prompt]:
         if isinstance(conversations, str | bytes | Mapping) or not isinstance(conversations, Iterable):
             raise UserError(f"chat takes a list of conversations, such as {_EXAMPLE}, not {conversations!r:.60}")
-        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
-            raise UserError(f"tools must be a list of JSON schemas, each a dictionary, not {tools!r:.60}")
         if tools and not self._renderer.shows("tools"):
             raise UserError(f"the chat template of {self._renderer.name} does not show tools to the model")
         listed = list(conversations)

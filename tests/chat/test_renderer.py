@@ -1,6 +1,8 @@
 import io
 import json
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -164,6 +166,26 @@ def test_where_templates_are_found(tiny):
 def test_bad_templates(tiny, template, message):
     with pytest.raises(UserError, match=message):
         load(tiny, tokenizer_config={"chat_template": template}).render(QUESTION)
+
+
+@pytest.mark.parametrize("tools", [{"name": "add"}, ["add"], [load]])
+def test_tools_that_are_not_schemas_are_refused(tiny, tools):
+    with pytest.raises(UserError, match="a list of JSON schemas"):
+        load(tiny, tokenizer_config={"chat_template": "a"}).render(QUESTION, tools=tools)
+
+
+def test_only_a_renderer_imports_transformers_and_it_does_so_quietly(tiny):
+    script = f"""
+import sys, maxqwen
+from maxqwen.chat import load_renderer
+from maxqwen.storage.hub import resolve_model
+maxqwen.grade, maxqwen.Reply
+print(sorted({{"jax", "transformers"}} & set(sys.modules)))
+load_renderer(resolve_model({str(tiny)!r}))
+print(sorted({{"jax", "transformers"}} & set(sys.modules)))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout.splitlines(), result.stderr) == (["[]", "['transformers']"], "")
 
 
 @pytest.mark.parametrize(

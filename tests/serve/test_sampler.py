@@ -137,7 +137,6 @@ def test_a_callback_that_fails_leaves_nothing_behind(sampler):
         ([MESSAGES], {"temperature": float("nan")}, "temperature cannot be nan"),
         ([MESSAGES], {"stop": ""}, "stop cannot be ''"),
         ([MESSAGES], {"seed": None}, "seed cannot be None"),
-        ([MESSAGES], {"tools": {"name": "add"}}, "a list of JSON schemas"),
         ([MESSAGES], {"tools": [{"name": "add"}]}, "does not show tools"),
     ],
 )

@@ -64,7 +64,7 @@ def test_a_token_that_is_set_is_required_and_without_one_weights_stay_closed(ser
 
 def test_bad_addresses_are_refused_before_the_model_loads(monkeypatch):
     monkeypatch.delenv("MAXQWEN_TOKEN", raising=False)
-    monkeypatch.setattr(command, "load_engine", None)
+    monkeypatch.setattr(command, "engine_from_options", None)
     with bound() as taken:
         taken.listen()
         for option, message in (
