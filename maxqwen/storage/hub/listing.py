@@ -1,9 +1,11 @@
-"""A repository's commit and file names: from the hub, or from the cache when the hub is not available."""
+"""Finds a repository's commit and file names, on the hub or, when that is not available, in the cache.
+
+`HfFileSystem` lists files too, but it gives no commit and has nothing to answer with offline.
+"""
 
 import contextlib
 import json
 import os
-import re
 import urllib.parse
 from pathlib import Path
 
@@ -23,9 +25,9 @@ def list_repo(repo_id: str, repo_type: str, revision: str | None) -> tuple[str, 
 
     revision = revision or "main"
     try:
-        api = huggingface_hub.HfApi()
-        describe = api.model_info if repo_type == "model" else api.dataset_info
-        info = describe(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = huggingface_hub.HfApi().repo_info(
+            repo_id, repo_type=repo_type, revision=revision, timeout=_TIMEOUT_SECONDS
+        )
     except errors.HFValidationError:
         raise UserError(f"{repo_id} is neither a path that exists nor a valid hub id") from None
     except errors.RevisionNotFoundError:
@@ -38,7 +40,8 @@ def list_repo(repo_id: str, repo_type: str, revision: str | None) -> tuple[str, 
             raise UserError(f"{repo_id}: {explain(error)}") from None
         logging.warning("The hub is not available, so %s comes from the cache, at commit %s.", repo_id, cached[0])
         return *cached, True
-    commit, paths = str(info.sha), tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
+    commit = str(info.sha)
+    paths = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
     for name in {revision, commit}:
         _save_listing(_listing_path(repo_id, repo_type, name), commit, paths)
     return commit, paths, False
@@ -61,20 +64,21 @@ def _save_listing(path: Path, commit: str, paths: tuple[str, ...]) -> None:
 
 
 def _cached_listing(repo_id: str, repo_type: str, revision: str) -> tuple[str, tuple[str, ...]] | None:
-    from huggingface_hub import constants
-    from huggingface_hub.file_download import repo_folder_name
+    import huggingface_hub
 
-    repo = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type=repo_type))
+    def snapshot(name: str) -> Path:
+        # The empty list of patterns accepts a snapshot that has only some of its files.
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo_id, repo_type=repo_type, revision=name, local_files_only=True, allow_patterns=[]
+            )
+        )
+
     with contextlib.suppress(OSError, ValueError):
         commit, paths = json.loads(_listing_path(repo_id, repo_type, revision).read_text())
-        if (repo / "snapshots" / commit).is_dir():
-            return commit, tuple(paths)
-    # Another program, such as `hf download`, may have filled the cache.
-    ref = repo / "refs" / revision
-    commit = ref.read_text().strip() if ref.is_file() else revision
-    snapshot = repo / "snapshots" / commit
-    if not re.fullmatch(r"[0-9a-f]{40}", commit) or not snapshot.is_dir():
-        return None
-    return commit, tuple(
-        sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file())
-    )
+        return snapshot(commit).name, tuple(paths)
+    with contextlib.suppress(OSError):  # Another program, such as `hf download`, may have filled the cache.
+        folder = snapshot(revision)
+        paths = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        return folder.name, tuple(paths)
+    return None

@@ -1,4 +1,8 @@
-"""Reads parts of a file on the hub, by HTTP range. Nothing is written to disk."""
+"""Reads parts of a file on the hub, by HTTP range. Nothing is written to disk.
+
+`HfFileSystem` also reads ranges, but it does not check that the server honoured one, so a mirror that sends the whole
+file would give wrong weights. It also sends every range through the hub, whose rate limit a large model would reach.
+"""
 
 import contextlib
 import time
@@ -14,21 +18,26 @@ _ATTEMPTS = 4
 
 
 class HubFile:
+    """One file of a model on the hub, at one commit. `size` is its length in bytes."""
+
     def __init__(self, repo_id: str, commit: str, filename: str) -> None:
         import huggingface_hub
 
         self.path = f"{repo_id}/{filename}"
-        self._repo_id, self._commit, self._filename = repo_id, commit, filename
+        self._repo_id = repo_id
+        self._commit = commit
+        self._filename = filename
         self._url = huggingface_hub.hf_hub_url(repo_id, filename, revision=commit)
         with self._explained():
             self.size = self._locate()
 
     def read_ranges(self, ranges: list[tuple[int, int]]) -> bytes:
+        """Returns the bytes of these (start, end) ranges, joined in order. The requests run in parallel."""
         with self._explained(), ThreadPoolExecutor(_STREAMS) as pool:
             return b"".join(pool.map(lambda span: self._read(*span), ranges))
 
     def _locate(self) -> int:
-        """Gives the size. The hub limits requests, so ranges go straight to the store that it redirects to."""
+        """Finds the store that the hub redirects to, which then gets the ranges, and returns the file's size."""
         import huggingface_hub
 
         metadata = huggingface_hub.get_hf_file_metadata(self._url, retry_on_errors=True)
