@@ -43,12 +43,14 @@ class FakeGCS(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def reset(self):
-        self.objects, self.uploads = {}, {}
+        self.objects = {}
+        self.uploads = {}
         self.history = []  # All objects as they stood after each write, which is what a kill then would leave.
         self.writes = []  # (name, bytes uploaded)
         self.downloads = []  # (name, bytes)
         # Either may raise a Refusal: `before` instead of acting on a request, `after` instead of answering it.
-        self.before = self.after = lambda method, path: None
+        self.before = lambda method, path: None
+        self.after = lambda method, path: None
 
     def environment(self, empty_folder):
         """Keeps every client away from Google, its metadata server, and the credentials of whoever runs the tests."""
@@ -139,7 +141,8 @@ class FakeGCS(http.server.ThreadingHTTPServer):
         entries = set()
         for rest in self.names(prefix):
             entries.add(prefix + ("".join(rest.partition(delimiter)[:2]) if delimiter else rest))
-        first, end = query.get("pageToken") or query.get("startOffset", ""), query.get("endOffset")
+        first = query.get("pageToken") or query.get("startOffset", "")
+        end = query.get("endOffset")
         entries = sorted(entry for entry in entries if entry >= first and (not end or entry < end))
         count = int(query.get("maxResults", 1000))
         folders = [entry for entry in entries[:count] if delimiter and entry != prefix and entry.endswith(delimiter)]
@@ -149,13 +152,17 @@ class FakeGCS(http.server.ThreadingHTTPServer):
 
     def _download(self, name, wanted):
         found = self.objects[name]
-        status, data, headers = 200, found.data, {"x-goog-generation": found.generation, "x-goog-metageneration": 1}
+        status = 200
+        data = found.data
+        headers = {"x-goog-generation": found.generation, "x-goog-metageneration": 1}
         if wanted:
-            (first, last), size = wanted.removeprefix("bytes=").split("-"), len(data)
+            (first, last) = wanted.removeprefix("bytes=").split("-")
+            size = len(data)
             start = int(first) if first else max(size - int(last), 0)
             if start >= size:
                 raise Refusal(416)
-            status, data = 206, data[start : int(last) + 1 if first and last else None]
+            status = 206
+            data = data[start : int(last) + 1 if first and last else None]
             headers["Content-Range"] = f"bytes {start}-{start + len(data) - 1}/{size}"
         self.downloads.append((name, len(data)))
         return status, data, headers
@@ -195,7 +202,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def serve(self):
-        store, url = self.server, urllib.parse.urlsplit(self.path)
+        store = self.server
+        url = urllib.parse.urlsplit(self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
             if url.netloc or not _ROUTE.fullmatch(url.path):
@@ -207,17 +215,23 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 status, content, headers = store.answer(self.command, url.path, query, self.headers, body)
             store.after(self.command, urllib.parse.unquote(self.path))
         except Refusal as refusal:
-            (status,), headers = refusal.args, {}
+            (status,) = refusal.args
+            headers = {}
             content = {"error": {"code": status, "message": http.HTTPStatus(status).phrase}}
         if not isinstance(content, bytes):
-            content, headers = json.dumps(content).encode(), {"Content-Type": "application/json"}
+            content = json.dumps(content).encode()
+            headers = {"Content-Type": "application/json"}
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_PUT = do_DELETE = do_CONNECT = serve
+    do_GET = serve
+    do_POST = serve
+    do_PUT = serve
+    do_DELETE = serve
+    do_CONNECT = serve
 
     def log_message(self, *_):
         pass

@@ -27,9 +27,11 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits = {}  # (repo, revision) -> (commit, files)
-        self.requests, self.downloads = [], []
+        self.requests = []
+        self.downloads = []
         self.failure = None  # (status, error code) for every request
-        self.gated = self.ignores_ranges = False
+        self.gated = False
+        self.ignores_ranges = False
         self.cuts_off = 0  # this many downloads stop halfway
         self.sent = Counter()  # bytes, by file
         self.signature = None  # If set, weights come from a store of another name, by an address that ends in it.
@@ -42,7 +44,8 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def publish(self, repo, files):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[repo, "main"] = self.commits[repo, commit] = commit, files
+        self.commits[repo, "main"] = commit, files
+        self.commits[repo, commit] = commit, files
         return commit
 
     def go_down(self):
@@ -52,12 +55,14 @@ class Hub(http.server.ThreadingHTTPServer):
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, route = self.server, ROUTE.fullmatch(self.path)
+        hub = self.server
+        route = ROUTE.fullmatch(self.path)
         hub.requests.append(self.path)
         hub.tokens.add((host := self.headers["Host"].partition(":")[0], self.headers["Authorization"]))
         if hub.failure or route is None:
             return self.refuse(*(hub.failure or (404, "")))
-        repo, revision = route["listed"] or route["repo"], route["at"] or route["commit"]
+        repo = route["listed"] or route["repo"]
+        revision = route["at"] or route["commit"]
         if (repo, revision) not in hub.commits:
             return self.refuse(*((404, "RevisionNotFound") if (repo, "main") in hub.commits else (401, "RepoNotFound")))
         commit, files = hub.commits[repo, revision]
@@ -80,16 +85,20 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, name, content, headers):
-        hub, status = self.server, 200
+        hub = self.server
+        status = 200
         if (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")) and not hub.ignores_ranges:
-            first, last = int(span[1]), int(span[2] or len(content) - 1)
+            first = int(span[1])
+            last = int(span[2] or len(content) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
-            status, content = 206, content[first : last + 1]
+            status = 206
+            content = content[first : last + 1]
         sent = len(content)
         if self.command == "GET":
             with hub.counting:
                 if hub.cuts_off:
-                    hub.cuts_off, sent = hub.cuts_off - 1, sent // 2
+                    hub.cuts_off = hub.cuts_off - 1
+                    sent = sent // 2
                 hub.downloads.append(name)
                 hub.sent[name] += sent
         self.reply(status, content, headers, sent)

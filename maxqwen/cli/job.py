@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from maxqwen.cli.command import run_command
 from maxqwen.errors import RESTART_CODE, RunError, Stopped, UserError
 from maxqwen.integrations.xpk.payload import decode_config
-from maxqwen.train.folder import run_path
+from maxqwen.train.run_folder import run_path
 
 
 def _check_mounted(output_dir: str) -> None:

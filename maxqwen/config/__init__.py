@@ -1,1 +1,1 @@
-"""Settings: the run's (`schema`, `reader`) and the model's (`architecture`)."""
+"""Reads and checks a run's settings (`schema`, `reader`) and a model's `config.json` (`architecture`)."""

@@ -1,4 +1,4 @@
-"""A model's shape, read from its Hugging Face `config.json`."""
+"""Reads a model's shape from its Hugging Face `config.json`."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,16 @@ from etils import epath
 from maxqwen.errors import UserError
 from maxqwen.storage.json_file import read_json_object
 
-GDN, ATTENTION = "linear_attention", "full_attention"
+GDN = "linear_attention"
+ATTENTION = "full_attention"
 _QWEN35_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _MODEL_TYPES = (*_QWEN35_TYPES, "qwen3", "llama")
 
 
 @dataclass(frozen=True)
 class RopeShape:
+    """Describes the rotary position embedding."""
+
     channels: int  # of each head; the others do not rotate
     theta: float
     sections: tuple[int, ...] = (0, 0, 0)  # frequencies given to time, height and width
@@ -24,6 +27,8 @@ class RopeShape:
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """Describes a full-attention layer."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -35,6 +40,8 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class GDNShape:
+    """Describes a Gated DeltaNet layer."""
+
     key_heads: int
     value_heads: int
     key_size: int
@@ -43,11 +50,14 @@ class GDNShape:
 
     @property
     def conv_channels(self) -> int:
+        """The channels of the short convolution, which runs over queries, keys and values together."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 @dataclass(frozen=True)
 class MoEShape:
+    """Describes the routed experts of a mixture-of-experts layer."""
+
     experts: int
     top_k: int
     expert_width: int
@@ -55,6 +65,8 @@ class MoEShape:
 
 @dataclass(frozen=True)
 class Architecture:
+    """Describes a language model fully enough to build its layers."""
+
     vocab_size: int
     hidden_size: int
     layer_types: tuple[str, ...]
@@ -76,6 +88,7 @@ class Architecture:
 
 
 def read_architecture(path: epath.PathLike) -> Architecture:
+    """Reads a `config.json`. One that is damaged or not supported raises a `UserError` that names the file."""
     config = read_json_object(epath.Path(path))
     try:
         return parse_architecture(config)
@@ -86,12 +99,14 @@ def read_architecture(path: epath.PathLike) -> Architecture:
 
 
 def parse_architecture(config: dict[str, Any]) -> Architecture:
+    """Returns the architecture that the content of a `config.json` describes."""
     model_type = config["model_type"]
     if model_type not in _MODEL_TYPES:
         raise ValueError(f"model_type {model_type!r} is not supported; these are: {', '.join(_MODEL_TYPES)}")
     text = _section(config, "text_config") or config
     _refuse_unsupported(config | text)
-    qwen35, moe = model_type in _QWEN35_TYPES, "moe" in model_type
+    qwen35 = model_type in _QWEN35_TYPES
+    moe = "moe" in model_type
     layer_types = _layer_types(text, qwen35)
     return Architecture(
         vocab_size=_size(text, "vocab_size"),

@@ -1,4 +1,4 @@
-"""What a run remembers of its settings: those that each step trained with, and what its config files said."""
+"""Records the settings that each step of a run trained with, and what its config files said."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +16,14 @@ type Settings = dict[str, Any]  # JSON, by dotted key
 
 
 class Stretch(pydantic.BaseModel):
-    """The settings of every step from `first_step` until the next stretch."""
+    """Holds the settings of every step from `first_step` until the next stretch begins."""
 
     first_step: int
     settings: Settings
 
 
 class History(pydantic.BaseModel):
-    """The content of a run's `settings_history.json`."""
+    """Holds the content of a run's `settings_history.json`."""
 
     stretches: list[Stretch] = pydantic.Field(min_length=1)
     files: dict[str, Settings] = {}  # what each config file said when it last started the run
@@ -38,20 +38,20 @@ class History(pydantic.BaseModel):
 
     @classmethod
     def of(cls, config: Config) -> "History":
-        """For a run that has had no other settings."""
+        """Returns the history of a run that has only ever had this config."""
         return cls(stretches=[Stretch(first_step=1, settings=settings_of(config))])
 
     @property
     def latest(self) -> Settings:
-        """What the run was last started with."""
+        """The settings that the run was last started with."""
         return defaults() | self.stretches[-1].settings
 
     def at(self, step: int) -> Settings:
-        """What that step trained with. A setting that is newer than the step had its default."""
+        """Returns the settings that a step trained with. One that did not exist then has its default."""
         return defaults() | [each for each in self.stretches if each.first_step <= step][-1].settings
 
     def continued(self, done: int, config: Config) -> "History":
-        """With `config` for the steps after `done`."""
+        """Returns this history with `config` as the settings of the steps after `done`."""
         stretches = [each for each in self.stretches if each.first_step <= done]
         if not done or self.at(done) != settings_of(config):
             stretches.append(Stretch(first_step=done + 1, settings=settings_of(config)))
@@ -59,13 +59,13 @@ class History(pydantic.BaseModel):
 
 
 def defaults() -> Settings:
-    """Of the settings that have one."""
+    """Returns the default of every setting that has one, by its dotted key."""
     settings = settings_of(Config(output_dir=".", model=ModelConfig(path=".")))
     return {key: value for key, value in settings.items() if key not in ("output_dir", "model.path")}
 
 
 def read_history(folder: Path, saved: Config) -> History:
-    """`saved` is the run's config.yml, which is all that a folder without the file says of its past."""
+    """Reads a run's history. Without the file, every step is taken to have had `saved`, the run's config.yml."""
     path = files.user_path(folder / HISTORY_FILE)
     with files.reading(path):
         if not path.exists():

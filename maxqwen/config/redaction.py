@@ -1,4 +1,4 @@
-"""Shows text that a model, a file or a user's code supplied, without letting it drive the terminal or leak a secret."""
+"""Makes text from a model, a file or a user's code safe to show, by hiding secrets and escaping control codes."""
 
 import functools
 import json
@@ -31,7 +31,7 @@ def printable(text: str) -> str:
 
 
 def masked(value: Any) -> Any:
-    """Text, or the texts in JSON data, with `***` for each secret that an environment variable holds."""
+    """Returns text or JSON data with `***` in place of each secret that an environment variable holds."""
     # Read each time, since a user's code may load its keys late.
     secrets = {form for name in os.environ for form in _spellings(name, os.environ.get(name, ""))}
     return _masked(value, sorted(secrets, key=len, reverse=True))
@@ -56,7 +56,7 @@ def _masked(value: Any, secrets: list[str]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _spellings(name: str, value: str) -> frozenset[str]:
-    """A variable's secrets, as they are and as an error may quote them: in a repr, in JSON or in a URL."""
+    """Returns a variable's secrets, as they are and as an error may quote them: in a repr, JSON or a URL."""
     spellings: set[str] = set()
     for secret in _secrets(name, value.strip()):
         raw = os.fsencode(secret)

@@ -1,4 +1,4 @@
-"""The settings of a run that resumes: its saved ones, except those that the command gives anew."""
+"""Works out the settings of a run that resumes, which are its saved ones except those that the command gives anew."""
 
 import dataclasses
 import glob
@@ -21,7 +21,7 @@ _PINS = {
     "data.eval_revision": "data.eval",
 }
 _PATHS = (*_PINS.values(), "environment.name", "output_dir")
-# These say only where something is, and the run's identity vouches for what is there.
+# These say only where something is. The run's identity checks that the content is the same.
 _PLACES = (
     *("output_dir", "model.path", "model.revision", "model.tokenizer", "model.tokenizer_revision"),
     *("data.train", "data.revision", "environment.name"),
@@ -36,7 +36,7 @@ _ABSENT = object()
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """Where a command's settings came from. The default is that of a config which is taken as it is."""
+    """Records where a command's settings came from. An empty one stands for a config that is taken as it is."""
 
     files: dict[str, Settings] = dataclasses.field(default_factory=dict)  # as in `History`
     followed: Settings = dataclasses.field(default_factory=dict)  # as in `History`
@@ -46,7 +46,7 @@ class Provenance:
 
 
 def start_settings(request: Request) -> tuple[Config, Provenance]:
-    """For a run that has no checkpoint."""
+    """Returns the config of a run that has no checkpoint yet, and where its settings came from."""
     given = request.given
     followed = {key: value for key, value in given.written.items() if key not in given.overridden}
     return validate(Config, request), Provenance({_name(given.file): given.written}, followed)
@@ -55,21 +55,28 @@ def start_settings(request: Request) -> tuple[Config, Provenance]:
 def resume_settings(
     request: Request, folder: Path, saved: Config, history: History, done: int
 ) -> tuple[Config, Provenance]:
-    """`saved` is the config.yml of the run in `folder`, whose newest checkpoint is of step `done`."""
-    given, before = request.given, settings_of(saved)
+    """Returns the config with which the run in `folder` goes on, and where its settings came from.
+
+    `saved` is the run's config.yml, and `done` is the step of its newest checkpoint. A saved setting stays unless an
+    override names it, or the config file was edited at that key since it last started the run.
+    """
+    given = request.given
+    before = settings_of(saved)
     asked = json.loads(json.dumps(request.settings))
     is_own = _name(given.file) == _name(folder / "config.yml")
     written = {} if is_own else {key: value for key, value in given.written.items() if key not in given.overridden}
-    edited = _differing(history.latest, before)  # in config.yml
+    edited = _differing(history.latest, before)  # by hand, in config.yml
     followed = {key: value for key, value in history.followed.items() if key not in edited}
     unsure = {}
     if history.files:
         anew = _edits(written, _earlier_text(request, history, before))
-    else:
+    else:  # An older run has no record of its file, so a difference may be an edit or an earlier override.
         unsure = {key: asked[key] for key in written if not _same(key, asked[key], before[key])}
         anew = [key for key in unsure if _cannot_stay(key, asked[key], before[key], done)]
         followed |= {key: value for key, value in written.items() if key not in unsure}
+    # A key that was deleted from the file goes back to its default.
     deleted = [key for key in history.files.get(_name(given.file), ()) if key in followed and key not in asked]
+    # A path is resolved again even if it is written as before, since the project may have moved.
     moved = [key for key in _PATHS if key in written and followed.get(key, _ABSENT) == written[key]]
     moved += [key for key in anew if key in unsure and key in _PATHS]
     taken = {*given.overridden, *anew, *deleted, *moved, "output_dir"}
@@ -116,17 +123,17 @@ def check_can_act(
 
 
 def changed_settings(before: Settings, now: Settings) -> str:
-    """A phrase that names each change, and is empty if there is none."""
+    """Returns a phrase that names each changed setting, or an empty string if there is none."""
     return _describe(_differing(before, now), before, now)
 
 
 def kept_settings(kept: Settings, now: Settings) -> str:
-    """A phrase that names each saved setting that won over the command's."""
+    """Returns a phrase that names each saved setting that won over the command's."""
     return "; ".join(f"{key}={_shown(now[key])} (not {_shown(value)})" for key, value in kept.items())
 
 
 def _earlier_text(request: Request, history: History, saved: Settings) -> Settings:
-    """A file that is new to the run is most likely a copy of one that it knows, or of its config.yml."""
+    """Returns what the config file said last time. For a new file, the most similar known one stands in."""
     written = request.given.written
 
     def distance(other: Settings) -> int:
@@ -141,7 +148,7 @@ def _edits(written: Settings, earlier: Settings) -> list[str]:
 
 
 def _cannot_stay(key: str, asked: Any, saved: Any, done: int) -> bool:
-    """Whether the file must be meant, though the run has no record of what it said: the saved value has no use."""
+    """Says whether the saved value is of no use, so that the file's wins even with no record of an edit."""
     if key == "steps":
         return saved == done < asked
     paths: list[str] = []

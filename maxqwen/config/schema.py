@@ -1,4 +1,4 @@
-"""Every setting, in frozen sections. A field's description is its entry in docs/settings.md."""
+"""Defines every setting, in frozen sections. A field's description is its entry in docs/settings.md."""
 
 from typing import Literal, Self
 
@@ -9,10 +9,14 @@ OWN_TEST_SPLIT = "auto"
 
 
 class Section(BaseModel):
+    """A group of settings, which cannot change once it is built and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class ModelConfig(Section):
+    """Says which model to start from and how it computes."""
+
     path: str = Field(min_length=1, description="A Hugging Face model folder or hub id.")
     revision: str | None = Field(default=None, description="Hub branch, tag or commit. The run records the commit.")
     tokenizer: str | None = Field(
@@ -35,6 +39,8 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
+    """Says where the training and evaluation sets are, and how a row becomes a prompt."""
+
     train: str = Field(
         default="openai/gsm8k",
         min_length=1,
@@ -85,6 +91,8 @@ class DataConfig(Section):
 
 
 class EnvironmentConfig(Section):
+    """Names the user's environment or reward function, and limits its episodes and calls."""
+
     name: str | None = Field(
         default=None, description="A class or reward function, as `file.py:name` or `module:name`; null grades maths."
     )
@@ -101,13 +109,15 @@ class EnvironmentConfig(Section):
 
 
 class RewardConfig(Section):
+    """Sets the rewards of the built-in maths grader."""
+
     correct: float = Field(default=1.0, description="Reward for the right answer.")
     format: float = Field(default=0.1, description="Reward for closed reasoning followed by `<answer>…</answer>`.")
     require_tags: bool = Field(default=False, description="Only an answer in tags can be right.")
 
 
 class MeshAxes(Section):
-    """Those that trainer and sampler both have."""
+    """Sets the sizes of the mesh axes that both the trainer and the sampler have."""
 
     data: int = Field(default=1, description="Replicas. One axis may be -1, which takes the remaining devices.")
     fsdp: int = Field(default=-1, description="Splits the batch and every weight, which is gathered for use.")
@@ -123,17 +133,23 @@ class MeshAxes(Section):
 
 
 class MeshConfig(MeshAxes):
+    """Says how the trainer's weights and batches are split over the devices."""
+
     context: int = Field(
         default=1, description="Splits each row's tokens, and with `expert` the experts. For long sequences."
     )
 
 
 class RolloutMeshConfig(MeshAxes):
+    """Says how the sampler's weights and sequences are split over the devices."""
+
     data: int = Field(default=-1, description="As `mesh.data`, for the sampler.")
     fsdp: int = Field(default=1, description="As `mesh.fsdp`; slow here, since each token gathers the weights.")
 
 
 class LoRAConfig(Section):
+    """Says whether low-rank adapters train in place of the weights, and in which layers."""
+
     rank: int = Field(default=0, ge=0, description="Above 0, only adapters of this rank train; see [lora.md](lora.md).")
     alpha: float = Field(default=32.0, gt=0, description="An adapter's output is scaled by alpha / rank.")
     targets: tuple[Literal["attention", "gdn", "mlp", "experts"], ...] = Field(
@@ -144,12 +160,15 @@ class LoRAConfig(Section):
 
     @property
     def summary(self) -> str:
+        """The adapters' settings as a phrase, which a resumed run compares with the saved one."""
         return (
             f"rank {self.rank}, alpha {self.alpha:g} on {', '.join(sorted(set(self.targets)))}" if self.rank else "off"
         )
 
 
 class TrainerConfig(Section):
+    """Trades the memory of a training pass against its speed. None of these changes the gradient."""
+
     row_length: int | None = Field(
         default=None, ge=2, description="Tokens in a packed row; null fits the longest possible sample."
     )
@@ -174,6 +193,8 @@ class TrainerConfig(Section):
 
 
 class OptimizerConfig(Section):
+    """Sets AdamW, its learning-rate schedule and the clipping of gradients."""
+
     learning_rate: float = Field(default=1e-6, ge=0, description="AdamW's peak rate.")
     schedule: Literal["constant", "cosine"] = Field(default="constant", description="After warm-up; cosine ends at 0.")
     warmup_fraction: float = Field(default=0.0, ge=0, lt=1, description="Share of the steps in which the rate rises.")
@@ -186,6 +207,8 @@ class OptimizerConfig(Section):
 
 
 class RLConfig(Section):
+    """Sets the RL objective and the number of samples in a step."""
+
     objective: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"] = Field(
         default="grpo", description="The loss; see [objectives.md](objectives.md)."
     )
@@ -227,6 +250,8 @@ class RLConfig(Section):
 
 
 class RolloutConfig(Section):
+    """Says which engine samples completions, on which devices and from what distribution."""
+
     engine: Literal["native", "vllm", "remote"] = Field(default="native", description="The sampler.")
     servers: tuple[str, ...] = Field(default=(), description="For `remote`: the URLs of `maxqwen serve` processes.")
     server_wait: float = Field(
@@ -260,12 +285,16 @@ class RolloutConfig(Section):
 
 
 class SyncConfig(Section):
+    """Says how new weights are sent to remote samplers."""
+
     mode: Literal["full", "delta"] = Field(
         default="full", description="For `rollout.engine=remote`: send all weights, or only the values that changed."
     )
 
 
 class SFTConfig(Section):
+    """Sets the rows and the loss of supervised fine-tuning."""
+
     sequence_length: int = Field(default=2048, ge=2, description="Tokens in a row of supervised fine-tuning.")
     rows_per_step: int = Field(default=8, ge=1, description="Packed rows in a step, over all devices.")
     long_rows: Literal["error", "skip", "truncate"] = Field(
@@ -278,6 +307,8 @@ class SFTConfig(Section):
 
 
 class EvalConfig(Section):
+    """Says how often a run evaluates, and on how much."""
+
     every: int = Field(default=100, ge=0, description="Steps between evaluations; 0 for only the first and the last.")
     limit: int | None = Field(default=None, ge=1, description="Use only this many rows of each set, from the top.")
     samples: int = Field(default=1, ge=1, description="Completions for each problem.")
@@ -287,6 +318,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """Says how often a run saves a checkpoint, and which ones it keeps."""
+
     every: int = Field(default=100, ge=0, description="Steps between checkpoints; 0 for only the last.")
     keep: int = Field(default=2, ge=1, description="How many of the newest are kept.")
     keep_best: str | None = Field(
@@ -299,12 +332,16 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
+    """Chooses the loggers that receive a run's metrics."""
+
     to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = Field(
         default=("tensorboard",), description="Where the curves and episodes go; see [metrics.md](metrics.md)."
     )
 
 
 class Config(Section):
+    """Holds all the settings of a run, and checks the rules that span several sections."""
+
     output_dir: str = Field(min_length=1, description="The run folder. A run that finds checkpoints there resumes.")
     steps: int = Field(default=100, ge=0, description="Training steps.")
     seed: int = Field(default=0, ge=0, lt=2**31, description="Decides data order, sampling and random weights.")
@@ -326,32 +363,38 @@ class Config(Section):
 
     @property
     def longest_sample(self) -> int:
+        """The most tokens that a prompt and its completion can have together."""
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
     @property
     def row_length(self) -> int:
+        """The tokens in a packed RL row. By default that is the longest sample, rounded up to a multiple of 64."""
         return self.trainer.row_length or -(-self.longest_sample // 64) * 64
 
     @property
     def slots(self) -> int:
+        """The number of sequences that the sampler decodes at once."""
         return self.rollout.slots or min(self.rl.prompts_per_step * self.rl.group_size, 256)
 
     @property
     def sampler_mesh(self) -> MeshAxes:
+        """The mesh on which the sampler's copy of the weights lies."""
         # Weights bound for a server are only passing through, so they stay spread as the trainer's are.
         return self.mesh if self.rollout.engine == "remote" or self.shares_frozen_weights else self.rollout.mesh
 
     @property
     def shares_frozen_weights(self) -> bool:
+        """Whether trainer and sampler read one copy of the frozen weights under LoRA."""
         return self.lora.rank > 0 and not self.rollout.device_fraction and self.mesh.context == 1
 
     @property
     def is_single_turn(self) -> bool:
+        """Whether every episode ends after one reply."""
         return self.environment.name is None or self.environment.max_turns == 1
 
     @property
     def masks_second_moment(self) -> bool:
-        """M2PO has nothing to mask while every ratio is 1."""
+        """Whether M2PO's mask can act. It cannot while the samples come from the current weights."""
         return self.rl.objective == "m2po" and (self.rl.max_staleness > 0 or self.rl.updates_per_step > 1)
 
     @model_validator(mode="after")

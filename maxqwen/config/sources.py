@@ -1,4 +1,4 @@
-"""The settings that name something to read: pinned to hub commits, or made absolute."""
+"""Pins the hub sources that a config names to commits, and makes its local paths absolute."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +19,7 @@ _PINS = (
 
 
 def with_settings(config: Config, section: str, **settings: Any) -> Config:
+    """Returns a copy of the config with these settings of one section replaced. They are not checked."""
     return config.model_copy(update={section: getattr(config, section).model_copy(update=settings)})
 
 
@@ -41,7 +42,7 @@ def map_sources(config: Config, rename: Callable[[str, str], str]) -> Config:
 
 
 def _absolute_paths(config: Config) -> Config:
-    """So that the run's own config.yml works from any directory. What is on the hub must be pinned already."""
+    """Makes local paths absolute, so that config.yml works from any directory. Hub ids must be pinned already."""
     pins = {f"{section}.{source}": getattr(getattr(config, section), pin) for section, source, pin in _PINS}
 
     def absolute(key: str, source: str) -> str:
@@ -54,21 +55,22 @@ def _absolute_paths(config: Config) -> Config:
 
 
 def keep_pins(config: Config, earlier: Config) -> Config:
-    """Unpinned hub sources stay at the commits that the run began with, even if the hub has moved on."""
+    """Pins each unpinned hub source to its commit in `earlier`, so that a run is unaffected by later uploads."""
     pins = earlier.data.eval_revision
     pins = pins if isinstance(pins, dict) else {source: pins for _, source in earlier.data.eval_sources if pins}
     kept = {source: pins[source] for _, source in config.data.eval_sources if source in pins}
     if kept and config.data.eval_revision is None and not isinstance(config.data.eval, str):
         config = with_settings(config, "data", eval_revision=kept)
     for section, source, revision in _PINS:
-        now, then = getattr(config, section), getattr(earlier, section)
+        now = getattr(config, section)
+        then = getattr(earlier, section)
         if getattr(now, revision) is None and getattr(now, source) == getattr(then, source):
             config = with_settings(config, section, **{revision: getattr(then, revision)})
     return config
 
 
 def eval_revision(data: DataConfig, source: str, train_commit: str | None) -> str | None:
-    """An unpinned set that is another split of the training set is read at that one's commit."""
+    """Returns the revision of an evaluation set. An unpinned split of the training set gets that set's commit."""
     pinned = data.eval_revision.get(source) if isinstance(data.eval_revision, dict) else data.eval_revision
     one_set = len({each.removeprefix("hf://").split(":")[0] for each in (data.train, source)}) == 1
     return pinned or (train_commit if one_set else None)
@@ -77,7 +79,7 @@ def eval_revision(data: DataConfig, source: str, train_commit: str | None) -> st
 def resolved(
     config: Config, model: str | None, tokenizer: str | None, train: str | None, evals: dict[str, str | None]
 ) -> Config:
-    """With hub sources pinned to these commits, and local ones named from the root."""
+    """Returns the config with its hub sources pinned to these commits and its local paths absolute."""
     tokenizer = tokenizer if config.model.tokenizer else None
     config = with_settings(config, "model", revision=model, tokenizer_revision=tokenizer)
     commits = {source: commit for source, commit in evals.items() if commit}

@@ -71,7 +71,7 @@ _SHORT_NAMES = {"lr": "learning_rate", "beta": "kl_beta", "max_steps": "steps", 
 
 
 def suggest_key(unknown: str, schema: type[pydantic.BaseModel]) -> str:
-    """A sentence that names the likely key, or else the keys that are allowed in that place."""
+    """Returns a sentence that names the likely key, or else the keys that are allowed in that place."""
     keys = list(_keys(schema))
     written = unknown.lower().replace("-", "_")
     section, _, name = written.rpartition(".")

@@ -1,1 +1,1 @@
-"""Local and bucket files, the Hugging Face hub, and the lease on a folder."""
+"""Reads and writes files on the local disk, in buckets and on the Hugging Face hub."""

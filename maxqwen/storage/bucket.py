@@ -1,4 +1,4 @@
-"""What a gs:// path cannot do through etils: byte ranges, appends, all-or-nothing uploads and short errors."""
+"""Does for gs:// paths what etils cannot: byte ranges, appends, all-or-nothing uploads and short errors."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ class BucketError(OSError):
 
 @functools.cache
 def client() -> Any:
-    """The gcsfs client that etils, and so Orbax, uses too."""
+    """Returns the gcsfs client, which is the same one that etils and Orbax use."""
     # Otherwise gcsfs asks a second service for the bucket's type, and changes protocol on the answer.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     try:
@@ -42,7 +42,7 @@ def client() -> Any:
 
 @contextlib.contextmanager
 def errors() -> Iterator[None]:
-    """Google's clients each have their own exceptions; here they become one OSError of one line."""
+    """Turns the many exceptions of Google's clients into a `BucketError` of one line."""
     try:
         yield
     except Exception as error:
@@ -56,13 +56,13 @@ def errors() -> Iterator[None]:
 
 
 def split(path: epath.PathLike) -> tuple[str, str]:
-    """The bucket's name and the object's."""
+    """Returns the bucket's name and the object's name."""
     name, _, key = os.fspath(path).removeprefix("gs://").partition("/")
     return name, key
 
 
 def check_exists(path: epath.Path) -> None:
-    """Checks the bucket, not the path."""
+    """Refuses a path whose bucket does not exist. The object itself need not exist."""
     name = split(path)[0]
     try:
         client().call("GET", "b/{}/o", name, maxResults=1)
@@ -71,30 +71,32 @@ def check_exists(path: epath.Path) -> None:
 
 
 def file_names(folder: epath.Path) -> list[str]:
+    """Returns the names of the files that lie directly in a folder."""
     return [entry["name"].rpartition("/")[2] for entry in client().ls(str(folder), True) if entry["type"] == "file"]
 
 
 def matching_files(folder: epath.Path, pattern: str) -> list[str]:
-    """The paths inside `folder` that match, where `**` crosses folders."""
+    """Returns the paths inside `folder` that match the pattern, in which `**` crosses folders."""
     root = os.fspath(folder).removeprefix("gs://").rstrip("/") + "/"
     found = client().glob(root + pattern, detail=True)
     return [name.removeprefix(root) for name, entry in found.items() if entry["type"] == "file"]
 
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-    """One request for each (start, end), side by side."""
+    """Reads each (start, end) range of an object, with requests that run in parallel."""
     starts, ends = zip(*ranges, strict=True)
     return client().cat_ranges([path] * len(ranges), starts, ends, batch_size=32, on_error="raise")
 
 
 def upload(file: str | os.PathLike[str], path: epath.Path) -> None:
-    """All or nothing, whereas an object opened for writing keeps what it was given before an exception."""
+    """Uploads a file whole or not at all. An object opened for writing would keep a part after an exception."""
     client().put_file(os.fspath(file), str(path))
 
 
 def append(path: epath.Path, data: bytes) -> None:
-    """Uploads only `data`, which the store joins to the object in one move."""
-    store, (name, key) = client(), split(path)
+    """Appends to an object atomically, uploading only `data`."""
+    store = client()
+    name, key = split(path)
     try:
         before = store.call("GET", "b/{}/o/{}", name, key, json_out=True)
     except FileNotFoundError:

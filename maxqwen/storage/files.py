@@ -1,4 +1,4 @@
-"""Opens the files that users name, local or gs://, and replaces files in one move."""
+"""Opens the files that users name, local or gs://, and replaces files atomically."""
 
 import contextlib
 import errno
@@ -28,11 +28,12 @@ def user_path(name: str | os.PathLike[str]) -> epath.Path:
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Says whether the path is a URL, such as gs://bucket/file."""
     return "://" in os.fspath(path)
 
 
 def bucket_path(name: str | os.PathLike[str]) -> epath.Path:
-    """Checks the spelling alone, and resolves `..`, which to a bucket is only a name."""
+    """Returns a gs:// path with its spelling checked and `..` resolved, without contacting the bucket."""
     match = re.fullmatch(r"gs://([a-z0-9][a-z0-9._-]*)(/.*)?", os.fspath(name))
     if not match:
         raise UserError(f"{name} is neither a local path nor gs://BUCKET/PATH, with the bucket's name in lower case")
@@ -85,7 +86,7 @@ def writing(path: epath.PathLike) -> Iterator[None]:
 
 
 def replace(path: epath.Path, parts: Iterable[bytes]) -> None:
-    """Replaces the file in one move, so that a kill or a full disk leaves either the old or the new one."""
+    """Replaces the file atomically, so that a kill or a full disk leaves either the old or the new one."""
     if is_remote(path):
         with writing(path), tempfile.NamedTemporaryFile() as copy:
             copy.writelines(parts)

@@ -10,6 +10,7 @@ from maxqwen.storage import files
 
 
 def read_json_object(path: epath.Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object. Any other content raises a `UserError` that names the file."""
     text = files.read_text(path)
     try:
         content = json.loads(text)

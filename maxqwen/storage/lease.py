@@ -1,4 +1,4 @@
-"""One writer for a folder in a bucket, which has no locks.
+"""Keeps a second run from writing to a folder in a bucket, where there are no file locks.
 
 The holder rewrites `.lock` every few seconds, each time on condition that nobody else has. A newcomer that sees the
 object change is refused, and one that sees it stand still takes it over. No two clocks are ever compared.
@@ -26,7 +26,9 @@ _held: list["_Lease"] = []
 
 @contextlib.contextmanager
 def hold(folder: epath.Path) -> Iterator[None]:
-    lease, released = _Lease(folder), threading.Event()
+    """Holds the folder's lease for the length of the block, and renews it from a thread."""
+    lease = _Lease(folder)
+    released = threading.Event()
     try:
         with bucket.errors():
             lease.acquire()
@@ -51,7 +53,7 @@ def hold(folder: epath.Path) -> Iterator[None]:
 
 
 def confirm(path: epath.PathLike) -> None:
-    """Call before a write. It stops a process that was paused or cut off for so long that another took its folder."""
+    """Checks before a write that the lease is still ours, since another run may take it during a long pause."""
     for lease in _held:
         if f"{path}/".startswith(f"{lease.folder}/") and time.time() - lease.renewed > 2 * RENEW_SECONDS:
             lease.renew()
@@ -74,7 +76,8 @@ class _Lease:
                     "%s is locked by %s. Waiting up to %d seconds to see whether that run is alive",
                     *(self.folder, mark.get("holder"), EXPIRY_SECONDS),
                 )
-            deadline, now = time.monotonic() + EXPIRY_SECONDS, generation
+            deadline = time.monotonic() + EXPIRY_SECONDS
+            now = generation
             while now and now == generation and time.monotonic() < deadline:
                 time.sleep(RENEW_SECONDS / 5)
                 now, mark = self._read()

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from maxqwen.config.history import History
 from maxqwen.config.reader import read_config, read_request, recipes_dir, settings_of
+from maxqwen.config.resume import resume_settings, start_settings
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 
@@ -86,3 +88,16 @@ def test_a_section_in_the_overrides_changes_only_its_own_keys():
     request = read_request(Config, "quickstart", {"rl": {"clip": 0.1}})
     assert request.given.overridden == ["rl.clip"]
     assert request.settings["rl.kl_beta"] == 0.01
+
+
+def test_a_dictionary_resumes_like_a_file(tmp_path):
+    first = {"base_config": "quickstart", "steps": 2, "checkpoint": {"keep": 5}}
+    saved, provenance = start_settings(read_request(Config, first, {"optimizer.learning_rate": 1e-3}))
+    history = History.of(saved).model_copy(update={"files": provenance.files, "followed": provenance.followed})
+
+    def resumed(source, overrides=None):
+        config, _ = resume_settings(read_request(Config, source, overrides), tmp_path, saved, history, done=2)
+        return config.steps, config.optimizer.learning_rate, config.checkpoint.keep
+
+    assert resumed({"base_config": "quickstart", "steps": 4}) == (4, 1e-3, 2)
+    assert resumed(None, {"output_dir": saved.output_dir, "steps": 4}) == (4, 1e-3, 5)

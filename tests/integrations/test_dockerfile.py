@@ -39,7 +39,8 @@ def test_the_build_context_is_exactly_what_is_copied():
 def follow_dockerfile(prefix):
     """Returns the environment and the working folder that a container would start with."""
     base_python = Path(sys.executable).resolve().parent
-    environment, folder = os.environ | {"PATH": f"{base_python}{os.pathsep}{os.defpath}"}, prefix
+    environment = os.environ | {"PATH": f"{base_python}{os.pathsep}{os.defpath}"}
+    folder = prefix
     for kind, rest in instructions(prefix):
         if kind == "FROM":
             assert rest.startswith(f"python:{sys.version_info.major}.{sys.version_info.minor}-")

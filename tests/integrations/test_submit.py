@@ -28,7 +28,8 @@ TOKEN = "hf_" + "x" * 34
 @pytest.fixture
 def submit(tmp_path, monkeypatch):
     """Returns xpk's arguments and environment."""
-    record, program = tmp_path / "record.json", tmp_path / "xpk"
+    record = tmp_path / "record.json"
+    program = tmp_path / "xpk"
     program.write_text(
         f"#!{sys.executable}\nimport json, os, sys\n"
         f"json.dump([sys.argv[1:], dict(os.environ)], open({str(record)!r}, 'w'))\n"
@@ -41,7 +42,8 @@ def submit(tmp_path, monkeypatch):
         xpk.main([str(config), *WHERE, *arguments])
         return json.loads(record.read_text())
 
-    call.record, call.program = record, program
+    call.record = record
+    call.program = program
     return call
 
 

@@ -93,7 +93,8 @@ def test_data_files_and_a_tokenizer(store, tmp_path):
         questions = [problem.question for problem in load_problems(f"{folder}/{name}", split="train")]
         assert questions == [row["question"] for row in rows]
     store.put("model/", b"")  # What the console's "Create folder" leaves.
-    source, local = resolve_model(store.put_folder(QUICKSTART / "model", "model")), resolve_model(QUICKSTART / "model")
+    source = resolve_model(store.put_folder(QUICKSTART / "model", "model"))
+    local = resolve_model(QUICKSTART / "model")
     assert source.files == local.files
     messages = [{"role": "user", "content": "Tom has 3"}]
     texts = [load_renderer(each).render(messages, thinking=False) for each in (source, local)]
@@ -177,10 +178,12 @@ def test_a_safetensors_file_reads_as_the_library_reads_it(store, tmp_path, monke
 def test_an_export_is_a_model_only_when_it_is_whole(store, tmp_path):
     like_a_release("qwen3", tmp_path / "source")
     origin = Origin(ModelConfig(path=store.put_folder(tmp_path / "source", "source")), seed=0)
-    model, folder = load("source", root=tmp_path), run_folder.run_path("gs://lab/export")
+    model = load("source", root=tmp_path)
+    folder = run_folder.run_path("gs://lab/export")
     origin.export(jax.tree.map(np.negative, model), folder)
     store.put("export/notes.txt", b"mine")
-    first, store.history = dict(store.objects), []
+    first = dict(store.objects)
+    store.history = []
     assert not is_vacant(folder)
 
     store.before = refuse(403, lambda *_: len(store.history) > 4)
@@ -234,7 +237,8 @@ def test_a_kill_at_any_write_of_a_save_leaves_a_whole_checkpoint(store):
     checkpoints.save(1, {"w": jax.numpy.arange(16.0)}, {"seed": 1}, keep=1)
     store.history.clear()
     checkpoints.save(2, {"w": 2 * jax.numpy.arange(16.0)}, {"seed": 2}, keep=1)
-    history, saved = list(store.history), dict(store.objects)
+    history = list(store.history)
+    saved = dict(store.objects)
     assert {name[0] for name in store.names("run/checkpoints/")} == {"2"}
 
     # Until the marker, step 1 is untouched; from then on, step 2 is as it ends.
@@ -259,7 +263,8 @@ def test_a_kill_at_any_write_of_a_save_leaves_a_whole_checkpoint(store):
 
 
 def test_a_runs_own_files_are_told_from_a_users(store):
-    folder, config = run_folder.run_path(RUN), read_config(Config, "quickstart")
+    folder = run_folder.run_path(RUN)
+    config = read_config(Config, "quickstart")
     store.put("run/config.yml", b"steps: 3\n")
     with pytest.raises(UserError, match="was not written by a run"):
         run_folder.check_unused(folder)
@@ -277,11 +282,13 @@ def test_a_kill_at_any_write_of_an_extension_keeps_the_earlier_export(store):
         return {name.removeprefix(folder): objects[name].data for name in inside}
 
     extend("steps=1", "optimizer.learning_rate=0.5")
-    first, folder = {"config.json": b"1", "weights": b"1"}, run_folder.run_path(RUN)
+    first = {"config.json": b"1", "weights": b"1"}
+    folder = run_folder.run_path(RUN)
     store.put("run/export/", b"")  # What a console or a mounted bucket makes for a folder.
     store.history.clear()
     assert extend("steps=2").optimizer.learning_rate == 0.5
-    history, places = list(store.history), ("run/export/", "run/exports/step_1/export/")
+    history = list(store.history)
+    places = ("run/export/", "run/exports/step_1/export/")
     assert all(first in [held(objects, place) for place in places] for objects in history)
     moving = [objects for objects in history if held(objects, places[1]) and "run/.export-outdated" in objects]
     assert len(moving) >= 4
@@ -315,7 +322,8 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_does_not(store, short_leas
         with run_folder.exclusive(run_folder.run_path(f"{RUN}2")):
             pass
     assert store.objects == {}
-    store.objects, start = dict(left_by_a_kill), time.monotonic()
+    store.objects = dict(left_by_a_kill)
+    start = time.monotonic()
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
     with run_folder.exclusive(short_lease):
         assert time.monotonic() - start >= 0.3
@@ -326,12 +334,14 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_does_not(store, short_leas
 
 
 def test_a_run_that_lost_its_folder_writes_no_more(store, short_lease):
-    origin, model = Origin(ModelConfig(path=str(GOLDENS / "qwen3")), seed=0), load("qwen3")
+    origin = Origin(ModelConfig(path=str(GOLDENS / "qwen3")), seed=0)
+    model = load("qwen3")
     with run_folder.exclusive(short_lease):
         with store.lock:  # Our own mark under a new generation is a renewal whose answer was lost.
             store.put("run/.lock", b"", store.objects["run/.lock"].metadata)
         time.sleep(0.15)
-        log, checkpoints = RunLog(RUN, total_steps=1, resume_step=None).__enter__(), Checkpoints(short_lease)
+        log = RunLog(RUN, total_steps=1, resume_step=None).__enter__()
+        checkpoints = Checkpoints(short_lease)
         log.flush()
         with store.lock:
             store.put("run/.lock", b"", {"holder": "its successor"})

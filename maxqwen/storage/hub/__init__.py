@@ -31,7 +31,7 @@ class _Source:
     _repo_type: ClassVar[str]
 
     def fetch(self, filename: str) -> epath.Path:
-        """The path of one file, which is downloaded first if it is on the hub and not yet in the cache."""
+        """Returns the path of one file, which is downloaded first if it is on the hub and not yet in the cache."""
         self._check_inside(filename)
         if self.commit is not None:
             return self._download(filename)
@@ -42,6 +42,7 @@ class _Source:
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
+        """Fetches a file that holds one JSON object, and returns its content."""
         return read_json_object(self.fetch(filename))
 
     def _check_inside(self, filename: str) -> None:
@@ -77,7 +78,7 @@ class ModelSource(_Source):
     _repo_type = "model"
 
     def in_parts(self, filename: str) -> HubFile | None:
-        """The file, to be read by ranges. None if `fetch` has nothing to download."""
+        """Returns a reader for byte ranges of a file on the hub, or None if `fetch` has nothing to download."""
         self._check_inside(filename)
         if self.commit is None or self.offline:
             return None
@@ -115,11 +116,12 @@ def resolve_model(path_or_id: str | os.PathLike[str], revision: str | None = Non
 
 
 def resolve_dataset(repo_id: str, revision: str | None = None) -> DatasetSource:
+    """Pins a data set on the hub to one commit, and lists its files. Nothing is downloaded yet."""
     return DatasetSource(repo_id, *list_repo(repo_id, "dataset", revision))
 
 
 def hub_id(name: str) -> str | None:
-    """The hub id that `name` stands for, or None for a path. `runs/typo` is a path if there is a folder `runs`."""
+    """Returns the hub id that `name` stands for, or None for a path. `runs/typo` is a path if `runs` exists."""
     repo_id = name.removeprefix(_HUB_PREFIX)
     if _REPO_ID.fullmatch(repo_id):
         return repo_id if repo_id != name or not os.path.isdir(name.partition("/")[0]) else None
@@ -129,7 +131,7 @@ def hub_id(name: str) -> str | None:
 
 
 def hub_hint(name: str) -> str:
-    """What to tell a user whose path does not exist, in case it was meant as a hub id."""
+    """Returns advice for a user whose path does not exist, in case it was meant as a hub id."""
     if _REPO_ID.fullmatch(name):
         return f"If you mean the hub, write {_HUB_PREFIX}{name}, because a folder here is called {name.split('/')[0]}"
     return "Check the path, or give a hub id as owner/name"

@@ -9,10 +9,12 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 def status_of(error: BaseException) -> int | None:
+    """Returns the HTTP status of a failed request, or None if there was no response."""
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def explain(error: BaseException) -> str:
+    """Returns the cause of a failed request and its remedy, to follow the repository's name in a message."""
     from huggingface_hub import constants, errors
     from huggingface_hub.utils import httpx
 
