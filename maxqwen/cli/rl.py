@@ -5,7 +5,7 @@ from maxqwen.distributed import hosts
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.errors import UserError
 from maxqwen.rl.train import train
-from maxqwen.train.run import preview, settle
+from maxqwen.train.recorder import preview, settle
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -35,7 +35,7 @@ def scores(name: str, groups: Sequence[Group]) -> dict[str, float]:
     kept = survivors(groups)
     metrics = episode_metrics(groups) | reward_metrics(groups)
     metrics["reward/mean_stderr"] = _standard_error([[episode.reward for episode in group] for group in kept])
-    if is_right := _verdict([episode for group in kept for episode in group]):
+    if is_right := verdict([episode for group in kept for episode in group]):
         right = [sum(not episode.failure and is_right(episode) for episode in group) for group in groups]
         metrics |= _accuracies(right, samples=len(groups[0]))
     if formats := [e.info["formatted"] is True for group in kept for e in group if "formatted" in e.info]:
@@ -48,7 +48,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def _verdict(episodes: Sequence[Episode]) -> Callable[[Episode], bool] | None:
+def verdict(episodes: Sequence[Episode]) -> Callable[[Episode], bool] | None:
     """How to tell whether an episode is right; None unless the whole set says so with a yes or a no."""
     stated = [e.info["correct"] for e in episodes if e.info.get("correct") is not None]
     if any(value not in (0, 1) for value in stated):

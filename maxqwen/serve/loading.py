@@ -8,7 +8,6 @@ from absl import logging
 
 from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.schema import ModelConfig, RolloutConfig, RolloutMeshConfig
-from maxqwen.distributed.devices import GIB, available_bytes
 from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, check_divides, describe
 from maxqwen.engine import Capacity
 from maxqwen.engine.native import NativeEngine
@@ -16,7 +15,7 @@ from maxqwen.errors import UserError
 from maxqwen.model import Execution, resolve_dtype
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train import memory
-from maxqwen.train.saved import find_model
+from maxqwen.train.saved import check_fits, find_model
 
 
 def load_engine(
@@ -59,14 +58,3 @@ def needed_bytes(engine: NativeEngine, capacity: Capacity) -> tuple[int, int]:
     length = capacity.max_prompt_tokens + capacity.max_new_tokens
     caches = memory.cache_bytes(engine.shapes, engine.mesh.abstract_mesh, capacity.slots, length)
     return memory.shard_bytes(engine.shapes), caches
-
-
-def check_fits(engine: NativeEngine, name: str, remedy: str) -> None:
-    """Raises a `UserError` that ends in `remedy` if a device has no room for the engine's weights and caches."""
-    weights, caches = needed_bytes(engine, engine.capacity)
-    available = available_bytes(engine.mesh)
-    if weights + caches > available:
-        raise UserError(
-            f"{name} needs {weights / GIB:,.1f} GiB for weights and {caches / GIB:,.1f} for caches on a "
-            f"device that has {available / GIB:,.1f}. {remedy}"
-        )

@@ -35,6 +35,7 @@ def describe_run(kind: Literal["RL", "SFT"], config: Config, origin: Origin, sha
     If the run began from an export that has since been set aside, `origin` is first pointed at that one.
     """
     folder = run_path(config.output_dir)
+    origin.keep_in(folder)
     weights = newest_identity(folder).get(WEIGHTS) if config.model.init == "pretrained" else None
     if shards := search_exports(config.model.path, weights, folder):
         origin.read_from(shards)

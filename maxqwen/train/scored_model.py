@@ -1,4 +1,4 @@
-"""Which model `maxqwen eval` is meant to score, and how it says which one it did."""
+"""Decides which models `maxqwen eval` is meant to score, and with which settings."""
 
 import shlex
 from collections.abc import Sequence
@@ -10,60 +10,78 @@ from absl import logging
 from maxqwen.config.reader import read_config, read_request, recipes_dir, validate
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.config.sources import with_settings
+from maxqwen.config.usage import refuse_unread
+from maxqwen.errors import UserError
 from maxqwen.storage import bucket
+from maxqwen.storage.hub import hub_id
+from maxqwen.train.lineage import COPY_FOLDER
 from maxqwen.train.run_folder import run_path
-from maxqwen.train.saved import SavedModel
+from maxqwen.train.saved import SavedModel, checked_step, find_model, find_start, holds_weights, is_run
 
-_SIGNS_OF_WEIGHTS = ("export/config.json", "adapter/adapter_config.json", "checkpoints/*/run/metadata")
+BASE = "base"  # in place of a model's name: the one that the scored model began from
+# Where a run's folder holds models.
+_PLACES_IN_RUN = ("checkpoints/*", "export", "adapter", "exports/*/export", "exports/*/adapter", COPY_FOLDER)
 
 
-def config_to_score(source: str, overrides: Sequence[str]) -> Config:
-    """The settings, with `model.path` at the run if `source` is a run's folder or config and no other is named."""
-    run = _run_of(source)
+def config_to_score(source: str, overrides: Sequence[str], step: str | None = None) -> Config:
+    """Returns the settings to evaluate with, whose `model.path` is the model to score.
+
+    `source` is a config, or else a run's folder, its config.yml or a model inside it, which give the run's settings.
+    """
+    run, inside = _run_of(source) or (None, None)
     file = source if run is None else str(run / "config.yml")
     request = read_request(Config, file, overrides)
-    config, named = validate(Config, request), request.given.overridden
-    if run is None:
-        if "model.path" not in named:
-            _warn_if_trained(config)
-        return config
-    if "model.path" not in named:  # Not output_dir, which is out of date if the folder was moved.
-        config = with_settings(config, "model", path=str(run))
-    elif config.model.path == read_config(Config, file).model.path:
-        return config
-    of_any_model = {"revision": None, "init": "pretrained"}  # The run's own are those of its base.
-    return with_settings(config, "model", **{k: v for k, v in of_any_model.items() if f"model.{k}" not in named})
+    config = validate(Config, request)
+    refuse_unread("eval", request)
+    named = request.given.overridden
+    names_model = "model.path" in named
+    if run is None and not names_model and step is None:
+        _warn_if_trained(config)
+    if run and not names_model:  # Not output_dir, which is out of date if the folder was moved.
+        config = with_settings(config, "model", path=str(inside))
+    if run and config.model.path != read_config(Config, file).model.path:
+        of_any_model = {"revision": None, "init": "pretrained"}  # The run's own are those of its base.
+        config = with_settings(config, "model", **{k: v for k, v in of_any_model.items() if f"model.{k}" not in named})
+    if step is not None:
+        if run is None and not names_model:
+            raise UserError(f"--step needs a run's folder: maxqwen eval {shlex.quote(config.output_dir)} --step N")
+        config = with_settings(config, "model", path=_checkpoint_path(config.model.path, step))
+    return config
 
 
-def describe_weights(model: ModelConfig, saved: SavedModel, step: int) -> str:
-    """Words for what `model` turned out to be. `step` is that of a checkpoint, or 0."""
-    source = saved.origin.source
-    base = f"{source.name} at {source.commit}" if source.commit else source.name
-    if step:
-        return f"the checkpoint of step {step} in {model.path}"
-    if saved.lora:
-        return f"the adapter in {model.path}, on {base}"
-    if model.init == "random" and not _holds_weights(run_path(model.path)):
-        return f"random weights (model.init=random) in the shape of {base}"
-    return f"the weights in {base}"
+def model_to_compare(name: str, scored: SavedModel, seed: int) -> SavedModel:
+    """Returns the model that `--against` names. It has its own tokenizer, whatever the scored model's is."""
+    if name == BASE:
+        return find_start(scored)
+    if not name:
+        raise UserError(f"--against needs a saved model, or {BASE}")
+    return find_model(ModelConfig(path=name), seed)
 
 
 @bucket.errors()
-def _run_of(source: str) -> Path | None:
+def _checkpoint_path(path: str, step: str) -> str:
+    if hub_id(path) or not is_run(run_path(path)):
+        raise UserError(f"--step needs a run's folder, and {path} is not one")
+    return str(run_path(path) / "checkpoints" / str(checked_step(step)))
+
+
+@bucket.errors()
+def _run_of(source: str) -> tuple[Path, Path] | None:
+    """Returns the run's folder that `source` lies in, and the model that it means."""
     if "/" not in source and (recipes_dir() / f"{source}.yml").exists():
         return None  # A run's folder may be called like its recipe, and does not hide it.
     path = run_path(source)
     folder = path.parent if path.name == "config.yml" else path
-    is_run = (folder / "config.yml").exists() and ((folder / "metrics.jsonl").exists() or _holds_weights(folder))
-    return folder if is_run else None
-
-
-def _holds_weights(folder: Path) -> bool:
-    return any(any(folder.glob(sign)) for sign in _SIGNS_OF_WEIGHTS)
+    if is_run(folder):
+        return folder, folder
+    for place in _PLACES_IN_RUN:
+        if path.match(place) and is_run(run := path.parents[place.count("/")]):
+            return run, path
+    return None
 
 
 def _warn_if_trained(config: Config) -> None:
     with suppress(OSError), bucket.errors():  # Scoring the base needs no access to output_dir.
-        if _holds_weights(run_path(config.output_dir)):
+        if holds_weights(run_path(config.output_dir)):
             message = "This scores the base model, %s, and not the run trained in %s. For that: maxqwen eval %s"
             logging.warning(message, config.model.path, config.output_dir, shlex.quote(config.output_dir))

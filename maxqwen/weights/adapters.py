@@ -1,7 +1,9 @@
 """Adapters in PEFT's format, out and in."""
 
+import hashlib
 import json
 import os
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import pydantic
 import safetensors
 import safetensors.numpy
 
-from maxqwen.config.schema import LoRAConfig
+from maxqwen.config.schema import LoRAConfig, ModelConfig
 from maxqwen.distributed.mesh import fetch
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import map_weights, named_weights
@@ -20,8 +22,11 @@ from maxqwen.storage.hub import ModelSource
 from maxqwen.weights.names import Entry
 from maxqwen.weights.tensor_file import FLOAT_DTYPES, MAX_HEADER_BYTES, damaged
 
-SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+SETTINGS_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+# A part of a tensor's name, and the entry of `lora.targets` that it belongs to. Any other tensor is an MLP's.
+_TARGETS = {".self_attn.": "attention", ".linear_attn.": "gdn", ".experts.": "experts"}
 # In the weights' metadata, where PEFT does not mind it and a copy of the adapter's two files keeps it.
 _BASE_KEY = "maxqwen.base"
 # Each of these changes what an adapter computes, in a way that ours do not.
@@ -86,13 +91,32 @@ class SavedAdapter:
         stabilised = config.model_copy(update={"alpha": config.alpha * config.rank**0.5})
         self.config = stabilised if settings.get("use_rslora") else config
 
+    def base_config(self, config: ModelConfig) -> ModelConfig:
+        """Returns `config` with this adapter's base as its model."""
+        return config.model_copy(update={"path": self.base, "revision": self.revision})
+
     def base_record(self) -> dict[str, Any]:
-        """What it records of the model that it was trained on. One that PEFT wrote records nothing."""
+        """Returns its record of the model that it was trained on. That is empty for an adapter that PEFT wrote."""
+        return self._header[0]
+
+    def targets(self) -> set[str]:
+        """Returns the kinds of layers that it adapts, by their names in `lora.targets`."""
+        return {next((kind for part, kind in _TARGETS.items() if part in name), "mlp") for name in self._header[1]}
+
+    def digest(self) -> str:
+        """Returns a hash of the file that holds its weights."""
+        with files.reading(path := self._source.fetch(WEIGHTS_FILE)):
+            return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
+
+    @cached_property
+    def _header(self) -> tuple[dict[str, Any], list[str]]:
+        """The record of the base, and the names of the tensors."""
         with files.reading(path := self._source.fetch(WEIGHTS_FILE)), path.open("rb") as file:
             length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
             try:
-                metadata = json.loads(file.read(length)).get("__metadata__") or {}
-                return dict(json.loads(metadata.get(_BASE_KEY, "{}")))
+                header = json.loads(file.read(length))
+                metadata = header.pop("__metadata__", None) or {}
+                return dict(json.loads(metadata.get(_BASE_KEY, "{}"))), list(header)
             except (RecursionError, ValueError, TypeError, AttributeError) as error:
                 raise damaged(str(path), error) from None
 

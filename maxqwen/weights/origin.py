@@ -1,4 +1,4 @@
-"""The model that a run starts from, as `model.*` names it."""
+"""A Hugging Face model folder or hub model, as the source of a run's weights and the pattern for its exports."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,11 +9,10 @@ from typing import Any
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.schema import ModelConfig
 from maxqwen.distributed import hosts
-from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.model import Model
 from maxqwen.storage import files
-from maxqwen.storage.hub import resolve_model
+from maxqwen.storage.hub import ModelSource, resolve_model
 from maxqwen.weights.adapters import SETTINGS_FILE, adapter_files
 from maxqwen.weights.export import export_files, export_model
 from maxqwen.weights.load import match_tensors, read_weights
@@ -21,32 +20,36 @@ from maxqwen.weights.names import Entry, name_table
 from maxqwen.weights.random import random_weights
 from maxqwen.weights.shards import Shards
 
-# Keys of what runs and adapters record of their first model, and the fingerprint of weights that a seed gives.
-WEIGHTS, SAMPLE, SEED = "the model's weights", "a sample of the model's weights", "seed"
-RANDOM = "random"
+# Keys of the record that runs and adapters keep of the model that they began from.
+WEIGHTS = "the model's weights"
+SAMPLE = "a sample of the model's weights"
+SEED = "seed"
+RANDOM = "random"  # in place of a fingerprint, for weights that are drawn from the seed
 
 
 class Origin:
-    """Only `config.json` is fetched until weights are asked for."""
+    """The model that a run starts from. Only its `config.json` is fetched until weights are asked for."""
 
     # Whether `weights` gives adapters that were trained earlier, and not ones that have no effect yet.
     continues_adapter = False
 
-    def __init__(self, config: ModelConfig, seed: int) -> None:
-        self._config, self._seed = config, seed
-        self.source = resolve_model(config.path, config.revision)
+    def __init__(self, config: ModelConfig, seed: int, source: ModelSource | None = None) -> None:
+        """A caller that has already resolved `config.path` passes it as `source`."""
+        self.config = config
+        self._seed = seed
+        self.source = source or resolve_model(config.path, config.revision)
         self.tokenizer = resolve_model(config.tokenizer, config.tokenizer_revision) if config.tokenizer else self.source
         # A host that cannot reach the hub uses its cache, which may be older.
-        for key, source in (("model.revision", self.source), ("model.tokenizer_revision", self.tokenizer)):
-            hosts.check_same({source.name: source.commit or "a folder"}, f"Set {key} to one commit")
+        for key, each in (("model.revision", self.source), ("model.tokenizer_revision", self.tokenizer)):
+            hosts.check_same({each.name: each.commit or "a folder"}, f"Set {key} to one commit")
         self.architecture = read_architecture(self.source.fetch("config.json"))
 
     @cached_property
     def _shards(self) -> Shards | None:
-        return Shards(self.source) if self._config.init == "pretrained" else None
+        return Shards(self.source) if self.config.init == "pretrained" else None
 
     def read_from(self, shards: Shards) -> None:
-        """Takes the weights from a folder that has been searched out for them."""
+        """Takes the weights from `shards`, which `search_exports` found, and not from `model.path`."""
         self.source = shards.source
         self._shards = shards
 
@@ -59,29 +62,16 @@ class Origin:
             match_tensors(shapes, self._shards.tensors, self._shards.name)
 
     def describe(self) -> dict[str, Any]:
-        """What a run or an adapter records of the model, as JSON. It reads every weight, once."""
+        """Returns the JSON record that a run or an adapter keeps of this model. It reads every weight, once."""
         described: dict[str, Any] = {}
         if not self._shards:
             described = {WEIGHTS: RANDOM}
-        elif self._vouches:
+        elif self._takes_fingerprint:
             described = {WEIGHTS: self._shards.fingerprint(), SAMPLE: self._shards.sample()}
         return described | self._architecture_facts() | {SEED: self._seed}
 
-    def require(self, recorded: Mapping[str, Any], owner: str | Path) -> None:
-        """Refuses to be the base of `owner`, an adapter or a run, if that has `recorded` another model."""
-        now = self._architecture_facts()
-        if WEIGHTS in recorded and self._vouches:
-            now[WEIGHTS] = self._shards.fingerprint_like(recorded[WEIGHTS]) if self._shards else RANDOM
-        differing = [key for key in now if recorded.get(key, now[key]) != now[key]]
-        if changes := [f"{key} was {recorded[key]} and is {now[key]}" for key in differing]:
-            raise UserError(
-                f"{self.source.name} is not the model that {owner} was trained on: {'; '.join(changes[-3:])}. "
-                "Put that model back there, or name its folder in the adapter's base_model_name_or_path or the "
-                "run's config.yml"
-            )
-
     @property
-    def _vouches(self) -> bool:
+    def _takes_fingerprint(self) -> bool:
         """Whether this host fingerprints the weights. A bucket or a hub commit is the same for all, so one does."""
         return hosts.leads() or not (self.source.commit or files.is_remote(self.source.name))
 
@@ -90,7 +80,7 @@ class Origin:
         return {f"the model's {name}": str(value) for name, value in facts.items()}
 
     def weights(self, shapes: Model) -> Model:
-        """Adapters start at no effect."""
+        """Returns `shapes` filled with the starting weights. Any adapters are new, and have no effect yet."""
         adapters, frozen = lora.split(shapes)
         if not self._shards:
             return random_weights(shapes, self._seed)
@@ -99,6 +89,7 @@ class Origin:
         return lora.join(random_weights(adapters, self._seed), read_weights(frozen, self._shards))
 
     def names(self, model: Model) -> list[Entry]:
+        """Returns the table from the weights of `model` to this folder's tensors."""
         return name_table(model, self._shards.tensors if self._shards else ())
 
     def export(self, model: Model, folder: Path, dtype: str | None = None) -> None:
@@ -112,7 +103,7 @@ class Origin:
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys."""
+    """Turns nested mappings into one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat |= {f"{key}.{k}": v for k, v in flatten(value).items()} if isinstance(value, Mapping) else {key: value}

@@ -27,7 +27,7 @@ def test_init_writes_a_task_that_can_be_moved_and_never_overwrites(tmp_path, opt
 
 def test_eval_refuses_to_do_nothing_or_to_overwrite(tmp_path):
     with pytest.raises(UserError, match="nothing to evaluate on"):
-        evaluate.evaluate_model(read_config(Config, "quickstart", ["data.eval=null"]))
+        evaluate.main(["quickstart", "data.eval=null"])
     with pytest.raises(UserError, match="must be a new file"):
         evaluate.main(["quickstart", "--completions", __file__])
 

@@ -4,7 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from scipy import stats
 
 from maxqwen.cli import evaluate
 from maxqwen.config.reader import read_config
@@ -12,9 +15,10 @@ from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.rl.episodes import Episode
 from maxqwen.train.run_folder import write_config
-from maxqwen.train.saved import find_model
-from maxqwen.train.scored_model import config_to_score, describe_weights
-from tests.runs import QUICKSTART
+from maxqwen.train.saved import SavedModel, find_model
+from maxqwen.train.scored_model import config_to_score
+from tests.faults.support import maxqwen, train, workspace
+from tests.runs import QUICKSTART, read_metrics
 
 STORED = Path(__file__).parents[1] / "faults/format_1/rl"
 
@@ -29,7 +33,7 @@ def moved(tmp_path, monkeypatch):
 
 def scored(source, *overrides):
     model = config_to_score(source, overrides).model
-    return describe_weights(model, find_model(model), 0)
+    return find_model(model).description
 
 
 @pytest.mark.parametrize("source", ["runs/x", "runs/x/", "runs/x/config.yml", "./runs/x/config.yml"])
@@ -47,9 +51,8 @@ def test_a_model_that_is_named_wins(moved, override):
 def test_a_run_without_weights_is_not_scored_as_its_base(moved):
     shutil.rmtree("runs/x/export")
     shutil.rmtree("runs/x/checkpoints")
-    config = config_to_score("runs/x/config.yml", [])
     with pytest.raises(UserError, match="runs/x has no checkpoint"):
-        evaluate.evaluate_model(config)
+        evaluate.main(["runs/x/config.yml"])
 
 
 def test_a_recipe_whose_run_is_trained_says_that_it_scores_the_base(moved, caplog):
@@ -67,9 +70,66 @@ def test_a_recipe_that_is_called_config_is_no_run(tmp_path):
 
 def test_a_set_that_fails_costs_no_other_sets_scores(tmp_path, monkeypatch, capsys):
     results = {"a": [[Episode("a:1", failure="KeyError")]], "b": [[Episode("b:1", rewards={"r": 1})]]}
-    monkeypatch.setattr(evaluate, "evaluate_model", lambda _: results)
+    monkeypatch.setattr(evaluate, "evaluate_saved", lambda *_: [results])
     with pytest.raises(RunError, match="1 of 1 episodes failed, most often with KeyError"):
         evaluate.main(["quickstart", "--json", "--completions", str(tmp_path / "all.jsonl")])
     metrics = json.loads(capsys.readouterr().out)
     assert (metrics["eval/a/reward/mean"], metrics["eval/a/failed_share"], metrics["eval/b/accuracy"]) == (None, 1, 1)
     assert len((tmp_path / "all.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("runs/x/checkpoints/2", []), ("runs/x/config.yml", [], "2"), ("quickstart", ["model.path=runs/x"], "2")],
+)
+def test_one_step_of_a_run_can_be_named(moved, arguments):
+    assert find_model(config_to_score(*arguments).model).description == "the checkpoint of step 2 in runs/x"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["runs/x", "--step=1"], "runs/x has no checkpoint of step 1; it has 2"),
+        (["runs/x", "--step=last"], "--step takes a step's number or best, not 'last'"),
+        (["runs/x", "--step=best"], "runs/x has kept no best checkpoint"),
+        (["runs/x/export", "--step=2"], "runs/x/export is not one"),
+        (["quickstart", "output_dir=runs/x", "--step=2"], "maxqwen eval runs/x --step N"),
+        (["quickstart", "--against=base"], "neither a run nor an adapter"),
+        (["runs/x", "--against=runs/y"], "runs/y: no such folder"),
+        (["runs/x", "optimizer.learning_rate=1"], "does not read optimizer.learning_rate"),
+    ],
+)
+def test_a_model_that_is_not_there_is_named(moved, arguments, message):
+    with pytest.raises(UserError, match=message):
+        evaluate.main(arguments)
+
+
+@pytest.mark.slow
+def test_two_models_score_as_each_does_alone_and_take_the_devices_in_turn(tmp_path):
+    def metrics(*arguments, **options):
+        return json.loads(maxqwen(tmp_path, "eval", *arguments, "--json", **options).out)
+
+    train("rl", workspace(tmp_path), "steps=4", "eval.every=2", "eval.samples=2", "optimizer.learning_rate=0.05")
+    logged = {row["step"]: row.get("eval/test/reward/mean") for row in read_metrics(tmp_path / "run")}
+    assert len({logged[0], logged[2], logged[4]}) == 3
+    both = metrics("run", "--step=2", "--against=base", "--completions=both.jsonl", before=_watch_loads)
+    assert (both["eval/test/reward/mean"], both["against/eval/test/reward/mean"]) == (logged[2], logged[0])
+    lines = [json.loads(line) for line in (tmp_path / "both.jsonl").read_text().splitlines()]
+    rewards = [[line["reward"] for line in lines if line["model"] == name] for name in ("run/checkpoints/2", "base")]
+    differences = np.subtract(*rewards).reshape(3, 2).mean(axis=1)
+    assert both["difference/eval/test/reward/mean_stderr"] == pytest.approx(stats.sem(differences))
+    other = metrics("run", "--against=run/checkpoints/2")
+    assert other["difference/eval/test/reward/mean"] == pytest.approx(logged[4] - logged[2])
+
+
+def _watch_loads():
+    """Fails the command if the second model meets more arrays on the devices than the first did."""
+    read = SavedModel.weights
+    held = []
+
+    def weights(self, shapes):
+        held.append(sum(array.nbytes for array in jax.live_arrays()))
+        assert held[-1] <= held[0] + 100, held
+        return read(self, shapes)
+
+    SavedModel.weights = weights

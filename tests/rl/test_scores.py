@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from maxqwen.cli.evaluate import table
 from maxqwen.errors import RunError
 from maxqwen.rl.episodes import Episode, rollout_metrics
 from maxqwen.rl.evaluate import evaluation_metrics, scores
+from maxqwen.rl.score_report import table
 from maxqwen.train.loggers.progress import show_progress
 from tests.rl.scripted import play
 from tests.rl.test_collect import feed_with

@@ -8,13 +8,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import maxqwen
+from maxqwen.cli import export
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.engine.sync import to_compute_dtype
 from maxqwen.layers import lora
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import configured_model, placed_for_training
-from maxqwen.train import export
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run, describe_run
 from maxqwen.train.run_folder import write_config

@@ -1,0 +1,120 @@
+"""Evaluates saved models outside a run, with the native engine and no trainer."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+from absl import logging
+
+from maxqwen.chat import Renderer, load_renderer
+from maxqwen.config.schema import Config
+from maxqwen.config.sources import with_settings
+from maxqwen.data.problems import ProblemSet
+from maxqwen.distributed import hosts
+from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, check_divides, describe
+from maxqwen.engine import Capacity, Engine
+from maxqwen.engine.lockstep import LockstepEngine
+from maxqwen.engine.native import NativeEngine
+from maxqwen.errors import UserError
+from maxqwen.model import configured_model
+from maxqwen.rl.collect import Collector
+from maxqwen.rl.episodes import Group
+from maxqwen.rl.evaluate import evaluate
+from maxqwen.rl.sets import SetLoader
+from maxqwen.rl.tasks import Tasks
+from maxqwen.train.saved import SavedModel, check_fits, find_model
+from maxqwen.train.scored_model import model_to_compare
+
+# Each evaluation set's name, and a group of episodes for each of its problems.
+Results = dict[str, list[Group]]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A model to score, with the problems that fit the prompt limit under its tokenizer."""
+
+    name: str
+    saved: SavedModel
+    renderer: Renderer
+    tasks: Tasks
+    sets: list[ProblemSet]
+
+
+def evaluate_saved(config: Config, against: str | None = None) -> list[Results]:
+    """Returns the episodes of the model at `model.path`, and then those of `against` on the same problems.
+
+    `against` names any saved model, or is "base" for the model that the first began from.
+    """
+    if not config.data.eval_sources:
+        raise UserError("data.eval is null, so there is nothing to evaluate on")
+    saved = find_model(config.model, config.seed)
+    models = [(config.model.path, saved)]
+    if against is not None:
+        models.append((against, model_to_compare(against, saved, config.seed)))
+    candidates = [_prepare(config, name, model) for name, model in models]
+    sets = [_shared_problems(versions) for versions in zip(*(each.sets for each in candidates), strict=True)]
+    results = []
+    for candidate in candidates:
+        results.append(_play(config, candidate, sets))
+        gc.collect()  # An engine refers to itself, and its arrays must leave the devices before the next model comes.
+    return results
+
+
+def episode_records(results: Sequence[Results], names: Sequence[str]) -> list[Mapping[str, object]]:
+    """Returns every episode as a line for `--completions`. In a comparison, each has the name of its model."""
+    return [
+        {"set": set_name} | episode.record() | ({"model": name} if len(results) > 1 else {})
+        for name, result in zip(names, results, strict=True)
+        for set_name, groups in result.items()
+        for group in groups
+        for episode in group
+    ]
+
+
+def _prepare(config: Config, name: str, saved: SavedModel) -> _Candidate:
+    renderer = load_renderer(saved.origin.tokenizer)
+    tasks = Tasks(config, renderer, saved.origin.architecture.vocab_size)
+    sets = SetLoader(config, tasks).evaluation_sets(config.data.revision)
+    return _Candidate(name, saved, renderer, tasks, list(sets.values()))
+
+
+def _shared_problems(versions: Sequence[ProblemSet]) -> ProblemSet:
+    """Returns the problems of one set that every model can take. Only the leading host holds any."""
+    first = versions[0]
+    origins = set.intersection(*({problem.origin for problem in version} for version in versions))
+    shared = [problem for problem in first if problem.origin in origins]
+    size = hosts.from_leader(len(shared))
+    if not size:
+        raise UserError(f"no prompt of {first.name} is within data.max_prompt_tokens for both models")
+    if size < max(map(len, versions)):
+        logging.warning("%s is scored on the %d problems whose prompts both models can take", first.name, size)
+    return replace(first, size=size, problems=shared)
+
+
+def _play(config: Config, candidate: _Candidate, sets: Sequence[ProblemSet]) -> Results:
+    native = _build_engine(config, candidate, max(map(len, sets)))
+    weights, step = candidate.saved.weights(native.shapes)
+    logging.info("Scoring %s", candidate.saved.description)
+    native.load(weights, step)
+    engine: Engine = LockstepEngine(native) if hosts.count() > 1 else native
+    return evaluate(Collector(engine, candidate.tasks, config.environment), sets, config)
+
+
+def _build_engine(config: Config, candidate: _Candidate, problems: int) -> NativeEngine:
+    saved = candidate.saved
+    architecture = saved.origin.architecture
+    rollout = config.rollout
+    devices = jax.devices()
+    config = with_settings(config, "lora", **(dict(saved.lora) if saved.lora else {"rank": 0}))
+    trained = configured_model(config, architecture, devices[0].platform).execution
+    execution = replace(trained, mtp=False, quantization=None)
+    mesh = build_mesh(rollout.mesh, devices, "rollout.mesh")
+    check_divides(architecture, mesh, SAMPLER_RULES, "rollout.mesh")
+    slots = rollout.slots or min(256, problems * config.eval.samples)
+    capacity = Capacity(slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
+    renderer = candidate.renderer
+    engine = NativeEngine(architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
+    check_fits(engine, candidate.name, "Lower rollout.slots, or split it with rollout.mesh")
+    logging.info("Model: %s, %s, with the native engine on %s", candidate.name, execution.dtype, describe(mesh))
+    return engine
