@@ -75,7 +75,7 @@ def episode_records(results: Sequence[Results], names: Sequence[str]) -> list[Ma
 def _prepare(config: Config, name: str, saved: SavedModel) -> _Candidate:
     renderer = load_renderer(saved.origin.tokenizer)
     tasks = Tasks(config, renderer, saved.origin.architecture.vocab_size)
-    sets = SetLoader(config, tasks).evaluation_sets(config.data.revision)
+    sets = SetLoader(config.data, tasks, config.eval.limit).evaluation_sets(config.data.revision)
     return _Candidate(name, saved, renderer, tasks, list(sets.values()))
 
 
