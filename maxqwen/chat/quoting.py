@@ -11,11 +11,12 @@ from typing import Any
 
 from maxqwen.chat.reasoning import THINK_OPEN, THINK_TAGS, split_reasoning
 from maxqwen.chat.reply import text_of
+from maxqwen.chat.tools import TOOL_TAGS, call_tags
 
 # Printable ASCII passes through `tojson` and `repr`. Its first character occurs once, so two marks cannot overlap.
 MARK = "^maxqwen:text;"
 # Templates search for these even where the vocabulary has no token for them.
-_TAGS = (*THINK_TAGS, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+_TAGS = (*THINK_TAGS, *TOOL_TAGS)
 
 
 class Quoted(str):
@@ -72,15 +73,25 @@ class Quoter:
             return [self.value(each) for each in value]
         return value
 
+    def reply(self, text: str) -> str:
+        """Marks what an assistant says after its reasoning, except the tags around its tool calls."""
+        cuts = [0, *itertools.chain.from_iterable(call_tags(text)), len(text)]
+        parts = (text[start:stop] for start, stop in itertools.pairwise(cuts))
+        return "".join(part if position % 2 else self.text(part) for position, part in enumerate(parts))
+
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """Marks all but the tags around the reasoning with which an assistant's content begins."""
+        """Marks all of a message but the tags that an assistant puts around its opening reasoning and its calls."""
         quoted = self.value(message)
         content = text_of(message.get("content")) or ""
-        if message.get("role") != "assistant" or message.get("reasoning_content") or isinstance(content, Quoted):
+        if message.get("role") != "assistant" or isinstance(content, Quoted):
             return quoted
-        if split_reasoning(content, False)[1] not in (None, content):
-            quoted["content"] = open_reasoning(self.text(content))
+        after = split_reasoning(content, False)[1]
+        if after is not None and after != content and not message.get("reasoning_content"):
+            reasoning = open_reasoning(self.text(content[: len(content) - len(after)]))
+            quoted["content"] = Quoted(reasoning + self.reply(after))
             quoted.pop("reasoning_content", None)  # An empty one would keep the template from looking in the content.
+        elif call_tags(content):
+            quoted["content"] = Quoted(self.reply(content))
         return quoted
 
     def split(self, quoted: str) -> list[str]:

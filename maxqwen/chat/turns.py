@@ -3,12 +3,13 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from maxqwen.chat.quoting import Quoted
 from maxqwen.chat.reasoning import join_reasoning, split_reasoning
 from maxqwen.chat.renderer import Renderer
+from maxqwen.chat.tools import RESULT_CLOSE, RESULT_OPEN, call_tags, tagged_results
 from maxqwen.errors import UserError
 
 type Message = dict[str, Any]
@@ -91,15 +92,39 @@ class TurnEncoder:
             self._with_inline_reasoning(each)
             if each.get("reasoning_content") and not self._shows("reasoning_content")
             else each
-            for each in messages
+            for each in self._without_result_tags(messages)
         ]
+
+    def _without_result_tags(self, messages: Sequence[Message]) -> Iterator[Message]:
+        """Results that a row gives in their tags become tool messages, so that the template writes the tags itself."""
+        called = False
+        for message in messages:
+            results = tagged_results(message["content"]) if called and message["role"] in ("user", "tool") else []
+            if results and self._tags_results:
+                yield from (message | {"role": "tool", "content": result} for result in results)
+                continue
+            yield message
+            if message["role"] == "assistant":
+                called = bool(message.get("tool_calls") or call_tags(_written_reasoning(message)[1]))
+            elif message["role"] != "tool":
+                called = False
+
+    @functools.cached_property
+    def _tags_results(self) -> bool:
+        """Whether the template puts tool results in tags, and several in one turn, so that dividing adds no turn."""
+        messages = [{"role": role, "content": "?"} for role in ("user", "assistant", "tool", "tool")]
+        try:
+            return bool(re.search(rf"{RESULT_CLOSE}\s*{RESULT_OPEN}", self._renderer.render(messages)))
+        except UserError:  # The template has no role for tools.
+            return False
 
     def _with_inline_reasoning(self, message: Message) -> Message:
         if isinstance(message["content"], Quoted):
             return message
-        reasoning, content = map(self._renderer.quoter.text, _written_reasoning(message))
+        quoter = self._renderer.quoter
+        reasoning, content = _written_reasoning(message)
         rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-        return rest | {"content": Quoted(join_reasoning(reasoning, content))}
+        return rest | {"content": Quoted(join_reasoning(quoter.text(reasoning), quoter.reply(content)))}
 
 
 def _written_reasoning(message: Message) -> tuple[str, str]:
