@@ -51,10 +51,3 @@ def load_engine(
     logging.info("Model: %s, %s parameters, %s, on %s", model, f"{count:,}", execution.dtype, describe(mesh))
     engine.load(*saved.weights(engine.shapes))
     return engine, renderer
-
-
-def needed_bytes(engine: NativeEngine, capacity: Capacity) -> tuple[int, int]:
-    """Returns the bytes that one device needs for the engine's weights, and for caches of this capacity."""
-    length = capacity.max_prompt_tokens + capacity.max_new_tokens
-    caches = memory.cache_bytes(engine.shapes, engine.mesh.abstract_mesh, capacity.slots, length)
-    return memory.shard_bytes(engine.shapes), caches

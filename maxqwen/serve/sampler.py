@@ -21,8 +21,9 @@ from maxqwen.engine import Capacity, Completion, Request, Sampling
 from maxqwen.engine.native import NativeEngine
 from maxqwen.engine.remote import wire
 from maxqwen.errors import UserError
-from maxqwen.serve.loading import check_fits, load_engine, needed_bytes
+from maxqwen.serve.loading import load_engine
 from maxqwen.serve.prompts import checked_prompt
+from maxqwen.train.saved import check_fits, needed_bytes
 
 _ROLES = ("system", "user", "assistant", "tool")
 _EXAMPLE = '[[{"role": "user", "content": "Hello"}]]'

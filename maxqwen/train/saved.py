@@ -11,6 +11,7 @@ from maxqwen.config.schema import LoRAConfig, MeshConfig, ModelConfig
 from maxqwen.distributed import hosts
 from maxqwen.distributed.devices import GIB, available_bytes
 from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh
+from maxqwen.engine import Capacity
 from maxqwen.engine.native import NativeEngine
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
@@ -225,12 +226,16 @@ def checked_step(text: str | None) -> str | None:
     return text
 
 
-def check_fits(engine: NativeEngine, name: str, remedy: str) -> None:
-    """Refuses the model `name` if its weights and caches are more than a device of `engine` holds."""
-    capacity = engine.capacity
-    weights = memory.shard_bytes(engine.shapes)
+def needed_bytes(engine: NativeEngine, capacity: Capacity) -> tuple[int, int]:
+    """Returns the bytes that one device needs for the engine's weights, and for caches of this capacity."""
     length = capacity.max_prompt_tokens + capacity.max_new_tokens
     caches = memory.cache_bytes(engine.shapes, engine.mesh.abstract_mesh, capacity.slots, length)
+    return memory.shard_bytes(engine.shapes), caches
+
+
+def check_fits(engine: NativeEngine, name: str, remedy: str) -> None:
+    """Refuses the model `name` if its weights and caches are more than a device of `engine` holds."""
+    weights, caches = needed_bytes(engine, engine.capacity)
     available = available_bytes(engine.mesh)
     if weights + caches > available:
         raise UserError(

@@ -171,7 +171,7 @@ def test_a_long_prompt_gets_longer_caches_and_fewer_of_them_if_memory_is_short(s
     assert sampler.chat([long, MESSAGES], temperature=0, max_new_tokens=8) == [[greedy(long, 8)], [greedy(MESSAGES, 8)]]
     assert sampler._engine.capacity.slots == 1 and sampler._engine.capacity.max_prompt_tokens > 256
     assert sampler.chat([MESSAGES], temperature=2, max_new_tokens=8) == before
-    monkeypatch.setattr("maxqwen.serve.loading.available_bytes", lambda _: 2**30)
+    monkeypatch.setattr("maxqwen.train.saved.available_bytes", lambda _: 2**30)
     with pytest.raises(ValueError, match="lower the limit on new tokens"):
         sampler.chat([MESSAGES], max_new_tokens=16_000_000)
     assert sampler.chat([MESSAGES], temperature=2, max_new_tokens=8) == before
