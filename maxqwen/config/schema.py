@@ -17,7 +17,7 @@ class Section(BaseModel):
 class ModelConfig(Section):
     """Says which model to start from and how it computes."""
 
-    path: str = Field(min_length=1, description="A Hugging Face model folder or hub id.")
+    path: str = Field(min_length=1, description="A model folder, a hub id, or another [saved model](saved-models.md).")
     revision: str | None = Field(default=None, description="Hub branch, tag or commit. The run records the commit.")
     tokenizer: str | None = Field(
         default=None, description="Folder or hub id of the tokenizer, if it is not at `path`."

@@ -1,1 +1,1 @@
-"""Weights in and out of Hugging Face folders."""
+"""Reads and writes weights in Hugging Face's names and layouts."""

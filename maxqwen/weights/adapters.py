@@ -1,4 +1,4 @@
-"""Adapters in PEFT's format, out and in."""
+"""Writes and reads LoRA adapters in PEFT's format."""
 
 import hashlib
 import json
@@ -41,32 +41,33 @@ _REWRITES_BASE = ("pissa", "olora", "corda", "loftq")
 def adapter_files(
     model: Model, table: list[Entry], base: ModelSource, base_record: dict[str, Any], dtype: str
 ) -> dict[str, bytes]:
-    """The files' names and contents. All hosts that hold a part of the model must call it together."""
-    config, weights, tensors = model.execution.lora, named_weights(model), {}
+    """Returns the name and content of each of an adapter's files. All hosts that hold the model call it together."""
+    config = model.execution.lora
+    weights = named_weights(model)
+    tensors = {}
     adapted = [entry for entry in table if f"{entry.weight}_lora.a" in weights]
     assert config
     for entry in adapted:
         for factor in "ab":
             value = fetch(weights[f"{entry.weight}_lora.{factor}"])
             tensors[_peft_name(entry, factor)] = np.ascontiguousarray(_to_peft(entry, factor, value), dtype)
-    modules = [_bare(entry.name).removesuffix(".weight") for entry in adapted if len(entry.shape) == 2]
+    modules = [_text_name(entry.name).removesuffix(".weight") for entry in adapted if len(entry.shape) == 2]
+    is_local = not base.commit and not files.is_remote(base.name)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name
-        if base.commit or files.is_remote(base.name)
-        else os.path.abspath(base.name),
+        "base_model_name_or_path": os.path.abspath(base.name) if is_local else base.name,
         "revision": base.commit,
         "r": config.rank,
         "lora_alpha": config.alpha,
         "target_modules": modules,
-        "target_parameters": [_bare(entry.name) for entry in adapted if len(entry.shape) == 3] or None,
+        "target_parameters": [_text_name(entry.name) for entry in adapted if len(entry.shape) == 3] or None,
     }
-    content = _in_one_order(safetensors.numpy.save(tensors, {"format": "pt", _BASE_KEY: json.dumps(base_record)}))
+    content = _with_sorted_header(safetensors.numpy.save(tensors, {"format": "pt", _BASE_KEY: json.dumps(base_record)}))
     return {WEIGHTS_FILE: content, SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
 
 
-def _in_one_order(content: bytes) -> bytes:
+def _with_sorted_header(content: bytes) -> bytes:
     """safetensors writes metadata in a random order, and one checkpoint should always give the same file."""
     length = int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8 : 8 + length]), sort_keys=True, separators=(",", ":"))
@@ -77,8 +78,10 @@ class SavedAdapter:
     """An adapter's folder or hub repository, whether maxqwen or PEFT wrote it."""
 
     def __init__(self, source: ModelSource) -> None:
-        self._source, settings = source, source.read_json(SETTINGS_FILE)
-        self.base, self.revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        self._source = source
+        settings = source.read_json(SETTINGS_FILE)
+        self.base = settings.get("base_model_name_or_path")
+        self.revision = settings.get("revision")
         if unsupported := _unsupported(settings):
             named = ", ".join(f"{key}={json.dumps(settings.get(key))[:60]}" for key in unsupported)
             raise UserError(f"{source.name}: only plain LoRA is supported, but {SETTINGS_FILE} has {named}")
@@ -88,6 +91,7 @@ class SavedAdapter:
             config = LoRAConfig(rank=settings.get("r") or -1, alpha=settings.get("lora_alpha", 8))
         except pydantic.ValidationError:
             raise UserError(f"{source.name}: r and lora_alpha in {SETTINGS_FILE} must be numbers above 0") from None
+        # Rank-stabilised LoRA scales by alpha / √rank, which a larger alpha gives too.
         stabilised = config.model_copy(update={"alpha": config.alpha * config.rank**0.5})
         self.config = stabilised if settings.get("use_rslora") else config
 
@@ -121,10 +125,10 @@ class SavedAdapter:
                 raise damaged(str(path), error) from None
 
     def read(self, shapes: Model, table: list[Entry]) -> Model:
-        """Fills in `shapes`, which holds adapters alone. Those that the file lacks are zero."""
+        """Fills in `shapes`, which holds only adapters. An adapter that the file lacks is zero."""
         with files.reading(path := self._source.fetch(WEIGHTS_FILE)):
             try:
-                stored = {_bare(name): view for name, view in safetensors.deserialize(path.read_bytes())}
+                stored = {_text_name(name): view for name, view in safetensors.deserialize(path.read_bytes())}
             except safetensors.SafetensorError as error:
                 raise damaged(str(path), error) from None
         entries = {entry.weight: entry for entry in table}
@@ -134,9 +138,12 @@ class SavedAdapter:
                 raise UserError(f"{path}: an adapter on experts must cover both gate_up_proj and down_proj")
 
         def read(name: str, weight: Any) -> jax.Array:
-            shape, entry, factor = weight.get_value(), entries[name[: -len("_lora.a")]], name[-1]
+            shape = weight.get_value()
+            entry = entries[name[: -len("_lora.a")]]
+            factor = name[-1]
             value = np.zeros(shape.shape, shape.dtype)
             if view := stored.pop(_peft_name(entry, factor), None):
+                # Laying out the indices as PEFT does tells where each of its values belongs in ours.
                 places = _to_peft(entry, factor, np.arange(value.size).reshape(value.shape))
                 if tuple(view["shape"]) != places.shape or view["dtype"] not in FLOAT_DTYPES:
                     raise UserError(f"{path}: {_peft_name(entry, factor)} is not floats of shape {list(places.shape)}")
@@ -144,8 +151,8 @@ class SavedAdapter:
             return jax.device_put(value, shape.sharding)
 
         adapters = map_weights(read, shapes)
-        for name in stored:
-            raise UserError(f"{path}: {name} has no place in the model")
+        if stored:
+            raise UserError(f"{path}: {next(iter(stored))} has no place in the model")
         return adapters
 
 
@@ -159,13 +166,13 @@ def _unsupported(settings: dict[str, Any]) -> list[str]:
     return [key for key in differs if differs[key]] + [key for key in _UNSUPPORTED if settings.get(key)]
 
 
-def _bare(name: str) -> str:
-    """As a causal LM names it. Transformers builds one from a multimodal checkpoint without this level."""
+def _text_name(name: str) -> str:
+    """Returns the name that a causal LM uses, which lacks the level that a multimodal checkpoint adds."""
     return name.replace(".language_model.", ".")
 
 
 def _peft_name(entry: Entry, factor: str) -> str:
-    module = _bare(entry.name).rpartition(".")[0] + ".base_layer" * entry.name.endswith("gate_up_proj")
+    module = _text_name(entry.name).rpartition(".")[0] + ".base_layer" * entry.name.endswith("gate_up_proj")
     return f"{_PREFIX}{module}.lora_{factor.upper()}.weight"
 
 

@@ -54,9 +54,10 @@ def export_model(
     shards: Shards | None,
     dtype: str | None = None,
 ) -> None:
-    """Adapters are merged in. Without `dtype`, nothing is rounded further than it was for evaluation.
+    """Writes `model` to `folder`, with any adapters merged in. All hosts that hold a part of it call this together.
 
-    `shards` is None for a model that began at random.
+    Without `dtype`, no weight is rounded further than it was for evaluation. `shards` are the source's weight files, or
+    None for a model that began at random.
     """
     if not hosts.leads():
         for _, values in _gather_files(model, shards, dtype):  # The leader cannot gather them alone.
@@ -78,7 +79,7 @@ def export_model(
 
 
 def export_files(contents: dict[str, bytes], folder: Path, last: str) -> None:
-    """`last` is the file without which nothing loads the folder."""
+    """Writes a folder that appears whole or not at all. `last` is the file without which nothing loads it."""
     if hosts.leads():
         _publish(lambda draft: _write_files(contents, draft), folder, last)
 
@@ -102,7 +103,7 @@ def _publish(write: _Writer, folder: Path, last: str) -> None:
 
 @bucket.errors()
 def is_vacant(folder: Path) -> bool:
-    """Whether an export there would replace nothing but an unfinished one."""
+    """Returns whether an export to `folder` would replace nothing but an unfinished one."""
     if not folder.exists():
         return True
     return folder.is_dir() and (not any(folder.iterdir()) or (folder / _UNFINISHED).exists())
@@ -125,7 +126,8 @@ def _publish_in_bucket(write: _Writer, folder: Path, last: str) -> None:
 
 
 def _publish_on_disk(write: _Writer, folder: Path) -> None:
-    partial, replaced = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "replaced"))
+    partial = folder.with_name(f".{folder.name}.partial")
+    replaced = folder.with_name(f".{folder.name}.replaced")
     if replaced.exists() and not folder.exists():  # A kill came between the two renames below.
         replaced.rename(folder)
     for leftover in (partial, replaced):
@@ -163,7 +165,7 @@ def _write_weights(model: Model, folder: Path, shards: Shards | None, dtype: str
 
 
 def _gather_files(model: Model, shards: Shards | None, dtype: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each file's tensors, fetched from the devices. Those that are only carried over are None."""
+    """Yields each file's name and tensors, fetched from the devices. A tensor to copy from the source is None."""
     table = match_tensors(model, shards.tensors, shards.name) if shards else name_table(model)
     tensors = shards.tensors if shards else _new_tensors(table, export_dtype(model.execution, dtype))
     entries = {name: entry for entry in table for name in entry.tensors}
@@ -190,7 +192,7 @@ def _gather_files(model: Model, shards: Shards | None, dtype: str | None) -> Ite
 
 
 def _with_adapter(weights: dict[str, jax.Array], name: str, execution: Execution) -> jax.Array:
-    """The sum is in FP32, of factors rounded as the sampler rounds them."""
+    """Returns a weight plus its adapter, summed in FP32. The factors are first rounded as the sampler rounds them."""
     if not execution.lora or f"{name}_lora.a" not in weights:
         return weights[name]
     factors = (weights[f"{name}_lora.{factor}"].astype(execution.dtype) for factor in "ab")

@@ -1,4 +1,4 @@
-"""Tells one model's weights from another's."""
+"""Fingerprints of weight files, which tell one model from another."""
 
 import hashlib
 import json
@@ -13,12 +13,14 @@ from maxqwen.weights.tensor_file import LocalFile, RemoteFile, tensor_spans
 
 # Runs and adapters store fingerprints, so `_PIECE_BYTES` and the sample's sizes are part of their format.
 _PIECE_BYTES = 8 * 2**20
-_SAMPLES, _SAMPLE_BYTES, _SAMPLE_DIGITS = 64, 16384, 16
+_SAMPLES = 64
+_SAMPLE_BYTES = 16384
+_SAMPLE_DIGITS = 16
 _READERS = 16
 
 
 def of_every_byte(files: Iterable[LocalFile | RemoteFile]) -> str:
-    """Covers each tensor's name, shape, dtype and bytes, and not which file holds it.
+    """Returns a fingerprint of each tensor's name, shape, dtype and bytes, whichever file holds it.
 
     Pieces go through CRC-32, which keeps up with a disk on any CPU. It guards against mistakes, not forgeries.
     """
@@ -39,7 +41,7 @@ def of_every_byte(files: Iterable[LocalFile | RemoteFile]) -> str:
 
 
 def of_a_sample(files: Iterable[LocalFile | RemoteFile]) -> str:
-    """Covers a few dozen places in each file. Some stored runs know their first weights by this alone."""
+    """Returns a fingerprint of a few dozen places in each file. Runs of the first release recorded only this."""
     digest = hashlib.sha256()
     for file in files:
         offsets = np.linspace(0, file.size, _SAMPLES, endpoint=False, dtype=np.int64).tolist()
@@ -48,5 +50,5 @@ def of_a_sample(files: Iterable[LocalFile | RemoteFile]) -> str:
 
 
 def is_sample(fingerprint: str) -> bool:
-    """Whether a stored fingerprint came from `of_a_sample`."""
+    """Returns whether a stored fingerprint came from `of_a_sample`."""
     return len(fingerprint) == _SAMPLE_DIGITS

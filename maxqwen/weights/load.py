@@ -39,7 +39,7 @@ def load_model(path_or_hub_id: str | os.PathLike[str], dtype: DTypeLike = "float
 
 
 def read_weights(shapes: Model, shards: Shards) -> Model:
-    """`shapes` gives each weight's dtype and sharding. The host never holds more than one shard of one weight."""
+    """Fills in `shapes`, which gives each weight's dtype and sharding. The host holds one shard at a time."""
     entries = defaultdict(list)
     for entry in match_tensors(shapes, shards.tensors, shards.name):
         entries[entry.weight].append(entry)
@@ -47,7 +47,9 @@ def read_weights(shapes: Model, shards: Shards) -> Model:
         _check_tied(shards, entries["embed_tokens.weight"][0].name)
 
     def read(name: str, weight: nnx.Param) -> jax.Array:
-        shape, dtype, wanted = (getattr(weight.get_value(), key) for key in ("shape", "dtype", "sharding"))
+        shape = weight.get_value().shape
+        dtype = weight.get_value().dtype
+        wanted = weight.get_value().sharding
         stacked = entries[name][0].period is not None
         # A convolution's taps are stored along the other axis.
         by_rows = (shards.are_remote or not wanted.is_fully_addressable) and weight.kind != "taps"
@@ -78,7 +80,7 @@ def read_weights(shapes: Model, shards: Shards) -> Model:
 
 
 def _by_rows(sharding: Sharding, shape: tuple[int, ...], rows: int) -> Sharding:
-    """The same share for each device, but in whole rows of axis `rows` as far as they divide.
+    """Returns a sharding with the same share for each device, but in whole rows of axis `rows` where they divide.
 
     Rows are one range of a file, and columns a range for each row. So devices fetch rows, then trade among themselves.
     """
@@ -100,7 +102,7 @@ def _same(array: jax.Array) -> jax.Array:
 
 
 def match_tensors(model: Model, tensors: Mapping[str, Tensor], where: str) -> list[Entry]:
-    """The name table, once every weight has its tensors and every tensor a purpose."""
+    """Returns the name table. It refuses a checkpoint that lacks a tensor, or has one that does not fit the model."""
     if model.mtp and not any(name.startswith("mtp.") for name in tensors):
         raise UserError(f"{where} has no multi-token prediction layer (mtp.*) to train; set sft.mtp_weight=0")
     table = name_table(model, tensors)

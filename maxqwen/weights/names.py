@@ -20,7 +20,10 @@ Region = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Entry:
-    """One layer's part of one weight. Ours is `stored[rows]`, with the last two axes swapped if `transposed`."""
+    """Maps one layer's part of a weight to its tensors in a checkpoint.
+
+    The model's array is `stored[rows]`, with the last two axes swapped if `transposed`.
+    """
 
     weight: str
     period: int | None  # its index along a stacked weight's first axis
@@ -39,7 +42,7 @@ class Entry:
         return {name: (self.shape[1] // len(names), self.shape[2]) for names in self.experts for name in names}
 
     def split(self, value: np.ndarray) -> dict[str, np.ndarray]:
-        """Our `value` as the checkpoint's tensors."""
+        """Returns the model's array `value` as the checkpoint's tensors."""
         stored = (value.swapaxes(-1, -2) if self.transposed else value).reshape(self.shape)
         if self.rows is not None:
             stored = stored[np.argsort(self.rows)]
@@ -50,7 +53,7 @@ class Entry:
 
 
 def name_table(model: Model, stored_names: Collection[str] = ()) -> list[Entry]:
-    """The entries of all weights but adapters. `stored_names` decides the prefix and how experts are stored."""
+    """Returns the entries of all weights but adapters. `stored_names` shows the prefix and the experts' layout."""
     nested = any(".language_model." in name for name in stored_names) if stored_names else model.architecture.multimodal
     prefix = "model.language_model." if nested else "model."
     table = []
@@ -95,7 +98,7 @@ def _layer_entry(
 
 
 def _grouped_by_key_head(gdn: GDNShape) -> np.ndarray:
-    """Checkpoints hold all q, then all k, then all v."""
+    """Returns the order of rows that groups q, k and v by key head. Checkpoints hold all q, all k, and then all v."""
     key_width = gdn.key_heads * gdn.key_size
     q_k_v = np.split(np.arange(gdn.conv_channels), [key_width, 2 * key_width])
     return np.concatenate([channels.reshape(gdn.key_heads, -1) for channels in q_k_v], axis=1).reshape(-1)

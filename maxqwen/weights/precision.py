@@ -1,4 +1,4 @@
-"""The dtypes of an export: those in which it is the model that was evaluated, or one that the user names."""
+"""Chooses the dtypes of an export. By default they are those that the run was evaluated in."""
 
 import copy
 import json
@@ -11,19 +11,19 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def export_dtype(execution: Execution, asked: str | None) -> str:
-    """The dtype of the matrices. An adapter is evaluated beside its base, and a sum in bf16 would round it away."""
+    """Returns the dtype of the matrices. A merged adapter is in FP32, since a sum in bf16 would round it away."""
     return asked or ("float32" if execution.lora else execution.dtype)
 
 
 def tensor_dtype(execution: Execution, asked: str | None, in_source: str, *, is_matrix: bool) -> str:
-    """As safetensors names it. The sampler holds all but matrices in FP32, whatever it computes in."""
+    """Returns one tensor's dtype, as safetensors names it. The sampler holds all but matrices in FP32."""
     if export_dtype(execution, asked) == "float32":
         return "F32"
     return "BF16" if is_matrix or (asked and in_source != "F32") else "F32"
 
 
 def config_with_dtype(config: dict[str, Any], dtype: str) -> bytes | None:
-    """A `config.json` with which transformers loads the model in `dtype`, or None if `config` is one already."""
+    """Returns a `config.json` that makes transformers load the model in `dtype`, or None if `config` does so."""
     changed = copy.deepcopy(config)
     for section in (changed, changed.get("text_config"), changed.get("vision_config")):
         if isinstance(section, dict):

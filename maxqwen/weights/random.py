@@ -16,9 +16,10 @@ _WRITES_TO_RESIDUAL = ("o_proj", "out_proj", "down_proj")
 
 
 def random_weights(shapes: Model, seed: int) -> Model:
-    """Matrices are normal with deviation 0.02, divided by the depth where they write to the residual stream.
+    """Returns `shapes` filled with weights drawn from `seed`.
 
-    Without that division a deep random model is chaotic, and magnifies bf16 rounding as no trained one does.
+    Matrices are normal with deviation 0.02, divided by the depth where they write to the residual stream. Without that
+    division a deep random model is chaotic, and magnifies bf16 rounding as no trained one does.
     """
     depth = len(shapes.architecture.layer_types)
 

@@ -13,18 +13,21 @@ from maxqwen.weights import fingerprint
 from maxqwen.weights.names import Region
 from maxqwen.weights.tensor_file import BucketFile, LocalFile, RemoteFile
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Where a tensor is stored, with its shape and dtype."""
+
     file: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
 
 
 class Shards:
-    """Lists every tensor, and reads parts of them."""
+    """All weight files of one model. It lists their tensors, and reads parts of them."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -41,21 +44,21 @@ class Shards:
                 self.tensors[name] = Tensor(file, shape, dtype)
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
-        """A remote file sends whole rows: only the first axis of `region` lessens what is fetched."""
+        """Reads a tensor, or a region of it. A remote file sends whole rows, so only the first axis saves traffic."""
         return self._files[self.tensors[name].file].read(name, region)
 
     def fingerprint(self) -> str:
-        """Of every byte of every tensor, as they were at the first call."""
+        """Returns a fingerprint of every byte of every tensor. It is taken once, at the first call."""
         self._fingerprint = self._fingerprint or fingerprint.of_every_byte(self._files.values())
         return self._fingerprint
 
     def sample(self) -> str:
-        """The fingerprint that some stored runs hold in place of the whole one."""
+        """Returns the fingerprint that some stored runs hold in place of the whole one."""
         self._sample = self._sample or fingerprint.of_a_sample(self._files.values())
         return self._sample
 
     def fingerprint_like(self, stored: str) -> str:
-        """The fingerprint of the kind that can be compared with `stored`."""
+        """Returns the fingerprint of the kind that can be compared with `stored`."""
         return self.sample() if fingerprint.is_sample(stored) else self.fingerprint()
 
 

@@ -22,21 +22,27 @@ _REQUEST_BYTES = 32 * 2**20  # One stream is slow, so a larger read is several.
 
 
 class LocalFile:
+    """A safetensors file on a disk."""
+
     def __init__(self, path: str) -> None:
-        self._path, self.size = path, os.path.getsize(path)
+        self._path = path
+        self.size = os.path.getsize(path)
 
     def listing(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
+        """Yields each tensor's name, shape and dtype."""
         with self._open() as opened:
             for name in opened.keys():  # noqa: SIM118 (not a mapping)
                 view = opened.get_slice(name)
                 yield name, tuple(view.get_shape()), view.get_dtype()
 
     def read(self, name: str, region: Region | None) -> np.ndarray:
+        """Reads a tensor, or a region of it."""
         # Opened for each read: the pages of a file that stays mapped add up to a whole copy in memory.
         with self._open() as opened:
             return opened.get_tensor(name) if region is None else opened.get_slice(name)[region]
 
     def read_ranges(self, ranges: list[tuple[int, int]]) -> bytes:
+        """Returns the bytes of these ranges, joined."""
         with files.reading(epath.Path(self._path)), open(self._path, "rb") as file:
             return b"".join(os.pread(file.fileno(), end - start, start) for start, end in ranges)
 
@@ -55,21 +61,29 @@ class _Ranges(Protocol):
 
 
 class BucketFile:
+    """Any file in a bucket, read by byte ranges."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         with files.reading(path):
             self.size = bucket.client().size(path)
 
     def read_ranges(self, ranges: list[tuple[int, int]]) -> bytes:
+        """Returns the bytes of these ranges, joined."""
         with files.reading(self.path):
             return b"".join(bucket.read_ranges(self.path, ranges)) if ranges else b""
 
 
 class RemoteFile:
-    """safetensors opens only local files. One is a header's length, that header in JSON, and the tensors' bytes."""
+    """A safetensors file in a bucket or on the hub, which the safetensors library cannot open.
+
+    Such a file holds the length of a header, that header in JSON, and then the tensors' bytes.
+    """
 
     def __init__(self, file: _Ranges) -> None:
-        self._path, self.size, self.read_ranges = file.path, file.size, file.read_ranges
+        self._path = file.path
+        self.size = file.size
+        self.read_ranges = file.read_ranges
         length = int.from_bytes(self.read_ranges([(0, 8)]), "little") if self.size >= 8 else 0
         self._data_start = 8 + length
         try:
@@ -86,7 +100,9 @@ class RemoteFile:
     def _check_layout(self) -> None:
         position = 0
         for name, entry in sorted(self._header.items(), key=lambda item: item[1]["data_offsets"]):
-            (start, end), count, dtype = entry["data_offsets"], math.prod(entry["shape"]), _DTYPES.get(entry["dtype"])
+            start, end = entry["data_offsets"]
+            count = math.prod(entry["shape"])
+            dtype = _DTYPES.get(entry["dtype"])
             if start != position or (dtype and end - start != count * np.dtype(dtype).itemsize):
                 raise ValueError(f"the offsets of {name} are wrong")
             position = end
@@ -94,25 +110,30 @@ class RemoteFile:
             raise ValueError(f"it has {self.size:,} bytes, not {self._data_start + position:,}")
 
     def listing(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
+        """Yields each tensor's name, shape and dtype."""
         return ((name, tuple(entry["shape"]), entry["dtype"]) for name, entry in sorted(self._header.items()))
 
     def read(self, name: str, region: Region | None) -> np.ndarray:
+        """Reads a tensor, or a region of it, by fetching the rows that the region touches."""
         entry = self._header[name]
         if entry["dtype"] not in _DTYPES:
             raise UserError(f"{self._path}: {name} is {entry['dtype']}, and quantised weights are not supported")
-        shape, dtype = entry["shape"], np.dtype(_DTYPES[entry["dtype"]])
+        shape = entry["shape"]
+        dtype = np.dtype(_DTYPES[entry["dtype"]])
         start, end = (self._data_start + offset for offset in entry["data_offsets"])
         if region:
             first, last, _ = region[0].indices(shape[0])
             row_bytes = math.prod(shape[1:]) * dtype.itemsize
-            start, end, shape = start + first * row_bytes, start + last * row_bytes, [last - first, *shape[1:]]
+            end = start + last * row_bytes
+            start += first * row_bytes
+            shape = [last - first, *shape[1:]]
         data = self.read_ranges([(at, min(at + _REQUEST_BYTES, end)) for at in range(start, end, _REQUEST_BYTES)])
         rows = np.frombuffer(data, dtype).reshape(shape)
         return rows[:, *region[1:]] if region else rows
 
 
 def tensor_spans(file: LocalFile | RemoteFile) -> dict[str, tuple[int, int]]:
-    """Where each tensor's bytes start and end, in a file that `listing` has found whole."""
+    """Returns where each tensor's bytes start and end. The file must have passed `listing`."""
     data_start = 8 + int.from_bytes(file.read_ranges([(0, 8)]), "little")
     header = json.loads(file.read_ranges([(8, data_start)]))
     header.pop("__metadata__", None)
@@ -121,5 +142,5 @@ def tensor_spans(file: LocalFile | RemoteFile) -> dict[str, tuple[int, int]]:
 
 
 def damaged(path: str, error: Exception) -> UserError:
-    """The refusal of a file that cannot be read as safetensors."""
+    """Returns the error for a file that cannot be read as safetensors."""
     return UserError(f"{path} is cut off or is not a safetensors file ({error})")
