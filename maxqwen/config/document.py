@@ -22,6 +22,7 @@ QUOTED = f"{YAML_TAG}str"
 UNQUOTED = "unquoted"
 COMMAND_LINE = "command line"
 PYTHON_STRING = "Python string"
+PYTHON_OBJECT = "Python object"  # such as a number or None, which a text setting refuses
 _ALLOWED_TAGS = {YAML_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
@@ -46,7 +47,7 @@ def parse_yaml(text: str, origin_of_line: Callable[[int], str]) -> yaml.Node | N
 
 
 def from_python(value: Any) -> yaml.Node:
-    """Returns the tree of a Python value. A value that no setting can take gets the name of its type as its tag."""
+    """Returns the tree of a Python value."""
     if isinstance(value, Mapping):
         entries = [(yaml.ScalarNode(QUOTED, str(key)), from_python(item)) for key, item in value.items()]
         return yaml.MappingNode(f"{YAML_TAG}map", entries)
@@ -59,7 +60,7 @@ def from_python(value: Any) -> yaml.Node:
     if getattr(value, "ndim", 0):  # An array of NumPy or JAX.
         return from_python(list(value))
     # A NumPy scalar prints as the number that was typed: float32(1e-5) gives 1e-05, where `item` adds rounding.
-    return yaml.ScalarNode(type(value).__name__, str(value))
+    return yaml.ScalarNode(PYTHON_OBJECT, str(value))
 
 
 class _Refused(Exception):

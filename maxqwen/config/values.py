@@ -20,7 +20,6 @@ from maxqwen.config.suggestions import suggest_key
 from maxqwen.errors import UserError
 
 NULL_WORDS = ("", "~", "null", "none")
-_TEXT_TAGS = (document.QUOTED, document.UNQUOTED)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", types.NoneType: "null"}
 _NO_MATCH = object()
 _MAX_UNKNOWN_SHOWN = 100
@@ -113,7 +112,7 @@ class Converter:
                 name.value: self._value(child, arguments[1], (*key, name.value), self._origin(name))
                 for name, child in node.value
             }
-        if not is_scalar or (option is str and node.tag not in _TEXT_TAGS):
+        if not is_scalar or (option is str and node.tag == document.PYTHON_OBJECT):
             return _NO_MATCH
         return _scalar(re.sub(r"\$\{(\w+)\}", lambda found: self._places.get(found[1], found[0]), node.value), option)
 
@@ -213,13 +212,14 @@ def _scalar(text: str, kind: Any) -> Any:
         return text
     try:
         number = float(word.replace(".inf", "inf"))
-    except ValueError:
+        exact = decimal.Decimal(word.replace(".inf", "inf"))  # A float rounds whole numbers beyond 2**53.
+    except (ValueError, decimal.InvalidOperation):
         return _NO_MATCH
     if not math.isfinite(number):
         return number if kind is float and word.endswith("inf") else _NO_MATCH
     if kind is float:
         return number
-    return int(decimal.Decimal(word)) if number.is_integer() else _NO_MATCH  # A float would round beyond 2**53.
+    return int(exact) if exact == exact.to_integral_value() else _NO_MATCH
 
 
 def _describe(options: list[Any]) -> str:
@@ -238,5 +238,5 @@ def _show(node: yaml.Node) -> str:
     if is_null(node):
         return "null" if node.value else "empty"
     if isinstance(node, yaml.ScalarNode):
-        return repr(node.value[:60]) if node.tag in _TEXT_TAGS else node.value[:60]
+        return node.value[:60] if node.tag == document.PYTHON_OBJECT else repr(node.value[:60])
     return f"a list of {len(node.value)}" if isinstance(node, yaml.SequenceNode) else "a section of keys"

@@ -102,6 +102,7 @@ def recipes(tmp_path, monkeypatch):
         ("limit", "auto", "auto"),
         ("rl.stop", "</answer>", ("</answer>",)),
         ("rl.stop", '[no, 010, "\\n"]', ("no", "010", "\n")),
+        ("rl.stop", "<<", ("<<",)),
         ("rl.stop", "[]", ()),
         ("weights", "{a: 1e-1}", {"a": 0.1}),
     ],
@@ -118,6 +119,7 @@ def test_the_schema_decides_the_type(read, key, text, expected):
     [
         ("steps: yes", "c.yml:1: steps must be a whole number, not 'yes'"),
         ("steps: 1.5", "c.yml:1: steps must be a whole number"),
+        ("steps: 1e-400", "c.yml:1: steps must be a whole number"),
         ("steps: 0x10", "c.yml:1: steps must be a whole number"),
         ("steps: 1,000", "c.yml:1: steps must be a whole number"),
         ("steps:", "c.yml:1: steps must be a whole number, not empty"),
