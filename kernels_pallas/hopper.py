@@ -11,13 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from kernels_pallas.hopper_interpreter import interpret
 from kernels_pallas.target import current_target
 
 type Ref = Any
 
 SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _INTERPRETED_CORES = 4
+# How `launch` runs a kernel on CPU, as `cpu_interpreter(kernel, *arguments)`. The tests supply one.
+cpu_interpreter: Callable[..., Any] | None = None
 
 
 def core_count() -> int:
@@ -77,7 +78,11 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    return partial(interpret, kernel) if current_target().platform == "cpu" else kernel
+    if current_target().platform != "cpu":
+        return kernel
+    if cpu_interpreter is None:
+        raise ValueError(f"the gpu backend of {name} needs a Hopper GPU; on CPU, use backend='xla'")
+    return partial(cpu_interpreter, kernel)
 
 
 def span(index: Array | int, size: int) -> Any:

@@ -38,3 +38,11 @@ def test_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("MAXQWEN_TEST_DATA does not name the folder of public test data")
     return Path(folder)
+
+
+@pytest.fixture
+def hopper_interpreter(monkeypatch):
+    """Lets the Hopper kernels of the delta rule and its convolution run on CPU."""
+    from tests.kernels.hopper_interpreter import interpret
+
+    monkeypatch.setattr("kernels_pallas.hopper.cpu_interpreter", interpret)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.arrays import pad_to
 from kernels_pallas.attention import xla
 from kernels_pallas.hopper import require_bf16
+from kernels_pallas.private_jax import cudnn
 
 _BAND_RATIO = 8  # between the longest runs of one band and of the next
 _MAX_SLOTS = 16  # the last band may reserve this many times the batch, which often saves a call

@@ -33,7 +33,7 @@ def gated_delta_rule(
     The caller normalises and scales q and k; g is the log decay. Value head j reads key head j // (Hv / Hk).
     The state restarts where `segment_ids` changes. Segment 0 is padding: it may stand anywhere, leaves the
     state alone and outputs zeros. `initial_state` feeds each row's first segment. Differentiable in all inputs.
-    Backends: reference, xla, tpu and gpu; the last two are interpreted on CPU.
+    Backends: reference, xla, tpu (interpreted on CPU) and gpu (Hopper, bf16).
     """
     return _scan(q, k, v, g, beta, segment_ids, initial_state, backend, normalize=False)
 

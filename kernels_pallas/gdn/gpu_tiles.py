@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.pallas.mosaic_gpu import primitives
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from kernels_pallas.hopper import Ref
+from kernels_pallas.private_jax import mosaic_gpu_primitives
+
+primitives = mosaic_gpu_primitives()
 
 CHUNK = 64  # Tokens a step: the height of one warpgroup's matrix product.
 HEAD = 128

@@ -1,5 +1,6 @@
 """How jax compiles in this process."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import jax
 from absl import logging
-from jax._src.xla_bridge import backends_are_initialized
+
+from kernels_pallas.private_jax import xla_bridge
 
 # docs/performance.md has what each was worth on an H200.
 _GPU_FLAGS = {
@@ -20,31 +22,37 @@ _GPU_FLAGS = {
 }
 
 
+@functools.cache
 def configure_jax() -> None:
-    """Call before the first use of a device. Each setting yields to the environment variable that jax has for it."""
+    """Sets jax's share of GPU memory, XLA's flags and the compilation cache, unless the user has set them.
+
+    Only the first call does anything. jax reads the first two when it first uses a device. After that, the
+    environment is left alone, and on a GPU a warning names the flags to start with.
+    """
+    started = xla_bridge.backends_are_initialized()
     # jax's own 75% leaves a quarter of the card idle.
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+    if not started and not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
     if any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        _add_gpu_flags()
+        _add_gpu_flags(started)
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "maxqwen", "xla")
         jax.config.update("jax_compilation_cache_dir", str(folder))
         logging.info("Compiled programs are cached in %s", folder)
 
 
-def _add_gpu_flags() -> None:
+def _add_gpu_flags(started: bool) -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     missing = [f"--{name}={value}" for name, value in _GPU_FLAGS.items() if name not in flags]
     wanted = " ".join([flags, *missing]).strip()
-    if missing and backends_are_initialized():
+    if not started:
+        os.environ["XLA_FLAGS"] = wanted
+    elif missing:
         logging.warning(
             "jax used a device before maxqwen could set XLA's flags, so GPU programs may be far slower. "
             "Start Python with XLA_FLAGS='%s'",
             wanted,
         )
-    else:
-        os.environ["XLA_FLAGS"] = wanted
 
 
 @contextmanager

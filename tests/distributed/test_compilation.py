@@ -9,7 +9,11 @@ import pytest
 
 OURS = "--xla_gpu_enable_triton_gemm=false"
 CONFIGURE = "from maxqwen.distributed.compilation import configure_jax; configure_jax()"
-COMMANDS = [f"cli.{name}" for name in ("rl", "sft", "chat", "evaluate", "serve", "job")] + ["serve.app"]
+IMPORT_COMMANDS = """
+import importlib, pkgutil, maxqwen.cli, maxqwen.serve.app
+for module in pkgutil.iter_modules(maxqwen.cli.__path__):
+    importlib.import_module(f"maxqwen.cli.{module.name}")
+"""
 # Records the flags at the moment that counts.
 WATCH = """
 import os
@@ -33,8 +37,8 @@ def run(folder, script, **variables):
 @pytest.mark.parametrize(
     "script",
     [
-        "; ".join([*(f"import maxqwen.{module}" for module in COMMANDS), CONFIGURE]),
-        "from maxqwen.rl.train import main; main(['quickstart', '--dry-run'])",
+        IMPORT_COMMANDS + CONFIGURE,
+        "import sys; sys.argv[1:] = ['rl', 'quickstart', '--dry-run']; from maxqwen.cli import main; main()",
         "from benchmarks.harness import *; "
         "measure(Side(lambda: Case(lambda: sum(range(9999)), lambda _: 0)), 1, on_cpu=True)",
         "os.environ['JAX_PLATFORMS'] = 'cuda,cpu'; import tests.conftest, tests.sft.test_quantization",
@@ -56,3 +60,22 @@ def test_too_late_a_call_names_the_flags_to_start_with(tmp_path):
     theirs = "--xla_gpu_autotune_level=0"
     read, log = run(tmp_path, f"import jax; jax.devices(); {CONFIGURE}", XLA_FLAGS=theirs)
     assert read == [theirs] and f"XLA_FLAGS='{theirs} {OURS} " in log
+
+
+def test_late_calls_leave_the_environment_alone_speak_once_and_still_cache_programs(tmp_path):
+    script = f"""
+import jax
+from absl import logging
+logging.set_verbosity(logging.INFO)
+jax.config.update("jax_compilation_cache_dir", None)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.jit(lambda x: x + 1)(1)
+import maxqwen.distributed.compilation
+before = dict(os.environ)
+{CONFIGURE}; configure_jax(); configure_jax()
+assert dict(os.environ) == before
+jax.jit(lambda x: x + 2)(1)
+"""
+    _, log = run(tmp_path, script, XDG_CACHE_HOME=str(tmp_path))
+    assert (log.count("XLA_FLAGS="), log.count("are cached in")) == (1, 1)
+    assert list((tmp_path / "maxqwen/xla").iterdir())

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from maxqwen.distributed.hosts.addresses import bind_address, checked_bind_address
+from maxqwen.distributed.hosts.addresses import bind_address, checked_bind_address, own_address
 from maxqwen.errors import UserError
 
 FIRST = "127.0.0.2"
@@ -79,3 +79,24 @@ def test_a_port_that_is_taken_is_named():
         address = f"{FIRST}:{taken.getsockname()[1]}"
         with pytest.raises(UserError, match=f"cannot listen on {address}"):
             checked_bind_address(address)
+
+
+@pytest.fixture
+def debian_port(monkeypatch):
+    """A free port, on a first host whose own name resolves as Debian's /etc/hosts has it."""
+    monkeypatch.setattr(socket, "gethostbyname", lambda name: {"first": "127.0.1.1", FIRST: FIRST}[name])
+    with socket.create_server(("127.0.1.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def test_a_name_that_resolves_to_loopback_is_named_with_the_remedy(debian_port, caplog):
+    assert checked_bind_address(f"first:{debian_port}") == f"127.0.1.1:{debian_port}"
+    assert "first resolves to 127.0.1.1 on this host, so hosts on other machines cannot connect" in caplog.text
+    assert f"JAX_COORDINATOR_BIND_ADDRESS=ADDRESS:{debian_port}" in caplog.text
+
+
+def test_the_remedy_moves_every_listener_and_ends_the_warning(debian_port, monkeypatch, caplog):
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", f"{FIRST}:{debian_port}")
+    assert checked_bind_address(f"first:{debian_port}") == f"{FIRST}:{debian_port}"
+    assert own_address(f"first:{debian_port}", 0) == FIRST
+    assert not caplog.text

@@ -19,6 +19,8 @@ from maxqwen.model import Execution, Model
 from maxqwen.weights.random import random_weights
 from tests.models import GOLDENS, mesh_of
 
+pytestmark = pytest.mark.usefixtures("hopper_interpreter")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("axes", "at_a_time"), [({}, BURST), ({"data": 2, "tensor": 2}, BURST), ({}, 2)], ids=str)

@@ -12,6 +12,8 @@ from kernels_pallas.gdn.deferred import WRITE_EVERY, defer
 from tests.kernels.backends import lower_for_hopper, on_gpu, shaped, slow, targeting
 from tests.kernels.gdn_cases import TOLERANCE, make_case, random_case, relative_error
 
+pytestmark = pytest.mark.usefixtures("hopper_interpreter")
+
 step = jax.jit(partial(gated_delta_step, backend="gpu"), donate_argnums=5)
 
 

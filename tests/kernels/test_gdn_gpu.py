@@ -25,6 +25,8 @@ from tests.kernels.gdn_cases import (
     unnormalized,
 )
 
+pytestmark = pytest.mark.usefixtures("hopper_interpreter")
+
 step = jax.jit(partial(gated_delta_step, backend="gpu"), donate_argnums=5)
 
 
@@ -217,6 +219,12 @@ def test_the_interpreter_exposes_missing_waits():
     with pytest.raises(Exception, match="before it had finished"):
         interpret(reads_too_early)
     assert (interpret(overwrites_what_it_sends) == 2).all()
+
+
+def test_without_an_interpreter_a_cpu_is_refused(monkeypatch):
+    monkeypatch.setattr("kernels_pallas.hopper.cpu_interpreter", None)
+    with pytest.raises(ValueError, match="needs a Hopper GPU; on CPU, use backend='xla'"):
+        interpret(lambda x, out, tile, barrier: None)
 
 
 def abstract_inputs(tokens, key_heads=16, heads=32):

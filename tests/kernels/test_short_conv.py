@@ -6,6 +6,8 @@ import pytest
 from kernels_pallas.short_conv import short_conv
 from tests.kernels.backends import assert_close, lower_for_hopper, on_gpu, random_arrays, shaped
 
+pytestmark = pytest.mark.usefixtures("hopper_interpreter")
+
 TOLERANCE = {"float32": 1e-5, "bfloat16": 3e-3}
 
 

@@ -7,6 +7,8 @@ from maxqwen.ops.gdn import convolve
 from tests.kernels.backends import lower_for_hopper, random_arrays, shaped
 from tests.models import error, mesh_of
 
+pytestmark = pytest.mark.usefixtures("hopper_interpreter")
+
 WIDTHS = 8, 8, 16
 
 

@@ -86,7 +86,7 @@ def test_a_dead_servers_work_is_reissued_and_it_returns_to_full_weights(serve, r
     assert (metrics["rollout/reissued_groups"], metrics["rollout/servers"], transfers(metrics)) == (2, 1, [0, 1, 0])
 
     returned = serve(port)
-    until(lambda: engine.step() or len(engine._fleet.ready()) == 2)
+    until(lambda: engine.step() or len(engine._pool.ready()) == 2)
     assert transfers(engine.metrics()) == [1, 0, 0]
     assert_native(generate(engine, asked), nudged(1), 1, asked)
     assert returned.steps
@@ -131,7 +131,7 @@ def test_an_answer_from_other_weights_is_never_accepted(serve, remote, monkeypat
             return message | {"body": message["body"].replace(b'"checksum":"', b'"checksum":"0')}
         return message
 
-    monkeypatch.setattr("maxqwen.engine.remote.fleet.RETRY_SECONDS", 0)
+    monkeypatch.setattr("maxqwen.engine.remote.pool.RETRY_SECONDS", 0)
     engine = remote(server := serve())
     engine.load(nudged(0), 0)
     server.tamper = relabel

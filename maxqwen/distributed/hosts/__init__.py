@@ -7,13 +7,13 @@ from typing import Any, Literal
 import jax
 from jax.sharding import Mesh
 
-from maxqwen.distributed.hosts.links import Lifeline, Star, connect
+from maxqwen.distributed.hosts.links import FailureMonitor, HostGroup, connect
 from maxqwen.distributed.hosts.startup import start_distributed
 from maxqwen.errors import Stopped, UserError
 
 # Every host must use a channel in the same order, so each thread has its own.
 Channel = Literal["main", "rollout"]
-_stars: dict[str, Star] = {}
+_groups: dict[str, HostGroup] = {}
 _process_indices: list[int] = []  # jax's number for each host
 
 
@@ -23,8 +23,8 @@ def joined() -> Iterator[None]:
     if not start_distributed():
         yield
         return
-    _stars.update({name: connect(name) for name in ("main", "rollout", "lifeline")})
-    lifeline = Lifeline(_stars["lifeline"])
+    _groups.update({name: connect(name) for name in ("main", "rollout", "monitor")})
+    monitor = FailureMonitor(_groups["monitor"])
     stopped = None
     try:
         _process_indices[:] = gather(jax.process_index())
@@ -33,19 +33,19 @@ def joined() -> Iterator[None]:
         except Stopped as error:
             stopped = error
         gather(None)  # A sampler's host may wait here through a long export.
-        lifeline.part(_stars["main"])
+        monitor.finish(_groups["main"])
     except BaseException as error:
-        lifeline.fail(error)
+        monitor.fail(error)
     if stopped:
         raise stopped
 
 
 def count() -> int:
-    return _stars["main"].size if _stars else 1
+    return _groups["main"].size if _groups else 1
 
 
 def index() -> int:
-    return _stars["main"].index if _stars else 0
+    return _groups["main"].index if _groups else 0
 
 
 def index_of(device: Any) -> int:
@@ -55,16 +55,16 @@ def index_of(device: Any) -> int:
 def leads(mesh: Mesh | None = None) -> bool:
     """Whether this host has the first device. The leader of all is a trainer's host, and writes the run's files."""
     first = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
-    return not _stars or first.process_index == jax.process_index()
+    return not _groups or first.process_index == jax.process_index()
 
 
 def holds(mesh: Mesh) -> bool:
-    return not _stars or bool(mesh.local_devices)
+    return not _groups or bool(mesh.local_devices)
 
 
 def gather[T](value: T, channel: Channel = "main") -> list[T]:
     """Every host's value: plain data, NumPy arrays and our own dataclasses. Tuples arrive as lists."""
-    return _stars[channel].gather(value) if _stars else [value]
+    return _groups[channel].gather(value) if _groups else [value]
 
 
 def check_same(facts: Mapping[str, Any], remedy: str) -> None:
@@ -84,9 +84,9 @@ def from_leader(value: Any, channel: Channel = "main", mesh: Mesh | None = None)
 
 def deal[T](whole: Sequence[T], channel: Channel = "main") -> list[T]:
     """This host's `whole[index() :: count()]` of the leader's `whole`. What the others pass is not used."""
-    if not _stars:
+    if not _groups:
         return list(whole)
-    return _stars[channel].scatter([whole[at :: count()] for at in range(count())] if leads() else [])
+    return _groups[channel].scatter([whole[at :: count()] for at in range(count())] if leads() else [])
 
 
 def interleave[T](share: list[T], channel: Channel = "main") -> list[T]:

@@ -34,8 +34,12 @@ def checked_bind_address(coordinator: str) -> str:
     except (OSError, OverflowError) as error:
         raise UserError(f"the first host cannot listen on {address}:{port}: {error}. {_REMEDY}") from None
     # Debian and Ubuntu give a machine's own name such an address.
-    if ipaddress.ip_address(address).is_loopback and coordinator.rpartition(":")[0] not in (address, "localhost"):
-        logging.warning("%s is %s here, which no other machine can reach. %s.", coordinator, address, _REMEDY)
+    name = os.environ.get(_BIND, coordinator).rpartition(":")[0]
+    if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
+        logging.warning(
+            f"The name {name} resolves to {address} on this host, so hosts on other machines cannot connect. "
+            f"If the run has any, set {_BIND}=ADDRESS:{port} here, with this machine's address on their network."
+        )
     return f"{address}:{port}"
 
 

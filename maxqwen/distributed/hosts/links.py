@@ -12,8 +12,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
 from typing import Any, NoReturn
 
-from jax._src.distributed import global_state
-
+from kernels_pallas.private_jax import distributed
 from maxqwen.config.redaction import printable
 from maxqwen.distributed.hosts.addresses import bind_address
 from maxqwen.distributed.hosts.codec import decode, encode
@@ -23,7 +22,7 @@ _CONNECT_MILLISECONDS = 300_000
 
 
 @dataclass(frozen=True)
-class Star:
+class HostGroup:
     index: int
     size: int
     peers: list[Connection]  # host 0 has all the others in order, and they have host 0
@@ -50,16 +49,17 @@ class Star:
         return decode(mine)
 
 
-def connect(name: str) -> Star:
+def connect(name: str) -> HostGroup:
     """Every host calls it with the same name. The first listens only until the others have connected."""
+    global_state = distributed.global_state
     store: Any = global_state.client
     index, size, key = global_state.process_id, global_state.num_processes, f"maxqwen/{name}"
     coordinator = str(global_state.coordinator_address)
     if index:
         port, secret = decode(store.blocking_key_value_get_bytes(key, _CONNECT_MILLISECONDS))
-        hub = Client((coordinator.rpartition(":")[0], port), authkey=secret)
-        hub.send_bytes(encode(index))
-        return Star(index, size, [hub])
+        first = Client((coordinator.rpartition(":")[0], port), authkey=secret)
+        first.send_bytes(encode(index))
+        return HostGroup(index, size, [first])
     secret = secrets.token_bytes(32)
     peers: dict[int, Connection] = {}
     with Listener((bind_address(coordinator)[0], 0), backlog=size, authkey=secret) as listener:
@@ -68,38 +68,38 @@ def connect(name: str) -> Star:
             with contextlib.suppress(AuthenticationError):
                 peer = listener.accept()
                 peers[decode(peer.recv_bytes())] = peer
-    return Star(0, size, [peers[number] for number in range(1, size)])
+    return HostGroup(0, size, [peers[number] for number in range(1, size)])
 
 
-class Lifeline:
+class FailureMonitor:
     """Ends this process when another ends. A thread does it, since the main one may be stuck in a collective.
 
     A machine that vanishes closes no socket; jax's own heartbeat then ends the others, within 100 seconds.
     """
 
-    def __init__(self, star: Star) -> None:
-        self._star, self._parting, self._ending = star, False, threading.Lock()
+    def __init__(self, group: HostGroup) -> None:
+        self._group, self._finishing, self._ending = group, False, threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def part(self, star: Star) -> None:
-        """For when all hosts finish together. None gets past this until all expect the others to go."""
-        self._parting = True
-        star.gather(None)
+    def finish(self, group: HostGroup) -> None:
+        """Tells the monitor that all hosts are finishing. No host returns from it until every host has called it."""
+        self._finishing = True
+        group.gather(None)
 
     def fail(self, error: BaseException) -> NoReturn:
         if not (status := exit_status(error)) or isinstance(error, ConnectionError):
-            time.sleep(2)  # This may be only the echo of a lost host, which the thread is about to name.
+            time.sleep(2)  # The cause may be a lost host, which the monitor's thread is about to name.
         code, message = status or (1, "".join(traceback.format_exception(error)))
-        self._end(code, message, f"host {self._star.index} stopped: {message}")
+        self._end(code, message, f"host {self._group.index} stopped: {message}")
 
     def _watch(self) -> None:
-        peer: Any = wait(self._star.peers)[0]
+        peer: Any = wait(self._group.peers)[0]
         try:
             code, message = decode(peer.recv_bytes())
         except (EOFError, OSError):
-            if self._parting:
+            if self._finishing:
                 return
-            lost = 0 if self._star.index else self._star.peers.index(peer) + 1
+            lost = 0 if self._group.index else self._group.peers.index(peer) + 1
             code = RESTART_CODE
             message = f"host {lost} was lost. The same command on all hosts continues from the last checkpoint"
         self._end(code, message, message)
@@ -108,10 +108,10 @@ class Lifeline:
         self._ending.acquire()
         with contextlib.suppress(OSError):
             print(f"error: {printable(message)}", file=sys.stderr, flush=True)
-        for peer in self._star.peers:
+        for peer in self._group.peers:
             with contextlib.suppress(OSError):
                 peer.send_bytes(encode([code, to_others]))
-        if not self._star.index:
+        if not self._group.index:
             time.sleep(1)  # Once the coordinator is gone jax aborts the others, who should say why first.
         # A normal exit would wait for the other hosts.
         os._exit(code)

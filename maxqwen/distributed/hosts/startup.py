@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 from absl import logging
-from jax._src import cloud_tpu_init, clusters, distributed, xla_bridge
-from jax._src.lib import _jax
 
+from kernels_pallas.private_jax import cloud_tpu_init, clusters, distributed, jaxlib, xla_bridge
 from maxqwen.distributed.hosts.addresses import checked_bind_address, own_address
 from maxqwen.errors import RunError, UserError
 
@@ -90,7 +89,7 @@ def _link_cpus(address: str) -> None:
 
     def cpu_client() -> Any:
         store: Any = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(store, hostname=address))
+        return xla_bridge.make_cpu_client(jaxlib.make_gloo_tcp_collectives(store, hostname=address))
 
     if jax.config.jax_cpu_collectives_implementation == "gloo":
         xla_bridge.register_backend_factory("cpu", cpu_client, fail_quietly=False)

@@ -17,7 +17,7 @@ from maxqwen.engine.checksums import Checksums
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.engine.remote import wire
 from maxqwen.engine.remote.client import Client, Lost, check_urls
-from maxqwen.engine.remote.fleet import RETRY_SECONDS, Fleet, Server
+from maxqwen.engine.remote.pool import RETRY_SECONDS, Server, ServerPool
 from maxqwen.engine.remote.transfer import Snapshot
 from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
@@ -68,11 +68,11 @@ class RemoteEngine:
         self._reissued = 0
 
     @cached_property
-    def _fleet(self) -> Fleet:
+    def _pool(self) -> ServerPool:
         if not (token := wire.read_token()):
             raise UserError(f"rollout.engine=remote needs the servers' token in the variable {wire.TOKEN_VARIABLE}")
         clients = [Client(url, token) for url in self._rollout.servers]
-        return Fleet(clients, self._traits(), self._capacity, self._rollout.server_wait)
+        return ServerPool(clients, self._traits(), self._capacity, self._rollout.server_wait)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         return iter(())
@@ -80,14 +80,14 @@ class RemoteEngine:
     def unload(self) -> None:
         if self._waiting or self._calls:
             raise RunError("the sampler's weights cannot change while it has unfinished requests")
-        if (held := self._fleet.withdraw()) and self._deltas:
+        if (held := self._pool.withdraw()) and self._deltas:
             self._base = held
 
     def load(self, weights: Model, version: int) -> None:
         self.unload()
         self._check(weights)
         base, self._base = self._base, None
-        self._fleet.publish(Snapshot(named_weights(weights), version), base)
+        self._pool.publish(Snapshot(named_weights(weights), version), base)
 
     def checksums(self) -> list[Checksums]:
         """None: it has no devices here. A server proves its weights by the transfer's own checksum."""
@@ -98,33 +98,33 @@ class RemoteEngine:
             check_request(request, self._capacity, self.shapes.architecture.vocab_size)
         groups = [_Group(request, wire.Ask.of(request).model_dump_json()) for request in requests]
         if not (self._waiting or self._calls):
-            self._fleet.note_progress()
+            self._pool.note_progress()
         self._waiting += groups
 
     def step(self) -> list[Completion]:
-        fleet = self._fleet
-        if fleet.current is None:
+        pool = self._pool
+        if pool.current is None:
             raise RunError("the sampler has no weights: a sync was skipped or failed")
-        self._dispatch(fleet.current)
+        self._dispatch(pool.current)
         working = any(call.taken for call in self._calls)
-        fleet.attend(wait=bool(self._waiting or self._calls))
+        pool.poll(wait=bool(self._waiting or self._calls))
         if working:
-            fleet.note_progress()
+            pool.note_progress()
         elif self._waiting and not self._calls:
-            fleet.check_deadline()
+            pool.check_deadline()
         finished, self._finished = self._finished, []
         return finished
 
     def metrics(self) -> dict[str, float]:
         reissued, self._reissued = self._reissued, 0
-        return self._fleet.metrics() | {"rollout/reissued_groups": reissued}
+        return self._pool.metrics() | {"rollout/reissued_groups": reissued}
 
     def close(self) -> None:
         self._base = None
         for call in self._calls:
             call.groups.clear()
-        if "_fleet" in vars(self):
-            self._fleet.close()
+        if "_pool" in vars(self):
+            self._pool.close()
 
     def _dispatch(self, snapshot: Snapshot) -> None:
         """Each group goes to the emptiest server. One holds up to twice its slots, so that it never waits for work."""
@@ -135,7 +135,7 @@ class RemoteEngine:
             samples[call.server] += sum(group.request.samples for group in call.groups.values())
         limits = {
             server: server.description
-            for server in self._fleet.ready()
+            for server in self._pool.ready()
             if server.description and calls[server] < _MOST_CALLS and server.retry_at <= time.monotonic()
         }
         new: dict[Server, _Call] = {}
@@ -154,7 +154,7 @@ class RemoteEngine:
         for call in new.values():
             self._calls.append(call)
             work = partial(self._ask, call, dict(call.groups), snapshot.version, snapshot.checksum)
-            self._fleet.start(work, partial(self._ended, call))
+            self._pool.start(work, partial(self._ended, call))
 
     def _ask(self, call: _Call, unanswered: dict[int, _Group], version: int, checksum: str | None) -> None:
         """Runs on a thread of its own."""
@@ -167,14 +167,14 @@ class RemoteEngine:
                     completions = answer.unpack(unanswered.pop(answer.request).request, self.shapes)
                 except (KeyError, ValueError):
                     raise Lost("its answer does not fit the request") from None
-                self._fleet.report(partial(self._answered, call, answer.request, completions))
+                self._pool.call_soon(partial(self._answered, call, answer.request, completions))
         if unanswered:
             raise Lost("its answer ended early")
 
     def _answered(self, call: _Call, place: int, completions: list[Completion]) -> None:
         del call.groups[place]
         self._finished += completions
-        self._fleet.note_progress()
+        self._pool.note_progress()
         if call.server.description:
             call.server.problem = None
         if not call.groups:
@@ -192,7 +192,7 @@ class RemoteEngine:
         if status == 503 and not call.taken:
             server.problem, server.retry_at = str(error), time.monotonic() + RETRY_SECONDS
             return
-        self._fleet.drop(server, error)
+        self._pool.drop(server, error)
         self._reissued += len(lost)
         for group in lost:
             group.losses += 1

@@ -1,8 +1,8 @@
 """The model that the plug-in registers: maxqwen's own, behind the call that vLLM's runner makes."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -110,7 +110,17 @@ def lower_forward(setup: Setup) -> Iterator[tuple[str, Lowered]]:
             request_distribution=setup.shaped((3,)),
             mamba_state_indices=requests,
         )
-        # The kernel tiles for this machine's chip, which is not the mesh's when planning for another.
-        with mock.patch.object(kernel, "get_tpu_version", lambda: pltpu.get_tpu_info().generation):
+        with _tiled_for_the_mesh():
             lowered = lower(program, setup.mesh, setup.shapes, caches, tokens, [metadata] * len(caches), setup.chunk)
         yield name, lowered
+
+
+@contextmanager
+def _tiled_for_the_mesh() -> Iterator[None]:
+    """vLLM's kernel asks which TPU this machine has, and takes no argument for it. A plan is for another machine."""
+    of_this_machine = kernel.get_tpu_version
+    kernel.get_tpu_version = lambda: pltpu.get_tpu_info().generation
+    try:
+        yield
+    finally:
+        kernel.get_tpu_version = of_this_machine

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -11,9 +10,11 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, UInt32
 from tpu_inference.core.runner_slot_mamba import RunnerSlotMambaSpec
 from tpu_inference.layers.common.sharding import ShardingAxisName
+from tpu_inference.models.common.model_loader import get_model
 from tpu_inference.runner.tpu_runner import TPUModelRunner
 from tpu_inference.utils import to_torch_dtype
 from tpu_inference.worker.tpu_worker import TPUWorker
+from vllm.config import set_current_vllm_config
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -67,9 +68,16 @@ class Runner(TPUModelRunner):
         self.attn_num_reqs_paddings = self.attn_num_reqs_paddings_per_dp = [self.max_num_reqs]
 
     def load_model(self) -> None:
-        # It would drop the trainer's compiled programs too.
-        with mock.patch.object(jax, "clear_caches"):
-            super().load_model()
+        """Builds the model's programs for text alone. vLLM's own version ends by dropping the trainer's programs."""
+        with set_current_vllm_config(self.vllm_config):
+            built = get_model(self.vllm_config, self.rng_key, self.mesh)
+        self.model = built.model
+        self.state = built.state
+        self.state_leaves = built.state_leaves
+        self.model_fn = built.model_fn
+        self.compute_logits_fn = built.compute_logits_fn
+        self.is_multimodal_model = False
+        self.get_mrope_input_positions_fn = None
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
         """Left to itself, the runner gives every layer of a JAX model keys and values."""

@@ -269,6 +269,29 @@ def test_a_bad_sync_fails_closed(engine, spoil, message):
     assert (runner_of(engine).state_leaves, runner_of(engine).kv_caches) == ((), [])
 
 
+def test_checksums_are_of_what_each_replica_samples_from(monkeypatch):
+    model = load("dense", mesh_of(fsdp=4))
+    engine, sync = build(model, mesh_of(fsdp=4), mesh_of(data=2, tensor=2))
+    with contextlib.closing(engine):
+        sync(model, 0)
+        assert engine.checksums() == [sync.checksums(model)] * 4
+        # The second replica's runner keeps its old leaves, as it does unless it is told of a new state.
+        worker = engine.replicas[1].worker
+        monkeypatch.setattr(worker.model_runner, "refresh_state_leaves", lambda: None)
+        newer = map_weights(lambda name, weight: weight[...] + (name == "norm.weight"), model)
+        with pytest.raises(RunError, match=r"step 1: after the sync, 1 of .* among them norm\.weight"):
+            sync(newer, 1)
+        assert engine.checksums() == [sync.checksums(newer)] * 2 + [sync.checksums(model)] * 2
+
+
+def test_the_kernel_is_tiled_for_the_meshs_chip_only_while_lowering():
+    chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=chip)):
+        with plugin._tiled_for_the_mesh():
+            assert kernel.get_tpu_version() == 6
+        assert kernel.get_tpu_version() == -1
+
+
 def test_no_cache_outlives_a_sync(engine):
     engine.submit(requests([5], max_new_tokens=10))
     finished = engine.step()

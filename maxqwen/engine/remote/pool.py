@@ -34,15 +34,15 @@ class Server:
     transfer_began: float | None = None
 
 
-class Fleet:
-    """Other threads only talk to the servers. What they learn takes effect in `attend`, on the caller's thread."""
+class ServerPool:
+    """Other threads only talk to the servers. What they learn takes effect in `poll`, on the caller's thread."""
 
-    def __init__(self, clients: Sequence[Client], traits: dict[str, str], capacity: Capacity, patience: float) -> None:
+    def __init__(self, clients: Sequence[Client], traits: dict[str, str], capacity: Capacity, timeout: float) -> None:
         self.servers = [Server(client) for client in clients]
         self.current: Snapshot | None = None
         self._base: Snapshot | None = None
-        self._traits, self._capacity, self._patience = traits, capacity, patience
-        self._news: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._traits, self._capacity, self._timeout = traits, capacity, timeout
+        self._callbacks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._counts: Counter[str] = Counter()
         self._longest_transfer = 0.0
         self._started = self._closed = False
@@ -59,7 +59,7 @@ class Fleet:
     def withdraw(self) -> Snapshot | None:
         """Lets go of the weights, once a server that has just returned has them, and hands them back."""
         while self._transferring():
-            self._take_news(_POLL_SECONDS)
+            self._run_callbacks(_POLL_SECONDS)
         held, self.current = self.current, None
         return held
 
@@ -67,18 +67,18 @@ class Fleet:
         """Returns when every server that is up has the weights, and at least one does."""
         self.current, self._base = snapshot, base
         self.note_progress()
-        self.attend()
-        # At first each server is heard out, so that one that is unfit stops the run before it begins.
-        while not self.ready() or self._transferring() or not (self._started or self._all_heard()):
-            self.attend(wait=True)
+        self.poll()
+        # At first every server must answer or fail, so that one that is unfit stops the run before it begins.
+        while not self.ready() or self._transferring() or not (self._started or self._all_probed()):
+            self.poll(wait=True)
             if not self.ready():
                 self.check_deadline()
         self._base, self._started = None, True
 
-    def attend(self, wait: bool = False) -> None:
+    def poll(self, wait: bool = False) -> None:
         if self._closed:
             raise RunError("the remote engine is closed")
-        self._take_news(_POLL_SECONDS if wait else 0)
+        self._run_callbacks(_POLL_SECONDS if wait else 0)
         ready = self.ready()
         for server in self.servers:
             if server in ready or server.probing or server.transfer_began or time.monotonic() < server.retry_at:
@@ -92,19 +92,19 @@ class Fleet:
                 self.start(work, partial(self._transferred, server, counts))
 
     def start(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        """Runs `work` on a thread. `attend` passes its result, or the exception that it raised, to `then`."""
+        """Runs `work` on a thread. `poll` passes its result, or the exception that it raised, to `then`."""
 
         def run() -> None:
             try:
                 outcome = work()
             except Exception as error:
                 outcome = error.with_traceback(None) if isinstance(error, Lost | Refusal | Unfit) else error
-            self.report(partial(then, outcome))
+            self.call_soon(partial(then, outcome))
 
         threading.Thread(target=run, daemon=True).start()
 
-    def report(self, news: Callable[[], None]) -> None:
-        self._news.put(news)
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        self._callbacks.put(callback)
 
     def drop(self, server: Server, error: Exception) -> None:
         if not isinstance(error, Lost | Refusal | Unfit):
@@ -116,7 +116,7 @@ class Fleet:
         server.description, server.problem, server.retry_at = None, str(error), time.monotonic() + RETRY_SECONDS
 
     def note_progress(self) -> None:
-        self._deadline = time.monotonic() + self._patience
+        self._deadline = time.monotonic() + self._timeout
 
     def check_deadline(self) -> None:
         """A transfer that began in time may finish."""
@@ -124,7 +124,7 @@ class Fleet:
         if time.monotonic() > self._deadline and not any(at and at < self._deadline for at in began):
             problems = "; ".join(f"{server.client.url}: {server.problem or 'no answer'}" for server in self.servers)
             raise RunError(
-                f"no server was ready for rollout.server_wait={self._patience:g} seconds ({problems}). "
+                f"no server was ready for rollout.server_wait={self._timeout:g} seconds ({problems}). "
                 "Start `maxqwen serve` there, and run the same command again"
             )
 
@@ -139,25 +139,25 @@ class Fleet:
         give_up = time.monotonic() + 5
         while self._transferring() and time.monotonic() < give_up:
             with suppress(Exception):
-                self._take_news(_POLL_SECONDS)
+                self._run_callbacks(_POLL_SECONDS)
         for server in self.servers:
             server.client.close()
 
-    def _take_news(self, seconds: float) -> None:
+    def _run_callbacks(self, seconds: float) -> None:
         with suppress(queue.Empty):
-            self._news.get(timeout=seconds)()
+            self._callbacks.get(timeout=seconds)()
             while True:
-                self._news.get_nowait()()
+                self._callbacks.get_nowait()()
 
     def _transferring(self) -> bool:
         return any(server.transfer_began for server in self.servers)
 
-    def _all_heard(self) -> bool:
+    def _all_probed(self) -> bool:
         return all(server.description or server.problem for server in self.servers)
 
     def _probed(self, server: Server, outcome: Description | Exception) -> None:
         server.probing = False
-        self._learn(server, outcome)
+        self._update(server, outcome)
 
     def _transferred(self, server: Server, counts: Counter[str], outcome: Description | Exception) -> None:
         assert server.transfer_began
@@ -166,9 +166,9 @@ class Fleet:
         server.transfer_began = None
         if isinstance(outcome, Description):
             self.note_progress()
-        self._learn(server, outcome)
+        self._update(server, outcome)
 
-    def _learn(self, server: Server, outcome: Description | Exception) -> None:
+    def _update(self, server: Server, outcome: Description | Exception) -> None:
         if isinstance(outcome, Exception):
             return None if self._closed else self.drop(server, outcome)
         server.description = outcome
