@@ -62,7 +62,7 @@ def largest_gap(model, asked, groups):
             table = log_softmax(logits / (request.sampling.temperature or 1), axis=-1)
             rescored = table[np.arange(len(request.prompt), len(tokens)) - 1, completion.tokens]
             gaps.append(np.abs(rescored - completion.logprobs).max())
-    return max(gaps)
+    return np.max(gaps)  # The built-in max would pass over a NaN.
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1])

@@ -148,7 +148,8 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
     for name in {name[: -len("_lora.a")] for name in ours}:
         a, b, full = weights[f"{name}_lora.a"], weights[f"{name}_lora.b"], 5 / 3 * of_merged[name]
         want = (full @ b.mT, a.mT @ full) if full.ndim == 3 else (b.T @ full, full @ a.T)
-        assert max(error(ours[f"{name}_lora.a"], want[0]), error(ours[f"{name}_lora.b"], want[1])) < 1e-4, name
+        assert error(ours[f"{name}_lora.a"], want[0]) < 1e-4, name
+        assert error(ours[f"{name}_lora.b"], want[1]) < 1e-4, name
 
 
 def test_the_35b_keeps_one_copy_of_its_frozen_weights(test_data):

@@ -53,8 +53,8 @@ def test_the_quickstart_learns(tmp_path):
     assert "Starting vLLM" in vllm_python(*command, "eval.every=0", JAX_NUM_CPU_DEVICES="1", XLA_FLAGS="").stderr
     rows = read_metrics(tmp_path)
     assert rows[-1]["eval/test/accuracy"] >= rows[0]["eval/test/accuracy"] + 0.2
-    assert max(row["policy/logprob_gap"] for row in rows[1:]) < 1e-4
-    assert min(row["moe/routing_agreement"] for row in rows[1:]) > 0.99
+    assert all(row["policy/logprob_gap"] < 1e-4 for row in rows[1:])
+    assert all(row["moe/routing_agreement"] > 0.99 for row in rows[1:])
     assert sum(row["compilations"] for row in rows[2:]) == 0
 
 

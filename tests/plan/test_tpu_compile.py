@@ -20,8 +20,6 @@ from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
 from tests.tpu_topology import NO_COMPILER
 
-pytestmark = pytest.mark.skipif(find_spec("libtpu") is None, reason=NO_COMPILER)
-
 # Recipe, model, the last layers kept, slice, overrides.
 RUNS = {
     "35b_cut": ("qwen35_35b_gsm8k", "35B-A3B", 2, "v5p-64", []),
@@ -101,13 +99,34 @@ def test_the_check_of_collectives_sees_each_fault(test_data, program, result):
         check_collectives(program, f"%x = {result}%y)", planned(test_data, "35b_cut")[0])
 
 
+def check_memory(run, estimated, compiled, chip):
+    """The estimate is held within 25% of where it is known to lie beside the compiler's figure."""
+    # The estimate is for whole models. A cut is mostly its head, and there it was measured to be 60% too high.
+    known_excess = 1.6 if RUNS[run][2] else 1
+    assert compiled < 0.9 * chip, "it does not fit"
+    assert estimated > 0.75 * compiled, "the estimate is too low"
+    assert estimated < 1.25 * known_excess * compiled, "the estimate is too high"
+
+
+@pytest.mark.parametrize(("run", "measured"), [("35b_cut", 1.6), ("35b", 1.0)])
+@pytest.mark.parametrize(
+    ("drift", "chip", "message"), [(1.3, 2, "too high"), (0.45, 2, "too low"), (1, 1.1, "does not fit")]
+)
+def test_the_check_of_memory_sees_each_fault(run, measured, drift, chip, message):
+    check_memory(run, measured, 1, 2)
+    with pytest.raises(AssertionError, match=message):
+        check_memory(run, measured * drift, 1, chip)
+
+
 def test_libtpu_is_told_to_stay_offline_before_it_loads(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(compiler, "find_spec", lambda _: True)
     monkeypatch.setattr(compiler.topologies, "get_topology_desc", lambda *_: SimpleNamespace(devices=[{**os.environ}]))
     (seen,) = compiler.compile_only_devices(parse_target("v5p-64"))
     assert (seen["TPU_SKIP_MDS_QUERY"], seen["ENABLE_RUNTIME_UPTIME_TELEMETRY"]) == ("1", "0")
 
 
+@pytest.mark.skipif(find_spec("libtpu") is None, reason=NO_COMPILER)
 @pytest.mark.parametrize(
     "run",
     [
@@ -139,9 +158,7 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monke
     for role in compiled["memory"]:
         guess, figure = (sum(each["memory"][role]["by_kind"].values()) for each in (estimated, compiled))
         print(f"{role}: {figure / 2**30:.2f} GiB compiled, {guess / 2**30:.2f} estimated")
-        assert figure < 0.9 * compiled["hbm_bytes_per_chip"] and guess > 0.75 * figure
-        # The estimate is for whole models. A cut is mostly its head, and there the estimate is 60% too high.
-        assert guess < 1.25 * figure or layers
+        check_memory(run, guess, figure, compiled["hbm_bytes_per_chip"])
 
     layout = planned(test_data, run)[0]
     kernels = expected_kernels(layout)
