@@ -31,7 +31,7 @@ def api_page() -> str:
     parts = [_INTRODUCTION]
     for module, names in ((package, package.exports), (kernels, ["gated_delta_rule"]), (tunix, tunix.exports)):
         parts.append(f"## {module.path}\n")
-        items = {str(name): module[str(name)] for name in names}
+        items = {str(name): module[str(name)] for name in names or ()}
         for name, item in items.items():
             parts.extend(entry(item, f"{module.path}.{name}"))
             # Users need the members of what a function returns, though they never import its class.

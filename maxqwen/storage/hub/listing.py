@@ -8,6 +8,7 @@ import json
 import os
 import urllib.parse
 from pathlib import Path
+from typing import Any
 
 from absl import logging
 
@@ -25,7 +26,7 @@ def list_repo(repo_id: str, repo_type: str, revision: str | None) -> tuple[str, 
 
     revision = revision or "main"
     try:
-        info = huggingface_hub.HfApi().repo_info(
+        info: Any = huggingface_hub.HfApi().repo_info(
             repo_id, repo_type=repo_type, revision=revision, timeout=_TIMEOUT_SECONDS
         )
     except errors.HFValidationError:
