@@ -335,8 +335,14 @@ class LogConfig(Section):
     """Chooses the loggers that receive a run's metrics."""
 
     to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = Field(
-        default=("tensorboard",), description="Where the curves and episodes go; see [metrics.md](metrics.md)."
+        default=("tensorboard",),
+        description="Adds `wandb` or `mlflow` to TensorBoard; `[]` is none of the three. See [metrics.md](metrics.md).",
     )
+
+    @field_validator("to", mode="before")
+    @classmethod
+    def _one_name_is_a_list(cls, to: object) -> object:
+        return (to,) if isinstance(to, str) else to
 
 
 class Config(Section):

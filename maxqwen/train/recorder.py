@@ -20,7 +20,7 @@ from maxqwen.model import Model
 from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run
-from maxqwen.train.loggers.run_log import RunLog
+from maxqwen.train.loggers import Logger, open_loggers
 from maxqwen.train.report import Report
 from maxqwen.weights.origin import Origin
 
@@ -113,7 +113,7 @@ class Run:
         self.folder = run_folder.run_path(config.output_dir)
         self._config, self._provenance = config, provenance
         self._steps, self._stack = config.steps, stack
-        self._log: RunLog | None = None
+        self._log: list[Logger] = []
         start = None
         if hosts.holds(mesh):
             self._checkpoints = Checkpoints(self.folder, mesh)
@@ -150,7 +150,11 @@ class Run:
         self._history = self._continue() if self.done else self._start()
         self._remember(files=self._provenance.files, followed=self._provenance.followed, has_saved=self.done > 0)
         logged = self.done - bool(self.unevaluated) if self.done else None
-        self._log = self._stack.enter_context(RunLog(self.folder, total_steps=self._steps, resume_step=logged))
+        self._log = self._stack.enter_context(
+            open_loggers(
+                self.folder, self._config.log, settings_of(self._config), total_steps=self._steps, resume_step=logged
+            )
+        )
 
     def _start(self) -> History:
         run_folder.keep_attempt(self.folder, self._config)
@@ -177,17 +181,18 @@ class Run:
         run_folder.write_history(self.folder, self._history)
 
     def log(self, step: int, report: Report) -> None:
-        if self._log:
+        for logger in self._log:
             for tag, samples in report.samples.items():
-                self._log.samples(step, samples, tag=tag)
-            self._log.scalars(step, report.metrics)
+                logger.episodes(step, tag, samples)
+            logger(step, report.metrics)
 
     def save(
         self, step: int, state: dict[str, Any], progress: Any, unevaluated: Report | None, keep: int | None
     ) -> None:
         """For the trainer's hosts, together."""
         if self._log:
-            self._log.flush()
+            for logger in self._log:
+                logger.flush()
             run_folder.mark_export_outdated(self.folder, max(self._checkpoints.steps, default=None))
         record = {"identity": self._identity, "progress": progress, "unevaluated": unevaluated and unevaluated.json()}
         self._checkpoints.save(step, state, record | {"last": step == self._steps}, keep)

@@ -9,8 +9,8 @@ import pytest
 from maxqwen import StepResult
 from maxqwen.config.redaction import masked, printable
 from maxqwen.rl.episodes import rollout_metrics
-from maxqwen.train.loggers.run_log import RunLog
 from tests.rl.scripted import play
+from tests.train.support import logging_to
 
 KEY = "sk-test-4f9Qz81LmW0pXc7Rv2Ta"
 
@@ -88,8 +88,8 @@ def test_no_part_of_a_key_reaches_the_log_the_samples_or_tensorboard(monkeypatch
     settings = f"environment.name={__name__}:Leaky", "environment.max_turns=1"
     [group], _ = play(lambda _, index: f"{replies[index]}<|im_end|>", *settings, size=4)
     rollout_metrics([group])
-    with RunLog(tmp_path, total_steps=1, resume_step=None) as log:
-        log.samples(1, [episode.record() for episode in group])
+    with logging_to(tmp_path, total_steps=1, resume_step=None) as log:
+        log.episodes(1, "samples", [episode.record() for episode in group])
     [events] = tmp_path.glob("tensorboard/*")
     for text in (caplog.text.encode(), (tmp_path / "samples.jsonl").read_bytes(), events.read_bytes()):
         assert b"401 for ***" in text and KEY[:7].encode() not in text

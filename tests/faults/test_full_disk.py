@@ -30,7 +30,7 @@ def fill_it_again_and_again(kind, folder, whole):
 
     fails("config.yml cannot be written", "maxqwen.train.recorder:Run.begin", 1, room=0)
     fails("step 4 could not be written", SAVE, 2, room=100)
-    fails("cannot be written", "maxqwen.train.loggers.run_log:RunLog.__enter__", 1, room=0)
+    fails("cannot be written", "maxqwen.train.loggers.jsonl:JsonlLogger.__init__", 1, room=0)
     fails("step 4 could not be written", SAVE, 1, room=0)
     assert saved_steps(run) == [2]
     # SFT's short log lines still fit in their files' last pages, so its next save is the first write to fail.

@@ -9,7 +9,7 @@ from maxqwen.errors import RunError
 from maxqwen.rl.episodes import Episode, rollout_metrics
 from maxqwen.rl.evaluate import evaluation_metrics, scores
 from maxqwen.rl.score_report import table
-from maxqwen.train.loggers.progress import show_progress
+from maxqwen.train.loggers.terminal import TerminalLogger
 from tests.rl.scripted import play
 from tests.rl.test_collect import feed_with
 
@@ -29,8 +29,7 @@ def fails_on_x(reply, task):
 
 
 def shown(metrics, capsys):
-    with show_progress(0, 1) as show:
-        show(1, metrics)
+    TerminalLogger(0, 1)(1, metrics)
     return capsys.readouterr().out.removeprefix("step 1/1  ").strip()
 
 

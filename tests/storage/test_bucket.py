@@ -28,8 +28,7 @@ from maxqwen.storage import bucket, files, lease
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
-from maxqwen.train.loggers import run_log
-from maxqwen.train.loggers.run_log import RunLog
+from maxqwen.train.loggers import journal
 from maxqwen.weights import tensor_file
 from maxqwen.weights.export import is_vacant
 from maxqwen.weights.load import read_weights
@@ -39,8 +38,9 @@ from tests.fake_gcs import FakeGCS, Refusal
 from tests.faults.counting import count
 from tests.models import GOLDENS, load, mesh_of, shapes_of
 from tests.runs import QUICKSTART, command, read_metrics, run
-from tests.train.test_run_log import assert_logged, board
-from tests.train.test_run_log import run as log_steps
+from tests.train.support import logging_to
+from tests.train.test_loggers import assert_logged, board
+from tests.train.test_loggers import run as log_steps
 from tests.weights.test_weights import assert_equal_weights, like_a_release
 
 RUN = "gs://lab/run"
@@ -206,11 +206,11 @@ def test_logs_resume_and_each_byte_is_uploaded_once(store, tmp_path, monkeypatch
     log_steps(RUN, range(3, 6), 2, 2)
     assert_logged(store.get_folder("run", tmp_path / "resumed"), [1, 1, 1, 2, 2, 2])
     store.writes.clear()
-    with RunLog(RUN, total_steps=200, resume_step=None) as log:
+    with logging_to(RUN, total_steps=200, resume_step=None) as log:
         for step in range(200):
-            monkeypatch.setattr(run_log, "FLUSH_SECONDS", 0 if step % 50 == 49 else 1000)
-            log.samples(step, [{"completion": "a"}])
-            log.scalars(step, {"loss": 3})
+            monkeypatch.setattr(journal, "FLUSH_SECONDS", 0 if step % 50 == 49 else 1000)
+            log.episodes(step, "samples", [{"completion": "a"}])
+            log(step, {"loss": 3})
         assert_logged(store.get_folder("run", tmp_path / "again"), [3] * 200)
     assert sum(size for _, size in store.writes) == sum(len(found.data) for found in store.objects.values())
     assert [name for name, _ in store.writes].count("run/metrics.jsonl") == 1 + 4
@@ -340,16 +340,17 @@ def test_a_run_that_lost_its_folder_writes_no_more(store, short_lease):
         with store.lock:  # Our own mark under a new generation is a renewal whose answer was lost.
             store.put("run/.lock", b"", store.objects["run/.lock"].metadata)
         time.sleep(0.15)
-        log = RunLog(RUN, total_steps=1, resume_step=None).__enter__()
+        loggers = logging_to(RUN, total_steps=1, resume_step=None)
+        log = loggers.__enter__()
         checkpoints = Checkpoints(short_lease)
         log.flush()
         with store.lock:
             store.put("run/.lock", b"", {"holder": "its successor"})
             objects = dict(store.objects)
         time.sleep(0.15)
-        log.scalars(1, {"loss": 1})
+        log(1, {"loss": 1})
         for write in (
-            lambda: log.__exit__(None),
+            lambda: loggers.__exit__(None, None, None),
             lambda: checkpoints.save(1, {"w": np.ones(2)}, {}, keep=1),
             lambda: origin.export(model, short_lease / "export"),
             lambda: run_folder.write_config(short_lease, read_config(Config, "quickstart")),

@@ -1,31 +1,60 @@
-"""Where a run reports: metrics.jsonl, samples.jsonl, TensorBoard and the progress display."""
+"""Where a run reports: metrics.jsonl and samples.jsonl, the terminal, TensorBoard, Weights & Biases and MLflow."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from maxqwen.config.schema import LogConfig
-from maxqwen.train.loggers.run_log import RunLog
+from maxqwen.errors import RunError, UserError
+from maxqwen.storage import files
+from maxqwen.train.loggers.jsonl import JsonlLogger
+from maxqwen.train.loggers.protocol import Guarded, Logger
+from maxqwen.train.loggers.tensorboard import TensorBoardLogger
+from maxqwen.train.loggers.terminal import TerminalLogger
+from maxqwen.train.loggers.tracker import TRACKERS, TrackerLogger, forget_tracked_run
+
+__all__ = ["Logger", "check_loggers", "open_loggers"]
 
 
-class Logger(Protocol):
-    """A callback that also takes a step's episodes. For each step it gets the episodes first."""
-
-    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Logs a step's metrics."""
-
-    def episodes(self, step: int, tag: str, records: Sequence[Mapping[str, Any]]) -> None:
-        """Logs episodes under `tag`, which is used once a step."""
-
-    def flush(self) -> None:
-        """Makes what has been logged outlast the machine. It is called before each checkpoint."""
+def check_loggers(config: LogConfig) -> None:
+    """Refuses a logger whose package is not installed. It imports none of them."""
+    for name in config.to:
+        if name in TRACKERS and importlib.util.find_spec(name) is None:
+            raise UserError(f"log.to={name} needs a package that is missing. Run: pip install 'maxqwen[{name}]'")
 
 
 @contextmanager
 def open_loggers(
     folder: Path, config: LogConfig, settings: Mapping[str, Any], *, total_steps: int, resume_step: int | None
 ) -> Iterator[list[Logger]]:
-    """A run's loggers, which continue after `resume_step`. `settings` are all of the run's, by their dotted keys."""
-    with RunLog(folder, total_steps=total_steps, resume_step=resume_step) as log:
-        yield [log]
+    """Opens a run's loggers. `settings` are all of the run's, by their dotted keys.
+
+    The run's files lose what was logged after `resume_step`, or everything if that is None. So log a step and flush
+    before saving its checkpoint, since a resumed run does not log that step again.
+    """
+    path = files.user_path(folder)
+    last_step = -1 if resume_step is None else resume_step
+    optional: dict[str, Callable[[], Logger]] = {}
+    if config.to:
+        optional["TensorBoard"] = functools.partial(TensorBoardLogger, path, last_step)
+    for name in config.to:
+        if name in TRACKERS:
+            optional[TRACKERS[name]] = functools.partial(TrackerLogger, name, path, settings, last_step)
+    optional["the terminal"] = functools.partial(TerminalLogger, max(last_step, 0), total_steps)
+
+    with ExitStack() as stack:
+        # The JSONL files are the run's record, so only their failures stop it.
+        record = JsonlLogger(path, last_step)
+        try:
+            if resume_step is None:
+                forget_tracked_run(path)
+            others = [stack.enter_context(closing(Guarded(name, make))) for name, make in optional.items()]
+            yield [record, *others]
+        except BaseException:
+            with suppress(RunError):  # What stopped the run matters more than the last lines of its log.
+                record.close()
+            raise
+        record.close()

@@ -8,7 +8,7 @@ import json
 import struct
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -16,7 +16,9 @@ from etils import epath
 from maxqwen.config.redaction import printable
 from maxqwen.errors import writing
 from maxqwen.storage import files
-from maxqwen.train.loggers.journal import Journal, open_records
+from maxqwen.train.loggers.journal import FileLogger, open_records
+from maxqwen.train.loggers.protocol import Records
+from maxqwen.train.report import numbers, plain
 
 _SAMPLES_SHOWN = 8
 _LINE_WIDTH = 120
@@ -24,12 +26,14 @@ _HEADER = struct.Struct("<QI")  # A record is its length and that length's check
 _CHECKSUM = struct.Struct("<I")
 
 
-class EventLog:
-    """Keeps the folder's events up to `last_step`, and writes later ones to a new file."""
+class TensorBoardLogger(FileLogger):
+    """Keeps the run's events up to `last_step`, and writes later ones to a new file."""
 
-    def __init__(self, folder: epath.Path, last_step: int) -> None:
+    def __init__(self, run_folder: epath.Path, last_step: int) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+        super().__init__(run_folder)
+        folder = run_folder / "tensorboard"
         folder.mkdir(parents=True, exist_ok=True)
         stamp = int(time.time())
         for path in sorted(folder.glob("events.out.tfevents.*")):
@@ -40,31 +44,29 @@ class EventLog:
                 continue
             with writing(path):
                 files.replace(path, _records_up_to(path, last_step))
-        self._journal = Journal(folder / f"events.out.tfevents.{stamp}.maxqwen")
+        self._journal = self.open_journal(folder / f"events.out.tfevents.{stamp}.maxqwen")
         self._write(Event(file_version="brain.Event:2"))
         # Tells a TensorBoard that is already running to forget the steps that were just removed.
         self._write(Event(step=last_step + 1, session_log=SessionLog(status=SessionLog.START)))
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
-        entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        entries = [Summary.Value(tag=name, simple_value=value) for name, value in numbers(metrics).items()]
         self._write(Event(step=step, summary=Summary(value=entries)))
+        self.flush_if_due()
 
-    def samples(self, step: int, tag: str, samples: Sequence[Mapping[str, Any]]) -> None:
+    def episodes(self, step: int, tag: str, records: Records) -> None:
+        """Shows the first few episodes in the Text tab."""
         from tensorboardX import summary
         from tensorboardX.proto.event_pb2 import Event
 
-        shown = samples[:_SAMPLES_SHOWN]
-        blocks = (f"**Sample {n} of {len(samples)}**\n\n{_code_block(s)}" for n, s in enumerate(shown, start=1))
+        if not records:
+            return
+        shown = plain(records[:_SAMPLES_SHOWN])
+        blocks = (f"**Sample {n} of {len(records)}**\n\n{_code_block(s)}" for n, s in enumerate(shown, start=1))
         self._write(Event(step=step, summary=summary.text(tag, "\n\n".join(blocks))))
-
-    def flush(self) -> None:
-        self._journal.flush()
-
-    def close(self) -> None:
-        self._journal.close()
 
     def _write(self, event: Any) -> None:
         from tensorboardX.record_writer import masked_crc32c

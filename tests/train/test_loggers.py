@@ -10,6 +10,8 @@ import subprocess
 import sys
 import textwrap
 import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,15 +21,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from maxqwen.errors import RunError
 from maxqwen.train import timer
 from maxqwen.train.loggers import journal
-from maxqwen.train.loggers.run_log import RunLog
 from maxqwen.train.timer import PhaseTimer
+from tests.train.support import logging_to
 
 
 def run(folder, steps, resume_step, loss):
-    with RunLog(folder, total_steps=9, resume_step=resume_step) as log:
+    with logging_to(folder, total_steps=9, resume_step=resume_step) as log:
         for step in steps:
-            log.scalars(step, {"loss": loss})
-            log.samples(step, [{"completion": "a"}])
+            log(step, {"loss": loss})
+            log.episodes(step, "samples", [{"completion": "a"}])
 
 
 def lines(path):
@@ -50,8 +52,8 @@ def assert_logged(folder, losses):
 
 def test_a_step_is_on_disk_when_the_call_returns(tmp_path, capsys):
     values = {"loss": np.float32(0.5), "reward/mean": math.nan, "eval/a b/accuracy": 0.25, "n": 3, "big": -math.inf}
-    with RunLog(tmp_path / "new/run", total_steps=9, resume_step=None) as log:
-        log.scalars(np.int64(0), values)
+    with logging_to(tmp_path / "new/run", total_steps=9, resume_step=None) as log:
+        log(np.int64(0), values)
         assert lines(tmp_path / "new/run/metrics.jsonl") == [{"step": 0, **values, "reward/mean": None, "big": None}]
         events = board(tmp_path / "new/run")
         np.testing.assert_equal({tag: events.Scalars(tag)[0].value for tag in events.Tags()["scalars"]}, values)
@@ -101,8 +103,8 @@ def test_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch):
 def test_completions_stay_plain_text(tmp_path):
     completion = "</think>\n<answer>**4**</answer>\n\n```\n# a\n</code></pre><img src=x>\n\n[a]: b\n![a](b) &lt; |x|"
     sample = {"completion": completion + "\r# b\x1b[2J\u2028", "reward": np.float32("nan"), "ids": np.arange(2)}
-    with RunLog(tmp_path, total_steps=1, resume_step=None) as log:
-        log.samples(1, [sample] * 9, tag="eval")
+    with logging_to(tmp_path, total_steps=1, resume_step=None) as log:
+        log.episodes(1, "eval", [sample] * 9)
     assert lines(tmp_path / "samples.jsonl") == [{"step": 1, **sample, "reward": None, "ids": [0, 1]}] * 9
     (event,) = board(tmp_path).Tensors("eval/text_summary")
     page = plugin_util.markdown_to_safe_html(event.tensor_proto.string_val[0])
@@ -112,7 +114,7 @@ def test_completions_stay_plain_text(tmp_path):
 
 def test_a_completion_in_a_warning_or_an_error_cannot_drive_the_terminal():
     script = textwrap.dedent(r"""
-        from maxqwen.command import run_command
+        from maxqwen.cli.command import run_command
         from maxqwen.rl.episodes import Episode, check_failures
         failed, fine = Episode("a:1", failure="ValueError: \x1b]0;title\x07\r\x9b2J\u202e五"), Episode("a:2")
         run_command(lambda: [check_failures([group]) for group in ([failed, fine], [failed])])
@@ -127,19 +129,19 @@ def test_log_lines_do_not_tear_the_terminal_display(tmp_path):
     script = textwrap.dedent("""
         import logging as standard, sys
         from absl import logging
-        from maxqwen.train.loggers.run_log import RunLog
+        from tests.train.support import logging_to
         standard.basicConfig(format="%(message)s")
-        with RunLog(sys.argv[1], total_steps=2, resume_step=None) as log:
-            log.scalars(1, {"loss": 0.5, "eval/[red]/accuracy": 0.25, "eval/b/loss": 0.01234})
+        with logging_to(sys.argv[1], total_steps=2, resume_step=None) as log:
+            log(1, {"loss": 0.5, "eval/[red]/accuracy": 0.25, "eval/b/loss": 0.01234})
             logging.warning("first [/note]")
             standard.getLogger().handlers.clear()
             logging.use_absl_handler()
             logging.warning("second")
-            log.scalars(2, {"loss": 0.125})
+            log(2, {"loss": 0.125})
         logging.warning("third")
     """)
     controller, terminal = pty.openpty()
-    environment = {"TERM": "xterm", "COLUMNS": "120", "PATH": os.environ["PATH"]}
+    environment = {"TERM": "xterm", "COLUMNS": "120", "PYTHONPATH": str(Path(__file__).parents[2])}
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdout=terminal, stderr=terminal, env=environment):
         os.close(terminal)
         output = b""
@@ -174,3 +176,38 @@ def test_timer_adds_up_phases(monkeypatch):
                 pass
     assert phases.pop() == {"time/rollout": 6, "time/step": 10}
     assert phases.pop() == {}
+
+
+def test_an_empty_list_leaves_only_the_jsonl_files(tmp_path):
+    with logging_to(tmp_path, []) as log:
+        log(1, {"loss": 1})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.jsonl", "samples.jsonl"]
+
+
+def test_loggers_that_fail_warn_once_each_and_the_record_goes_on(tmp_path, caplog):
+    (tmp_path / "tensorboard").write_text("a file where its folder should be")
+    with open(os.devnull, "w") as closed:
+        pass
+    with contextlib.redirect_stdout(closed), logging_to(tmp_path) as log:
+        for step in range(3):
+            log(step, {"loss": 1})
+            log.flush()
+    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [0, 1, 2]
+    assert re.findall("Logging to (.*?) failed", caplog.text) == ["TensorBoard", "the terminal"]
+
+
+@pytest.mark.parametrize("place", ["prompt", "thread"])
+def test_a_prompt_or_another_thread_keeps_its_output(tmp_path, monkeypatch, place):
+    def steps():
+        with logging_to(tmp_path) as log:
+            log(1, {"loss": 0.5})
+            return sys.stdout
+
+    monkeypatch.setenv("TERM", "xterm")
+    controller, terminal = pty.openpty()
+    with open(terminal, "w") as screen, contextlib.redirect_stdout(screen), ThreadPoolExecutor() as threads:
+        if place == "prompt":
+            monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+        assert (steps() if place == "prompt" else threads.submit(steps).result()) is screen
+        assert os.read(controller, 4096) == b"step 1/9  loss 0.5\r\n"
+    os.close(controller)

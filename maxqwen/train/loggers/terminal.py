@@ -4,9 +4,12 @@ import contextlib
 import logging
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 
 import absl.logging
+
+from maxqwen.train.loggers.protocol import Records
 
 type Show = Callable[[int, Mapping[str, float]], None]
 
@@ -21,21 +24,48 @@ _HEADLINES = {
 _SCORE = re.compile(r"(eval/(?:(?!/reward/).)+)/(accuracy|loss|reward/mean)")
 
 
+class TerminalLogger:
+    """Shows the main metrics of each step on standard output."""
+
+    def __init__(self, first_step: int, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._stack = contextlib.ExitStack()
+        self._show: Show = self._print_line
+        if _can_hold_the_terminal():
+            self._show = self._stack.enter_context(_live_bar(first_step, total_steps))
+
+    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._show(step, metrics)
+
+    def episodes(self, step: int, tag: str, records: Records) -> None:
+        """Does nothing, since episodes are too long for a terminal."""
+
+    def flush(self) -> None:
+        """Does nothing, since each step is shown at once."""
+
+    def close(self) -> None:
+        """Ends the live bar, if there is one."""
+        self._stack.close()
+
+    def _print_line(self, step: int, metrics: Mapping[str, float]) -> None:
+        print("  ".join([f"step {step}/{self._total_steps}", *_headlines(metrics), *_scores(metrics)]), flush=True)
+
+
+def _can_hold_the_terminal() -> bool:
+    """A live bar takes over the output until the run ends, which a prompt, a notebook or another thread needs."""
+    is_interactive = hasattr(sys, "ps1") or sys.flags.interactive  # IPython and Jupyter set `ps1` too.
+    if is_interactive or threading.current_thread() is not threading.main_thread() or not sys.stdout.isatty():
+        return False
+    from rich.console import Console
+
+    return Console().is_interactive  # TERM=dumb cannot redraw a line.
+
+
 @contextlib.contextmanager
-def show_progress(first_step: int, total_steps: int) -> Iterator[Show]:
-    def print_line(step: int, values: Mapping[str, float]) -> None:
-        print("  ".join([f"step {step}/{total_steps}", *_headlines(values), *_scores(values)]), flush=True)
-
-    if not sys.stdout.isatty():
-        yield print_line
-        return
-
+def _live_bar(first_step: int, total_steps: int) -> Iterator[Show]:
     from rich import console, live, progress, text
 
     terminal = console.Console(markup=False, highlight=False, emoji=False)
-    if not terminal.is_interactive:  # TERM=dumb cannot redraw a line.
-        yield print_line
-        return
     bar = progress.Progress(
         progress.TextColumn("step"),
         progress.MofNCompleteColumn(),
@@ -56,6 +86,7 @@ def show_progress(first_step: int, total_steps: int) -> Iterator[Show]:
         display.update(console.Group(bar, text.Text("  ".join(_headlines(values)))), refresh=True)
 
     with display, _logs_following(stderr):
+        terminal.show_cursor()  # A program may exit without closing its trainer.
         yield update
 
 
