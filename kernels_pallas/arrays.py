@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 
 def round_up(size: int, multiple: int) -> int:
+    """The smallest multiple of `multiple` that is at least `size`."""
     return -(-size // multiple) * multiple
 
 

@@ -14,11 +14,12 @@ def default_backend(dtype: DTypeLike) -> str:
 
 
 def hopper_or_xla(dtype: DTypeLike) -> str:
-    """The same for an operation that has no TPU kernel."""
+    """What `backend="auto"` means for an operation that has a bf16 Hopper kernel and no TPU kernel."""
     return "gpu" if current_target().is_hopper and dtype == jnp.bfloat16 else "xla"
 
 
 def resolve(backend: str, default: str) -> str:
+    """The backend's name, with `default` in place of "auto". An unknown name raises ValueError."""
     name = default if backend == "auto" else backend
     if name not in _BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")

@@ -16,23 +16,27 @@ from jaxtyping import Array, Float, Float32
 from kernels_pallas.arrays import pad_to
 
 _BLOCKS = {"fp8": None, "mxfp8": 32}
-_MANTISSA_BITS, _BIAS = 23, 127
+_MANTISSA_BITS = 23
+_BIAS = 127
 # E4M3's largest value is 1.75 × 2^8. Adding this to an FP32 mantissa carries if, and only if, it is over 1.75.
-_TOP_EXPONENT, _CARRY = 8, 2**21 - 1
+_TOP_EXPONENT = 8
+_CARRY = 2**21 - 1
 
 
 class Quantized(NamedTuple):
+    """An array as 8-bit values, with a scale for each block of its last axis."""
+
     values: Float[Array, "... K"]  # padded to whole blocks
     scales: Float32[Array, "... blocks"]
 
     def restored(self, like: Array) -> Array:
-        """In the shape and dtype of the array that was quantised. bf16 holds every such value exactly."""
+        """The scaled values in the shape and dtype of `like`. bf16 holds every such value exactly."""
         blocks = self.values.reshape(*self.scales.shape, -1).astype(jnp.float32) * self.scales[..., None]
         return blocks.reshape(self.values.shape)[..., : like.shape[-1]].astype(like.dtype)
 
 
 def quantize(x: Float[Array, "... K"], quantization: str) -> Quantized:
-    """Along the last axis. A scale is the least power of two under which its block does not overflow."""
+    """Quantises `x` along its last axis. A scale is the least power of two under which its block does not overflow."""
     if quantization not in _BLOCKS:
         raise ValueError(f"unknown quantization {quantization!r}; choose {' or '.join(_BLOCKS)}")
     *outer, size = x.shape
@@ -50,14 +54,18 @@ def quantize(x: Float[Array, "... K"], quantization: str) -> Quantized:
 
 @jax.jit  # Called eagerly, the constraint refuses NumPy arrays.
 def row_major(x: Array) -> Array:
-    """For what is quantised along both axes. Otherwise XLA keeps a transposed copy of every layer's FP32 weights."""
+    """Fixes the layout of an operand that is quantised along both axes.
+
+    Otherwise XLA keeps a transposed copy of every layer's FP32 weights.
+    """
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def quantized_matmul(x: Float[Array, "M K"], weight: Float[Array, "N K"], quantization: str) -> Float[Array, "M N"]:
     """`x @ weight.T`, summed in FP32. Both gradients are quantised products too."""
-    left, right = quantize(x, quantization), quantize(weight, quantization)
+    left = quantize(x, quantization)
+    right = quantize(weight, quantization)
     if quantization == "mxfp8":
         left_scales, right_scales = (part.scales[None].astype(jnp.float8_e8m0fnu) for part in (left, right))
         return jax.nn.scaled_matmul(left.values[None], right.values[None], left_scales, right_scales, x.dtype)[0]
@@ -67,12 +75,14 @@ def quantized_matmul(x: Float[Array, "M K"], weight: Float[Array, "N K"], quanti
 
 
 def _forward(x: Array, weight: Array, quantization: str) -> tuple[Array, tuple[Array, Array]]:
-    x, weight = row_major(x), row_major(weight)
+    x = row_major(x)
+    weight = row_major(weight)
     return quantized_matmul(x, weight, quantization), (x, weight)
 
 
 def _backward(quantization: str, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    (x, weight), grad = saved, row_major(grad)
+    x, weight = saved
+    grad = row_major(grad)
     return quantized_matmul(grad, weight.T, quantization), quantized_matmul(grad.T, x.T, quantization)
 
 

@@ -22,6 +22,7 @@ cpu_interpreter: Callable[..., Any] | None = None
 
 
 def core_count() -> int:
+    """The number of streaming multiprocessors on the target, or a small number when interpreting."""
     if current_target().platform == "cpu":
         return _INTERPRETED_CORES
     device = jax.sharding.get_abstract_mesh().abstract_device
@@ -29,6 +30,7 @@ def core_count() -> int:
 
 
 def require_bf16(x: Array) -> None:
+    """Raises ValueError unless `x` is bf16."""
     if x.dtype != jnp.bfloat16:
         raise ValueError(f"the gpu backend takes bfloat16, not {x.dtype}; use backend='xla'")
 
@@ -86,10 +88,12 @@ def launch(
 
 
 def span(index: Array | int, size: int) -> Any:
+    """The slice that is number `index` among consecutive slices of this size."""
     return pl.ds(index * size, size)
 
 
 def row_numbers(shape: tuple[int, ...]) -> Array:
+    """The matrix whose entry [i, j] is i, in the layout of a wgmma's result."""
     return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
 
 

@@ -1,6 +1,6 @@
 """A persistent, warp-specialised matrix product on Hopper, for any list of output tiles.
 
-Each core stays resident and takes every so-manyth tile. One warpgroup only copies operands into a ring of shared
+Each core stays resident and takes one tile after another. One warpgroup only copies operands into a ring of shared
 memory, running ahead from one tile into the next; two others multiply, 64 of the tile's 128 rows each.
 """
 
@@ -22,7 +22,7 @@ HALF = TILE_ROWS // 2  # the rows of one multiplying warpgroup
 PAIR_AXIS = "pair"
 _STAGES = 4
 _CHUNK = 64  # columns in one store
-_STORE_BUFFERS = 2  # a warpgroup; the ring leaves room for no more
+_STORE_BUFFERS = 2  # for each warpgroup; the ring leaves room for no more
 
 
 class Rows(NamedTuple):
@@ -49,7 +49,8 @@ class Product(Protocol):
     def operands(self, tile: Any, step: Array, half: Array, a: Any, b: Any, rendezvous: Any) -> tuple[Any, Any]:
         """The [64, depth] and [depth, width] refs that one warpgroup multiplies."""
 
-    def destination(self, tile: Any, half: Array) -> Rows: ...
+    def destination(self, tile: Any, half: Array) -> Rows:
+        """Where in the output one warpgroup's half of the tile goes."""
 
     def finish(self, tile: Any, half: Array, chunks: list[Array]) -> list[Array]:
         """What to store in bf16, from one warpgroup's FP32 products, 64 columns to a chunk."""
@@ -78,14 +79,19 @@ def run(
     paired: bool,
     more_outputs: tuple[jax.ShapeDtypeStruct, ...] = (),
 ) -> tuple[Array, ...]:
-    """`more_outputs`, then the product. Paired cores work on neighbouring tiles and fetch their common operand once."""
+    """Runs the kernel for a `Product` class, and returns `more_outputs` and then the product.
+
+    Paired cores work on neighbouring tiles and fetch their common operand once.
+    """
     workers = core_count() // 2 if paired else core_count()
     barrier = partial(plgpu.ClusterBarrier, collective_axes=(PAIR_AXIS,)) if paired else plgpu.Barrier
 
     def body(*refs: Any) -> None:
         *own_refs, out, a, b, loaded, consumed, staging, rendezvous = refs
-        work, ring = product(*own_refs), _Ring(a, b, loaded, consumed)
-        worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
+        work = product(*own_refs)
+        ring = _Ring(a, b, loaded, consumed)
+        worker = lax.axis_index("worker")
+        warpgroup = lax.axis_index("warpgroup")
         partner = lax.axis_index(PAIR_AXIS) if paired else 0
 
         def job(turn: Array) -> Array:
@@ -150,7 +156,8 @@ def _multiply(
         plgpu.barrier_arrive(ring.consumed.at[slot])
     # A tile's last chunks wait in registers, and are stored between the next tile's first steps.
     chunks = range(width // _CHUNK)
-    prompt, deferred = chunks[:-_STORE_BUFFERS], chunks[-_STORE_BUFFERS:]
+    prompt = chunks[:-_STORE_BUFFERS]
+    deferred = chunks[-_STORE_BUFFERS:]
 
     def multiply_tile(turn: Array, carry: tuple[Array, list[Array], Rows]) -> tuple[Array, list[Array], Rows]:
         slot, held, held_rows = carry

@@ -10,15 +10,19 @@ _BLACKWELL_NAMES = ("B100", "B200", "B300", "Blackwell")
 
 @dataclass(frozen=True)
 class Target:
+    """The kind of device for which code is traced."""
+
     platform: str  # "cpu", "gpu" or "tpu"
     device_kind: str
 
     @property
     def is_hopper(self) -> bool:
+        """Whether it is an NVIDIA Hopper GPU, which the Pallas GPU kernels need."""
         return self.platform == "gpu" and any(name in self.device_kind for name in _HOPPER_NAMES)
 
     @property
     def is_blackwell(self) -> bool:
+        """Whether it is an NVIDIA Blackwell GPU, which has units for MXFP8."""
         return self.platform == "gpu" and any(name in self.device_kind for name in _BLACKWELL_NAMES)
 
 

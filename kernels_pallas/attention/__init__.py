@@ -1,12 +1,13 @@
 """Causal attention over packed rows, with grouped query heads."""
 
-from importlib import import_module
+from types import ModuleType
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas import backends
+from kernels_pallas.attention import xla
 
 
 def default_backend(dtype: DTypeLike) -> str:
@@ -49,4 +50,17 @@ def causal_attention(
     live = (segment_ids != 0)[..., None, None]
     q, k, v = (jnp.where(live, x, 0) for x in (q, k, v))
     options = {"max_runs": max_segments} if name == "gpu" else {}
-    return jnp.where(live, import_module(f"{__name__}.{name}").attend(q, k, v, runs, **options), 0)
+    return jnp.where(live, _backend_module(name).attend(q, k, v, runs, **options), 0)
+
+
+def _backend_module(name: str) -> ModuleType:
+    """Imports the backend on use, since each accelerator's Pallas dialect takes a while to load."""
+    if name == "gpu":
+        from kernels_pallas.attention import gpu
+
+        return gpu
+    if name == "tpu":
+        from kernels_pallas.attention import tpu
+
+        return tpu
+    return xla

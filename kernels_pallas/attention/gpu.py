@@ -40,6 +40,7 @@ def attend(
     runs: Int[Array, "B T"],
     max_runs: int | None,
 ) -> Float[Array, "B T Hq D"]:
+    """Computes causal attention within each run. A row with more than `max_runs` runs comes out NaN."""
     require_bf16(q)
     _, length, _, size = q.shape
     if size > 256 or q.size >= 2**31:
@@ -56,9 +57,11 @@ def attend(
 
 
 def plan_bands(runs: Int[Array, "B T"], max_runs: int) -> list[Band]:
+    """Sorts the batch's runs by length into bands, each of which gets one cuDNN call."""
     batch, length = runs.shape
     edges = (runs[:, None, :] < jnp.arange(max_runs + 1)[:, None]).sum(2, dtype=jnp.int32)
-    sizes, starts = jnp.diff(edges), edges[:, :-1] + length * jnp.arange(batch)[:, None]
+    sizes = jnp.diff(edges)
+    starts = edges[:, :-1] + length * jnp.arange(batch)[:, None]
     bands = []
     counts = _windows_per_row(max_runs)
     for windows in counts:

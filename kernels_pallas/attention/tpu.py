@@ -15,6 +15,7 @@ BLOCK = 512
 def attend(
     q: Float[Array, "B T Hq D"], k: Float[Array, "B T Hkv D"], v: Float[Array, "B T Hkv D"], runs: Int[Array, "B T"]
 ) -> Float[Array, "B T Hq D"]:
+    """Computes causal attention within each run of equal numbers in `runs`."""
     _, length, heads, size = q.shape
     block = min(round_up(length, 128), BLOCK)
     padded = round_up(length, block)

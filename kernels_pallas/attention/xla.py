@@ -13,6 +13,7 @@ _MAX_BLOCK = 512
 def attend(
     q: Float[Array, "B T Hq D"], k: Float[Array, "B T Hkv D"], v: Float[Array, "B T Hkv D"], runs: Int[Array, "B T"]
 ) -> Float[Array, "B T Hq D"]:
+    """Computes causal attention within each run of equal numbers in `runs`."""
     batch, length, heads, size = q.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
     positions = jnp.arange(length)

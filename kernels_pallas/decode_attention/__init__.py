@@ -1,11 +1,12 @@
 """Attention of one new token a sequence over that sequence's cached keys and values."""
 
-from importlib import import_module
+from types import ModuleType
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backends import default_backend, resolve
+from kernels_pallas.decode_attention import xla
 
 
 def decode_attention(
@@ -36,4 +37,17 @@ def decode_attention(
     name = resolve(backend, default_backend(q.dtype))
     grouped = q.reshape(batch, kv_heads, -1, size)
     lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
-    return import_module(f"{__name__}.{name}").attend(grouped, keys, values, lengths).reshape(q.shape)
+    return _backend_module(name).attend(grouped, keys, values, lengths).reshape(q.shape)
+
+
+def _backend_module(name: str) -> ModuleType:
+    """Imports the backend on use, since each accelerator's Pallas dialect takes a while to load."""
+    if name == "gpu":
+        from kernels_pallas.decode_attention import gpu
+
+        return gpu
+    if name == "tpu":
+        from kernels_pallas.decode_attention import tpu
+
+        return tpu
+    return xla

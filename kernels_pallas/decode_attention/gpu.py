@@ -32,6 +32,7 @@ def attend(
     values: Float[Array, "B H S D"],
     lengths: Int[Array, " B"],
 ) -> Float[Array, "B H G D"]:
+    """Attends from the G queries of each key head to the first `lengths` of its keys."""
     require_bf16(q)
     batch, heads, group, size = q.shape
     # With too few sequences to fill the card, each is split between several blocks of threads.
@@ -68,7 +69,8 @@ def _kernel(*refs: Any, heads: int, scale: float) -> None:
     columns, width = q.shape
     splits = outs.shape[0] // queries.shape[0]
     item = lax.axis_index("item")
-    head, split = lax.div(item, splits), lax.rem(item, splits)
+    head = lax.div(item, splits)
+    split = lax.rem(item, splits)
     length = lengths[lax.div(head, heads)]
     share = lax.div(length + splits * _BLOCK - 1, splits * _BLOCK) * _BLOCK
     start = split * share
@@ -90,14 +92,15 @@ def _kernel(*refs: Any, heads: int, scale: float) -> None:
         fetch(keys, k, k_loaded, first + _BLOCK)
         scores = jnp.where(row_numbers(scores.shape) < stop - first, scores, _NO_SCORE)
         new_peak = jnp.maximum(peak, scores.max(0))
-        weights, fade = jnp.exp2(scores - _down(new_peak, _BLOCK)), jnp.exp2(peak - new_peak)
+        weights = jnp.exp2(scores - _down(new_peak, _BLOCK))
+        rescale = jnp.exp2(peak - new_peak)
         p.transpose((1, 0))[...] = plgpu.layout_cast(weights.astype(p.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
         plgpu.barrier_wait(v_loaded)
         pl.when(first + _BLOCK > stop)(lambda: zero_rows_outside(v, 0, stop - first))  # 0 × NaN is NaN
         plgpu.commit_smem()
-        sums = sums * _down(fade, width) + _product(v.transpose((1, 0)), p.transpose((1, 0)))
+        sums = sums * _down(rescale, width) + _product(v.transpose((1, 0)), p.transpose((1, 0)))
         fetch(values, v, v_loaded, first + _BLOCK)
-        return sums, new_peak, totals * _down(fade, _BLOCK) + weights
+        return sums, new_peak, totals * _down(rescale, _BLOCK) + weights
 
     sums, totals = (
         plgpu.layout_cast(jnp.zeros((n, columns), jnp.float32), plgpu.Layout.WGMMA) for n in (width, _BLOCK)

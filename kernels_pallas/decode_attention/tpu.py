@@ -25,6 +25,7 @@ def attend(
     values: Float[Array, "B H S D"],
     lengths: Int[Array, " B"],
 ) -> Float[Array, "B H G D"]:
+    """Attends from the G queries of each key head to the first `lengths` of its keys."""
     batch, heads, group, size = q.shape
     block = min(keys.shape[2], max(1, _BLOCK_BYTES // (128 * heads * size * keys.itemsize)) * 128)
     q = pad_to(q, 1, 1, 8, 1)
@@ -63,18 +64,21 @@ def _kernel(*refs: Any, scale: float) -> None:
 
     @pl.when(step == 0)
     def _() -> None:
-        sums[...], total[...] = jnp.zeros_like(sums), jnp.zeros_like(total)
+        sums[...] = jnp.zeros_like(sums)
+        total[...] = jnp.zeros_like(total)
         peak[...] = jnp.full_like(peak, _NO_SCORE)
 
     def accumulate(*, masked: bool) -> None:
-        scores, v = product("hgd,hsd->hgs", q[...], keys[...]) * scale, values[...]
+        scores = product("hgd,hsd->hgs", q[...], keys[...]) * scale
+        v = values[...]
         if masked:
             scores = jnp.where(lax.broadcasted_iota(jnp.int32, scores.shape, 2) < left, scores, _NO_SCORE)
             v = jnp.where(lax.broadcasted_iota(jnp.int32, v.shape, 1) < left, v, 0)  # a zero weight would not stop NaN
         new_peak = jnp.maximum(peak[...], scores.max(2, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[...] - new_peak)
-        sums[...] = sums[...] * fade + product("hgs,hsd->hgd", weights.astype(v.dtype), v)
-        total[...] = total[...] * fade + weights.sum(2, keepdims=True)
+        weights = jnp.exp(scores - new_peak)
+        rescale = jnp.exp(peak[...] - new_peak)
+        sums[...] = sums[...] * rescale + product("hgs,hsd->hgd", weights.astype(v.dtype), v)
+        total[...] = total[...] * rescale + weights.sum(2, keepdims=True)
         peak[...] = new_peak
 
     pl.when(left >= block)(partial(accumulate, masked=False))

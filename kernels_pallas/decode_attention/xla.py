@@ -14,6 +14,7 @@ def attend(
     values: Float[Array, "B H S D"],
     lengths: Int[Array, " B"],
 ) -> Float[Array, "B H G D"]:
+    """Attends from the G queries of each key head to the first `lengths` of its keys."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
     live = jnp.arange(keys.shape[2]) < lengths[:, None, None]
     scores = jnp.einsum("bhgd,bhsd->bhgs", q, keys, precision=full_precision(q), preferred_element_type=wide)

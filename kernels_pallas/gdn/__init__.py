@@ -1,6 +1,6 @@
 """The gated delta rule: S <- e^g S;  S <- S + k [beta (v - S^T k)]^T;  o = S^T q."""
 
-from importlib import import_module
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backends import default_backend
+from kernels_pallas.gdn import chunked, reference
 from kernels_pallas.gdn.deferred import DeferredState
 
 NORM_EPSILON = 1e-6
 
-# Imported on use: each accelerator's Pallas dialect takes a while to load.
-_SCAN_MODULES = {"reference": "reference", "xla": "chunked", "tpu": "tpu", "gpu": "gpu"}
-_STEP_MODULES = {"reference": "reference", "xla": "reference", "tpu": "decode_tpu", "gpu": "decode_gpu"}
+_BACKENDS = ("reference", "xla", "tpu", "gpu")
 
 
 def gated_delta_rule(
@@ -69,7 +68,7 @@ def can_defer(state: Float[Array, "B Hv K V"], dtype: DTypeLike, backend: str = 
     """Whether `gated_delta_step` takes this state as a `DeferredState` too."""
     key_size, value_size = state.shape[2:]
     fits = key_size % 32 == value_size % 32 == 0 and key_size <= 256
-    return fits and _module(_STEP_MODULES, backend, dtype).endswith("_gpu")
+    return fits and _resolve(backend, dtype) == "gpu"
 
 
 def gated_delta_step[State: (Array, DeferredState)](
@@ -83,7 +82,7 @@ def gated_delta_step[State: (Array, DeferredState)](
     backend: str = "auto",
 ) -> tuple[Float[Array, "B Hv V"], State]:
     """One decode step in FP32, in place when the state is donated. A row with g = beta = 0 keeps its state."""
-    module = import_module(_module(_STEP_MODULES, backend, v.dtype))
+    module = _backend_module(_resolve(backend, v.dtype), decoding=True)
     return (module.deferred_step if isinstance(state, DeferredState) else module.step)(q, k, v, g, beta, state)
 
 
@@ -100,13 +99,15 @@ def _scan(
     normalize: bool,
 ) -> tuple[Array, Array]:
     _check_shapes(q, k, v, g, beta, segment_ids, initial_state)
-    module = _module(_SCAN_MODULES, backend, v.dtype)
-    scan = import_module(module).scan
+    name = _resolve(backend, v.dtype)
+    scan = _backend_module(name, decoding=False).scan
     batch, length, heads, value_size = v.shape
-    runs, live = jnp.zeros((batch, length), jnp.int32), None
+    runs = jnp.zeros((batch, length), jnp.int32)
+    live = None
     if segment_ids is not None:
-        runs, live = _count_boundaries(jnp.asarray(segment_ids)), segment_ids != 0
-    if module.endswith((".gpu", ".tpu")):  # Their kernels do all that follows as they go.
+        runs = _count_boundaries(jnp.asarray(segment_ids))
+        live = segment_ids != 0
+    if name in ("gpu", "tpu"):  # Their kernels do all that follows as they go.
         return scan(q, k, v, g, beta, runs, initial_state, live=live, normalize=normalize)
     state_dtype = jnp.promote_types(v.dtype, jnp.float32)
     if initial_state is None:
@@ -121,11 +122,24 @@ def _scan(
     return scan(q, k, v, g, beta, runs, state)
 
 
-def _module(modules: dict[str, str], backend: str, dtype: DTypeLike) -> str:
+def _resolve(backend: str, dtype: DTypeLike) -> str:
     name = default_backend(dtype) if backend == "auto" else backend
-    if name not in modules:
-        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(modules)}")
-    return f"{__name__}.{modules[name]}"
+    if name not in _BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose auto, {', '.join(_BACKENDS)}")
+    return name
+
+
+def _backend_module(name: str, *, decoding: bool) -> ModuleType:
+    """Imports the backend on use, since each accelerator's Pallas dialect takes a while to load."""
+    if name == "gpu":
+        from kernels_pallas.gdn import decode_gpu, gpu
+
+        return decode_gpu if decoding else gpu
+    if name == "tpu":
+        from kernels_pallas.gdn import decode_tpu, tpu
+
+        return decode_tpu if decoding else tpu
+    return reference if decoding or name == "reference" else chunked
 
 
 def _count_boundaries(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:

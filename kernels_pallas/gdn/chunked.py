@@ -40,7 +40,9 @@ def scan(
         x = x.reshape(batch, -1, size, key_heads, x.shape[2] // key_heads, *x.shape[3:])
         return jnp.moveaxis(x, (1, 2), (0, 4))
 
-    queries, keys, strength = chunks(q)[:, :, :, 0], chunks(k)[:, :, :, 0], chunks(beta)
+    queries = chunks(q)[:, :, :, 0]
+    keys = chunks(k)[:, :, :, 0]
+    strength = chunks(beta)
     from_state, between = _decays(chunks(forget_at_restarts(g, runs)))
     key_products, query_products = (einsum("nbhik,nbhjk->nbhij", x, keys)[:, :, :, None] for x in (keys, queries))
     solve = _invert(jnp.tril(strength[..., None] * key_products * between, -1)) * strength[..., None, :]
@@ -91,15 +93,15 @@ def _invert(lower: Float[Array, "... C C"]) -> Float[Array, "... C C"]:
     distance = index[:, None] ^ index  # Its top bit is the size of the two blocks that an entry joins.
     inverse = jnp.where(distance == 1, -lower, distance == 0)
     for level in range(1, (len(index) - 1).bit_length()):
-        inverse -= _sandwich(inverse, jnp.where(distance >> level == 1, lower, 0))
+        inverse -= _multiply_on_both_sides(inverse, jnp.where(distance >> level == 1, lower, 0))
     return inverse
 
 
 @_invert.defjvp
 def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _invert(*primals)
-    return inverse, -_sandwich(inverse, *tangents)
+    return inverse, -_multiply_on_both_sides(inverse, *tangents)
 
 
-def _sandwich(outer: Array, inner: Array) -> Array:
+def _multiply_on_both_sides(outer: Array, inner: Array) -> Array:
     return jnp.matmul(jnp.matmul(outer, inner, precision=_HIGHEST), outer, precision=_HIGHEST)

@@ -25,7 +25,7 @@ def step(
     beta: Float[Array, "B Hv"],
     state: Float[Array, "B Hv K V"],
 ) -> tuple[Float[Array, "B Hv V"], Float[Array, "B Hv K V"]]:
-    """All in FP32. A head with q, g and beta all zero outputs zeros, and its state is neither read nor written.
+    """Advances by one token in FP32. A head with q, g and beta all zero outputs zeros and leaves its state alone.
 
     The state is updated in place if K is a multiple of 32 and V of 32; other sizes pay for a padded copy.
     """
@@ -46,9 +46,10 @@ def step(
 def deferred_step(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: DeferredState
 ) -> tuple[Float[Array, "B Hv V"], DeferredState]:
-    """As `step`, for states that need no padding."""
+    """Does what `step` does, on a state whose writes are deferred. Its sizes must need no padding."""
     *arrays, counts = state
-    refs, (waiting, key_size) = [jax.new_ref(array) for array in arrays], state.keys.shape[2:]
+    refs = [jax.new_ref(array) for array in arrays]
+    waiting, key_size = state.keys.shape[2:]
     channels = _channels(v)
     output, counts = launch(
         partial(_deferred_kernel, channels=channels),
@@ -75,17 +76,24 @@ class _Block:
 
     def __init__(self, token: Sequence[Ref], outputs: Ref, channels: int) -> None:
         q, k, v, g, beta = token
-        (_, heads, value_size), block = v.shape, lax.axis_index("block")
+        _, heads, value_size = v.shape
+        block = lax.axis_index("block")
         parts = value_size // channels
-        self.head = row, head = lax.div(block, parts * heads), lax.rem(lax.div(block, parts), heads)
-        key_head, self.part = lax.div(head, heads // k.shape[1]), span(lax.rem(block, parts), channels)
-        self._q, self._k = q.at[row, key_head], k.at[row, key_head]
-        self._v, self._output = v.at[row, head, self.part], outputs.at[row, head, self.part]
+        row = lax.div(block, parts * heads)
+        head = lax.rem(lax.div(block, parts), heads)
+        self.head = row, head
+        key_head = lax.div(head, heads // k.shape[1])
+        self.part = span(lax.rem(block, parts), channels)
+        self._q = q.at[row, key_head]
+        self._k = k.at[row, key_head]
+        self._v = v.at[row, head, self.part]
+        self._output = outputs.at[row, head, self.part]
         self._shape = k.shape[2], channels
         # Each warp has its own channels, four to a lane, so that sums over keys stay inside the warp.
         tiling = plgpu.Tiling(((512 // channels, channels), (channels // 4,), (4,)))
         self._layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
-        log_decay, self._strength = g[row, head], beta[row, head]
+        log_decay = g[row, head]
+        self._strength = beta[row, head]
         self.decay = jnp.exp(log_decay)
         self.idle = lax.cond(
             (log_decay == 0) & (self._strength == 0), lambda: jnp.abs(self.load(self._q, 0)).sum() == 0, lambda: False
@@ -130,14 +138,17 @@ def _deferred_kernel(*refs: Ref, channels: int) -> None:
     *token, states, all_keys, all_corrections, all_decays, counts, outputs, new_counts = refs[:-4]
     keys, corrections, decays, loaded = refs[-4:]
     block = _Block(token, outputs, channels)
-    head, count = block.head, counts[block.head]
-    own, full = states.at[*head, :, block.part], count == keys.shape[0] - 1
+    head = block.head
+    count = counts[block.head]
+    own = states.at[*head, :, block.part]
+    full = count == keys.shape[0] - 1
     # The blocks of one head all write the same key, decay and count, and to places that none of them uses.
     new_counts[head] = jnp.where(block.idle, count, jnp.where(full, 0, count + 1))
     pl.when(block.idle)(block.output_zeros)
 
     def replay(index: Array, state: Array) -> Array:
-        key, correction = block.load(keys.at[index], 0), block.load(corrections.at[index], 1)
+        key = block.load(keys.at[index], 0)
+        correction = block.load(corrections.at[index], 1)
         return state * decays[index] + block.spread(key, 0) * block.spread(correction, 1)
 
     @pl.when(~block.idle)
@@ -145,7 +156,8 @@ def _deferred_kernel(*refs: Ref, channels: int) -> None:
         plgpu.copy_gmem_to_smem(all_keys.at[head], keys, loaded)
         plgpu.copy_gmem_to_smem(all_corrections.at[*head, :, block.part], corrections, loaded)
         plgpu.copy_gmem_to_smem(all_decays.at[head], decays, loaded)
-        written, (key, value) = block.load_state(own), block.load_token()
+        written = block.load_state(own)
+        key, value = block.load_token()
         plgpu.barrier_wait(loaded)
         state, correction = block.advance(lax.fori_loop(0, count, replay, written), key, value)
 

@@ -24,7 +24,9 @@ class DeferredState(NamedTuple):
 
 
 def defer(state: Float32[Array, "B Hv K V"], key_dtype: DTypeLike) -> DeferredState:
+    """Wraps a plain state, with no updates pending."""
     *heads, key_size, value_size = state.shape
     keys = jnp.zeros((*heads, WRITE_EVERY, key_size), key_dtype)
-    corrections, decays = jnp.zeros((*heads, WRITE_EVERY, value_size)), jnp.zeros((*heads, _DECAYS))
+    corrections = jnp.zeros((*heads, WRITE_EVERY, value_size))
+    decays = jnp.zeros((*heads, _DECAYS))
     return DeferredState(state, keys, corrections, decays, jnp.zeros(heads, jnp.int32))

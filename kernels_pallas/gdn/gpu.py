@@ -42,7 +42,8 @@ def scan(
     Where that rounding would show in g's gradient, as when one key is repeated, `gpu_decay` computes it again in FP32.
     """
     batch, length, heads, value_size = v.shape
-    key_size, dtype = k.shape[-1], v.dtype
+    key_size = k.shape[-1]
+    dtype = v.dtype
     if max(key_size, value_size) > HEAD:
         raise ValueError(f"the gpu backend takes heads of up to {HEAD}, not {key_size} and {value_size}; choose xla")
     live = jnp.ones((batch, length), bool) if live is None else live
@@ -81,7 +82,9 @@ def _scan_forward(inputs: Inputs, query_scale: float | None) -> tuple[Any, Any]:
 def _scan_backward(query_scale: float | None, residuals: Any, cotangents: Any) -> tuple[Inputs]:
     inputs, mixers, tables, states, errors = residuals
     d_output, d_final = cotangents
-    q, k, batch = inputs.q, inputs.k, len(inputs.g)
+    q = inputs.q
+    k = inputs.k
+    batch = len(inputs.g)
     results, d_state = sweep(q, k, d_output, mixers, tables, d_final, batch=batch, reverse=True, for_gradients=True)
     operands = Operands(tables, errors, results.states, d_output, states, d_v=results.values)
     d_q, d_k, gates = input_gradients(q, k, operands, query_scale)

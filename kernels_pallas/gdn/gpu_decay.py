@@ -58,7 +58,7 @@ def refine_decay_gradient(
 def imprecise_heads(
     d_g: Float[Array, "B T Hv"], cancelling: Float[Array, "B T Hv"], g: Float[Array, "B T Hv"]
 ) -> Bool[Array, "B Hv"]:
-    """Those whose rounding is large beside their own gradient, and beside that of their row's average head too."""
+    """Finds the heads whose rounding is large beside both their own gradient and that of their row's average head."""
     # A term's error reaches the gradient of each token between its write and its read.
     reach = 1 / jnp.maximum(-jnp.expm1(2 * g), 1 / CHUNK)
     # Squares of a small gradient would underflow.

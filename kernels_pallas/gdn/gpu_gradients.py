@@ -25,7 +25,7 @@ _SMALL_BETA = 2.0**-7
 
 
 class Operands(NamedTuple):
-    """What differs between value heads, laid out as the sweeps lay it out."""
+    """The gradient kernel's inputs that differ between value heads, laid out as the sweeps lay them out."""
 
     table: Ref
     errors: Ref
@@ -54,7 +54,7 @@ class _Sum(IntEnum):
 
 
 class GateGradients(NamedTuple):
-    """A number for each token and value head."""
+    """The gradients of the gates, each with one number for each token and value head."""
 
     d_g: Array
     d_beta: Array
@@ -92,7 +92,8 @@ def input_gradients(
     q: Float[Array, "tokens Hk*128"], k: Float[Array, "tokens Hk*128"], operands: Operands, query_scale: float | None
 ) -> tuple[Array, Array, GateGradients]:
     """The gradients of q and k, and those of the gates as [chunks, Hv, 64]."""
-    chunks, tables = len(q) // CHUNK, operands.table
+    chunks = len(q) // CHUNK
+    tables = operands.table
     like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
     scratch = _Shared(
         qk=operand_tiles(2, 2, CHUNK, HEAD),
@@ -163,7 +164,8 @@ class _Step(NamedTuple):
 
 
 def _follow_queries(d_q: Array, step: _Step) -> Array:
-    head, read = step.head, step.rows(Factor.READ_Q)
+    head = step.head
+    read = step.rows(Factor.READ_Q)
     quarters = [(span(i, CHUNK), span(j, CHUNK)) for i in range(2) for j in range(2)]
     plgpu.barrier_wait(step.shared.rest_loaded)
     through = reduce(operator.add, (head.states[quarter] * head.d_states[quarter] for quarter in quarters))
@@ -178,7 +180,9 @@ def _follow_queries(d_q: Array, step: _Step) -> Array:
 
 
 def _follow_keys(d_k: Array, step: _Step) -> Array:
-    head, pairs, read = step.head, step.pairs, -step.rows(Factor.READ_K)
+    head = step.head
+    pairs = step.pairs
+    read = -step.rows(Factor.READ_K)
     d_k, write_share = _add_state_term(d_k, head.errors.T, head.d_states, step.rows(Factor.WRITE), step.k)
     plgpu.barrier_wait(step.shared.rest_loaded)
     d_k, read_share = _add_state_term(d_k, head.d_v, head.states, read, step.k)
@@ -190,15 +194,18 @@ def _follow_keys(d_k: Array, step: _Step) -> Array:
 
 def _follow_pairs(step: _Step) -> None:
     head = step.head
-    q_scale, k_scale = step.rows(Factor.Q_SCALE), step.rows(Factor.K_SCALE)
+    q_scale = step.rows(Factor.Q_SCALE)
+    k_scale = step.rows(Factor.K_SCALE)
     weight = t.pair_decay(head.table.at[Factor.LOG2_DECAY]) * step.columns(Factor.K_SCALE)
     weight = t.pin(t.select(t.earlier(step.rows(Factor.START)), weight))
     plgpu.barrier_wait(step.shared.rest_loaded)
     d_queries, d_keys = map(t.finish, t.start_products((head.d_output, head.errors), (head.d_v, head.errors)))
     plgpu.barrier_arrive(step.shared.head_released)
     # A token's read of its own write stays apart, or its rounding would bury g's gradient under a strong decay.
-    d_own, error = _diagonal_of(d_queries) * q_scale * k_scale, _diagonal_of(d_keys)
-    d_queries, d_keys = d_queries * weight * t.per_row(q_scale), d_keys * weight * t.per_row(-k_scale)
+    d_own = _diagonal_of(d_queries) * q_scale * k_scale
+    error = _diagonal_of(d_keys)
+    d_queries = d_queries * weight * t.per_row(q_scale)
+    d_keys = d_keys * weight * t.per_row(-k_scale)
 
     beta = step.columns(Factor.BETA)
     plgpu.barrier_wait(step.shared.pairs_released)
@@ -231,7 +238,8 @@ def _diagonal_of(x: Array) -> Array:
 
 def _add_state_term(gradient: Array, a: Ref, state: Ref, factor: Array, vectors: Ref) -> tuple[Array, Array]:
     """`gradient + factor * (a @ state)`, and the dot of each row of that product with its row of `vectors`."""
-    halves, dots = [], []
+    halves = []
+    dots = []
     for half in (slice(CHUNK), slice(CHUNK, HEAD)):
         [term] = map(t.finish, t.start_products((a, state.at[:, half])))
         dots.append(_dot_rows(term, vectors.at[:, half]))
@@ -268,8 +276,11 @@ def _kernel(
     blocks: int,
     query_scale: float | None,
 ) -> None:
-    key_heads, heads = qk[0].shape[1] // HEAD, operands.d_v.shape[1] // HEAD
-    ratio, block, warpgroup = heads // key_heads, lax.axis_index("block"), lax.axis_index("warpgroup")
+    key_heads = qk[0].shape[1] // HEAD
+    heads = operands.d_v.shape[1] // HEAD
+    ratio = heads // key_heads
+    block = lax.axis_index("block")
+    warpgroup = lax.axis_index("warpgroup")
     turns = lax.div(sums.shape[0] // ratio - block + blocks - 1, blocks)
 
     def qk_window(turn: Array | int) -> tuple[Any, Any]:
@@ -278,7 +289,8 @@ def _kernel(
 
     def fetch_qk(turn: Array | int) -> None:
         for role, source in enumerate(qk):
-            target, barrier = shared.qk.at[turn & 1, role], shared.qk_loaded.at[turn & 1]
+            target = shared.qk.at[turn & 1, role]
+            barrier = shared.qk_loaded.at[turn & 1]
             plgpu.copy_gmem_to_smem(source.at[qk_window(turn)], target, barrier)
 
     def send_gradients(turn: Array) -> None:
@@ -297,7 +309,8 @@ def _kernel(
         return buffers._replace(table=shared.head.table.at[count & 1])
 
     def move(count: Array) -> None:
-        index, turn = head_index(count), lax.div(count, ratio)
+        index = head_index(count)
+        turn = lax.div(count, ratio)
         by_token = span(lax.div(index, heads), CHUNK), span(lax.rem(index, heads), HEAD)
         by_state = span(index, HEAD)
         windows = Operands(index, by_state, by_state, by_token, by_state, by_token)
@@ -313,7 +326,8 @@ def _kernel(
 
     def begin(role: int, turn: Array, member: Array) -> _Step:
         count = turn * ratio + member
-        head, zero = head_buffers(count), t.varying_zero(count)
+        head = head_buffers(count)
+        zero = t.varying_zero(count)
         q, k = (shared.qk.at[turn & 1, zero + i] for i in (_QUERIES, _KEYS))
         plgpu.barrier_wait(shared.head_loaded)
 
@@ -321,7 +335,7 @@ def _kernel(
         def _() -> None:
             clear = partial(t.clear_padding, head.table.at[Factor.K_SCALE], (q, k, head.d_output)[role])
             pl.when(role == _PAIRS or member == 0)(clear)
-            t.meet(shared.head_cleared)
+            t.arrive_and_wait(shared.head_cleared)
 
         return _Step(q, k, head, _Pairs(*(x.at[zero] for x in shared.pairs)), sums.at[head_index(count)], shared)
 
@@ -330,7 +344,8 @@ def _kernel(
         if role == _PAIRS:
             pl.loop(0, ratio)(lambda member: _follow_pairs(begin(role, turn, member)))
             return
-        follow, own = (_follow_queries, _follow_keys)[role], shared.qk.at[turn & 1, role]
+        follow = (_follow_queries, _follow_keys)[role]
+        own = shared.qk.at[turn & 1, role]
         gradient = plgpu.layout_cast(jnp.zeros((CHUNK, HEAD), jnp.float32), t.MATRIX)
         gradient = lax.fori_loop(0, ratio, lambda member, x: follow(x, begin(role, turn, member)), gradient)
         if query_scale is not None:  # A vector's length does not matter, so its gradient is at right angles to it.
@@ -338,7 +353,7 @@ def _kernel(
             inverse = t.load_rows(table.at[(Factor.Q_SCALE, Factor.K_SCALE)[role]]) * (1 / query_scale, 1.0)[role]
             along = _dot_rows(gradient, own) * inverse * inverse
             gradient -= own[...].astype(jnp.float32) * t.per_row(along, HEAD)
-        t.meet(shared.qk_read)
+        t.arrive_and_wait(shared.qk_read)
         own[...] = gradient.astype(jnp.bfloat16)
         plgpu.barrier_arrive(shared.qk_finished.at[turn & 1])
 

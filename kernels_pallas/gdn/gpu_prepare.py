@@ -27,7 +27,7 @@ _RUN, _LIVE, _PADDED = range(3)
 
 
 class Gates(NamedTuple):
-    """FP32, and [key heads of all chunks, ..., 64]. The marks have one entry for each chunk only."""
+    """The gates in FP32, as [key heads of all chunks, ..., 64]. The marks have only one entry for each chunk."""
 
     log2_decay: Ref
     beta: Ref
@@ -55,8 +55,9 @@ class _KeyHead(NamedTuple):
 
 
 def gather_gates(g: Array, beta: Array, runs: Array, live: Array, key_heads: int) -> Gates:
-    """From [B, T, Hv] decays and betas, and [B, T] runs and liveness."""
-    runs, live = runs.reshape(len(runs), -1, CHUNK), live.reshape(-1, CHUNK)
+    """Arranges [B, T, Hv] decays and betas, and [B, T] runs and liveness, as the kernel reads them."""
+    runs = runs.reshape(len(runs), -1, CHUNK)
+    live = live.reshape(-1, CHUNK)
     runs_before = jnp.pad(runs[:, :-1, -1:], ((0, 0), (1, 0), (0, 0)))
     padded = jnp.broadcast_to(~live.all(-1, keepdims=True), live.shape)
     marks = jnp.stack([(runs - runs_before).reshape(live.shape), live, padded], 1).astype(jnp.float32)
@@ -92,8 +93,10 @@ def prepare(
 def _kernel(
     q: Ref, k: Ref, gates: Gates, mixers: Ref, tables: Ref, shared: _Shared, *, blocks: int, query_scale: float | None
 ) -> None:
-    (items, ratio, _tokens), key_heads = gates.beta.shape, q.shape[1] // HEAD
-    warpgroup, workers = lax.axis_index("warpgroup"), blocks * _WARPGROUPS
+    items, ratio, _tokens = gates.beta.shape
+    key_heads = q.shape[1] // HEAD
+    warpgroup = lax.axis_index("warpgroup")
+    workers = blocks * _WARPGROUPS
     first = warpgroup * blocks + lax.axis_index("block")
 
     def fetch(own: _Shared, turn: Array | int) -> None:
@@ -124,7 +127,7 @@ def _kernel(
             visible = t.earlier(key_head.start, or_same=True)
             summed = own.exchange.at[1 + (head & 1)]  # Another warp may still be reading the last head's.
             summed[...] = t.select(visible, t.per_column(log2_decays.at[head])).sum(1)
-            t.meet(own.exchanged)
+            t.arrive_and_wait(own.exchanged)
             _fill_mixers(own, key_head, t.pair_decay(summed), betas.at[head])
             plgpu.copy_smem_to_gmem(own.mixers, mixers.at[span(index, 2 * CHUNK)])
             for name, value in _factors(key_head, marks, summed, betas.at[head]).items():
@@ -144,16 +147,20 @@ def _key_head(own: _Shared, marks: Ref, query_scale: float | None) -> _KeyHead:
     def squared_length(tile: Ref) -> Array:
         return lax.square(tile[...].astype(jnp.float32)).sum(1) + NORM_EPSILON
 
-    live, q_squared = t.load_rows(marks.at[_LIVE]), squared_length(own.q)
+    live = t.load_rows(marks.at[_LIVE])
+    q_squared = squared_length(own.q)
     q_inverse = lax.rsqrt(q_squared)
     if query_scale is None:
-        q_scale, k_scale = live, live
+        q_scale = live
+        k_scale = live
     else:
-        q_scale, k_scale = live * q_inverse * query_scale, live * lax.rsqrt(squared_length(own.k))
+        q_scale = live * q_inverse * query_scale
+        k_scale = live * lax.rsqrt(squared_length(own.k))
     own.exchange[0] = k_scale
     start = (t.per_column(marks.at[_RUN]) < t.per_row(t.load_rows(marks.at[_RUN]))).astype(jnp.float32).sum(1)
-    key_pairs, query_pairs = t.finish(key_pairs), t.finish(query_pairs)
-    t.meet(own.exchanged)
+    key_pairs = t.finish(key_pairs)
+    query_pairs = t.finish(query_pairs)
+    t.arrive_and_wait(own.exchanged)
 
     def scaled(pairs: Array, scale: Array, mask: Array) -> Array:
         pairs *= t.per_column(own.exchange.at[0]) * t.per_row(scale)

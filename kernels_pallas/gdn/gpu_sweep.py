@@ -35,6 +35,8 @@ class _Inputs(NamedTuple):
 
 
 class Results(NamedTuple):
+    """What a sweep writes out. The last two are kept only for gradients."""
+
     values: Ref  # [tokens, Hv * V]: the outputs on the way forward, v's gradient on the way back.
     states: Ref = None  # [chunks * Hv * V, K]: the carry as each step found it, transposed.
     errors: Ref = None  # [chunks * Hv * V, 64]: E, transposed.
@@ -51,12 +53,16 @@ _CARRY, _REST = range(2)
 
 
 def _forward_step(state: Array, chunk: _Inputs, stage: Callable[..., None]) -> Array:
-    inverse, reader, table = chunk.mixers.at[:CHUNK], chunk.mixers.at[CHUNK:], chunk.table
+    inverse = chunk.mixers.at[:CHUNK]
+    reader = chunk.mixers.at[CHUNK:]
+    table = chunk.table
     rounded = state.astype(jnp.bfloat16)
     recalled, output = t.start_products((rounded, chunk.k.T), (rounded, chunk.q.T))
-    v, read_k = chunk.values.T[...].astype(jnp.float32), t.per_column(table.at[Factor.READ_K])
+    v = chunk.values.T[...].astype(jnp.float32)
+    read_k = t.per_column(table.at[Factor.READ_K])
     stage(_CARRY, states=rounded)
-    keep, read_q = table[Factor.KEEP, CHUNK - 1], t.per_column(table.at[Factor.READ_Q])
+    keep = table[Factor.KEEP, CHUNK - 1]
+    read_q = t.per_column(table.at[Factor.READ_Q])
     residual = (v - t.finish(recalled, later=1) * read_k).astype(jnp.bfloat16)
     [errors] = t.start_products((residual, inverse.T))
     write = t.per_column(table.at[Factor.WRITE])
@@ -70,9 +76,13 @@ def _forward_step(state: Array, chunk: _Inputs, stage: Callable[..., None]) -> A
 
 
 def _backward_step(d_state: Array, chunk: _Inputs, stage: Callable[..., None]) -> Array:
-    inverse, reader, table = chunk.mixers.at[:CHUNK], chunk.mixers.at[CHUNK:], chunk.table
-    d_output, keep = chunk.values.T[...], table[Factor.KEEP, CHUNK - 1]
-    write, read_q = t.per_column(table.at[Factor.WRITE]), t.per_column(table.at[Factor.READ_Q])
+    inverse = chunk.mixers.at[:CHUNK]
+    reader = chunk.mixers.at[CHUNK:]
+    table = chunk.table
+    d_output = chunk.values.T[...]
+    keep = table[Factor.KEEP, CHUNK - 1]
+    write = t.per_column(table.at[Factor.WRITE])
+    read_q = t.per_column(table.at[Factor.READ_Q])
     rounded = d_state.astype(jnp.bfloat16)
     d_written, d_v = t.start_products((rounded, chunk.k.T), (d_output, reader))
     stage(_CARRY, states=rounded)
@@ -99,7 +109,8 @@ def sweep(
     for_gradients: bool,
 ) -> tuple[Results, Float[Array, "B*Hv 128 128"]]:
     """Takes `carry` (None is zero) through every chunk. `for_gradients` also keeps what `input_gradients` reads."""
-    sequences, rows = batch * values.shape[1] // HEAD, len(tables) * HEAD
+    sequences = batch * values.shape[1] // HEAD
+    rows = len(tables) * HEAD
     # Two warpgroups in a block share its loads; with few sequences it pays more to spread them over the cores.
     workers = 1 if 2 * sequences <= core_count() else 2
     results = Results(
@@ -148,19 +159,26 @@ def _kernel(
     batch: int,
     reverse: bool,
 ) -> None:
-    stages, workers = ring.q.shape[0], staging.values.shape[0]
-    steps, heads = inputs.q.shape[0] // (batch * CHUNK), inputs.values.shape[1] // HEAD
+    stages = ring.q.shape[0]
+    workers = staging.values.shape[0]
+    steps = inputs.q.shape[0] // (batch * CHUNK)
+    heads = inputs.values.shape[1] // HEAD
     ratio = inputs.values.shape[1] // inputs.q.shape[1]
-    block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
-    sequence, part = lax.div(block, 2 // workers), lax.rem(block, 2 // workers)
-    row, head = lax.div(sequence, heads), lax.rem(sequence, heads)
+    block = lax.axis_index("block")
+    warpgroup = lax.axis_index("warpgroup")
+    sequence = lax.div(block, 2 // workers)
+    part = lax.rem(block, 2 // workers)
+    row = lax.div(sequence, heads)
+    head = lax.rem(sequence, heads)
 
     def chunk_at(step: Array) -> Array:
         return row * steps + (steps - 1 - step if reverse else step)
 
     def fetch(step: Array) -> None:
-        slot, chunk = lax.rem(step, stages), chunk_at(step)
-        tokens, key_head = span(chunk, CHUNK), span(lax.div(head, ratio), HEAD)
+        slot = lax.rem(step, stages)
+        chunk = chunk_at(step)
+        tokens = span(chunk, CHUNK)
+        key_head = span(lax.div(head, ratio), HEAD)
         sources = _Inputs(
             q=inputs.q.at[tokens, key_head],
             k=inputs.k.at[tokens, key_head],
@@ -174,7 +192,8 @@ def _kernel(
     def send(step: Array, hand_over: int, *names: str) -> None:
         plgpu.commit_smem()
         for worker, name in product(range(workers), names):
-            chunk, half = chunk_at(step), head * 2 + part + worker
+            chunk = chunk_at(step)
+            half = head * 2 + part + worker
             by_token = span(chunk, CHUNK), span(half, _CHANNELS)
             window = by_token if name == "values" else span(chunk * heads * 2 + half, _CHANNELS)
             if (target := getattr(results, name)) is not None:
@@ -191,7 +210,7 @@ def _kernel(
         send(step, _REST, "values", "errors")
 
     def stage(hand_over: int, **values: Array) -> None:
-        """Leaves those of `values` that the caller wants for the mover."""
+        """Leaves those of `values` that the caller wants in shared memory, for the copying warpgroup."""
         if hand_over == _CARRY and results.states is None:
             return
         plgpu.barrier_wait(barriers.sent.at[hand_over])
@@ -211,7 +230,7 @@ def _kernel(
         def _() -> None:
             share = span(warpgroup, HEAD // workers)
             t.clear_padding(chunk.table.at[Factor.K_SCALE], chunk.q.at[:, share], chunk.k.at[:, share], chunk.values)
-            t.meet(barriers.cleared)
+            t.arrive_and_wait(barriers.cleared)
 
         carry = (_backward_step if reverse else _forward_step)(carry, chunk, stage)
         plgpu.barrier_arrive(barriers.staged.at[_REST])  # This also gives up the step's inputs.

@@ -18,7 +18,8 @@ CHUNK = 64  # Tokens a step: the height of one warpgroup's matrix product.
 HEAD = 128
 
 MATRIX = plgpu.Layout.WGMMA
-ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)
+ROWS = MATRIX.reduce(1)
+COLUMNS = MATRIX.reduce(0)
 
 
 class Factor(IntEnum):
@@ -84,16 +85,17 @@ def varying_zero(count: Array) -> Array:
 
 
 def load_rows(vector: Ref) -> Array:
+    """Loads a vector into registers so that entry i lies where a matrix's row i does."""
     return plgpu.load(vector, layout=ROWS, optimized=False)
 
 
 def per_row(vector: Array, width: int = CHUNK) -> Array:
-    """[i, j] = vector[i]."""
+    """The matrix whose entry [i, j] is `vector[i]`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, width), (0,)), MATRIX)
 
 
 def per_column(vector: Ref) -> Array:
-    """[i, j] = vector[j]."""
+    """The matrix whose entry [i, j] is `vector[j]`."""
     values = plgpu.load(vector, layout=COLUMNS, optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(values, (CHUNK, CHUNK), (1,)), MATRIX)
 
@@ -110,6 +112,7 @@ def _positions() -> tuple[Array, Array, Array]:
 
 
 def diagonal() -> Array:
+    """The mask of a chunk's diagonal."""
     row, place, group = _positions()
     return row ^ place == group
 
@@ -129,6 +132,7 @@ def earlier(start: Array | None = None, *, or_same: bool = False) -> Array:
 
 
 def select(condition: Array, value: Array) -> Array:
+    """`value` where `condition` holds, and zero elsewhere."""
     return lax.select(condition, value, jnp.zeros_like(value))
 
 
@@ -138,7 +142,7 @@ def pair_decay(log2_decay: Ref) -> Array:
 
 
 def split(x: Array) -> tuple[Array, Array]:
-    """Two bf16 terms that keep 16 bits. Sums over a repeated key's writes cancel, and 8 bits would not survive."""
+    """Splits `x` into two bf16 terms that keep 16 bits. Sums over a repeated key's writes cancel, so 8 are too few."""
     high = pin(x.astype(jnp.bfloat16))
     return high, (x - high.astype(jnp.float32)).astype(jnp.bfloat16)
 
@@ -150,6 +154,7 @@ def clear_padding(live: Ref, *token_tiles: Ref) -> None:
     plgpu.commit_smem()
 
 
-def meet(barrier: Ref) -> None:
+def arrive_and_wait(barrier: Ref) -> None:
+    """Arrives at a barrier, and waits until all others have."""
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)

@@ -31,7 +31,10 @@ def scan(
     runs: Int[Array, "B T"],
     state: Float[Array, "B Hv K V"],
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
-    """`runs` counts the segment boundaries up to each token; the state restarts from zero where it rises."""
+    """Applies `step` to each token in turn.
+
+    `runs` counts the segment boundaries up to each token, and the state restarts from zero where it rises.
+    """
     restarts = jnp.diff(runs, axis=1, prepend=0) > 0
 
     def advance(state: Array, token: list[Array]) -> tuple[Array, Array]:

@@ -81,7 +81,8 @@ def _scan_and_save(
 
 
 def _scan_backward(norms: Norms, saved: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple:
-    (q, k, gates), (d_output, d_state) = saved[:3], cotangents
+    q, k, gates = saved[:3]
+    d_output, d_state = cotangents
     kernel = partial(tpu_chunk.backward, norms)
     return _launch("gdn_backward", kernel, (*saved, *cotangents), (q, k, d_output, gates, d_state), reverse=True)
 
@@ -94,8 +95,10 @@ def _launch(
     name: str, kernel: Callable[..., None], inputs: Sequence[Array], outputs: Sequence[Shaped], reverse: bool = False
 ) -> tuple[Array, ...]:
     """Runs the kernel over (row, group of heads, chunk). The first input is q and the last is shaped as the state."""
-    q, (batch, heads, key_size, value_size) = inputs[0], inputs[-1].shape
-    chunks, head_bytes = q.shape[1] // CHUNK, key_size * value_size * q.dtype.itemsize
+    q = inputs[0]
+    batch, heads, key_size, value_size = inputs[-1].shape
+    chunks = q.shape[1] // CHUNK
+    head_bytes = key_size * value_size * q.dtype.itemsize
     # By the compiler's bundle counts, in docs/performance.md.
     per_step = HEADS_PER_STEP or (16 if "v6" in current_target().device_kind else 8)
     groups = count_groups(q.shape[2] // key_size, heads, per_step * 2 * LANES**2 // head_bytes)

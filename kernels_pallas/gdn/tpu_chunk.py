@@ -61,11 +61,13 @@ def forward(
 
     heads, key_size, value_size = state_ref.shape
     multiply = Multiplier(v_ref.dtype)
-    rough, fine = multiply.rough, multiply.fine
+    rough = multiply.rough
+    fine = multiply.fine
     q, k = (_load_scaled(ref, gates_ref, key_size, norm)[0] for ref, norm in zip((q_ref, k_ref), norms, strict=True))
     row, column = positions(CHUNK)
     log_from_state, between = _decays(gates_ref, multiply)
-    from_state, weights = _widen(jnp.exp(log_from_state), value_size), between * gates_ref[:, BETA]
+    from_state = _widen(jnp.exp(log_from_state), value_size)
+    weights = between * gates_ref[:, BETA]
 
     lower = repeat(jnp.where(row > column, multiply((k,), (k,), transpose_b=True), 0), heads) * weights
     diagonal = invert_diagonal(lower)
@@ -106,19 +108,24 @@ def backward(
 
     heads, key_size, value_size = state_ref.shape
     multiply = Multiplier(q_ref.dtype)
-    rough, fine = multiply.rough, multiply.fine
-    state, d_state = state_ref[...], d_state_ref[...]
+    rough = multiply.rough
+    fine = multiply.fine
+    state = state_ref[...]
+    d_state = d_state_ref[...]
     # The gates' gradients are sums whose terms cancel only if all see the same W. Its low part goes to q and k alone.
     errors, *low_errors = fine(errors_ref[...])
     d_output = _load(d_output_ref, value_size)
     q, q_scale = _load_scaled(q_ref, gates_ref, key_size, norms[0])
     k, k_scale = _load_scaled(k_ref, gates_ref, key_size, norms[1])
-    q_t, k_t = q.mT, k.mT
+    q_t = q.mT
+    k_t = k.mT
     queries_t, keys_t = (repeat(x.astype(jnp.float32), heads) for x in (q_t, k_t))
     row, column = positions(CHUNK)
     log_from_state, between = _decays(gates_ref, multiply)
-    from_state, weights = jnp.exp(gates_ref[:, COARSE] + gates_ref[:, FINE]), between * gates_ref[:, BETA]
-    across_chunk, to_end = _widen(jnp.exp(log_from_state[:, -1:]), value_size), weights[:, -1:]
+    from_state = jnp.exp(gates_ref[:, COARSE] + gates_ref[:, FINE])
+    weights = between * gates_ref[:, BETA]
+    across_chunk = _widen(jnp.exp(log_from_state[:, -1:]), value_size)
+    to_end = weights[:, -1:]
 
     d_writers_t = multiply(fine(d_state), (errors,), transpose_b=True)
     query_products = repeat(multiply((q,), (k,), transpose_b=True), heads)
@@ -136,10 +143,13 @@ def backward(
     d_gates_ref[:, BETA] = sum_rows(d_weights * between) + d_to_end * between[:, -1:]
     # D's diagonal is left out: its two terms cancel, and would round away what strong decay leaves of the others.
     is_last = positions(1)[1] == CHUNK - 1
-    d_gaps, d_last_gaps = jnp.where(row > column, d_weights * weights, 0), jnp.where(is_last, 0, d_to_end * to_end)
+    d_gaps = jnp.where(row > column, d_weights * weights, 0)
+    d_last_gaps = jnp.where(is_last, 0, d_to_end * to_end)
     d_last = (across_chunk * sum_rows(d_state * state)).sum(2, keepdims=True) + d_last_gaps.sum(2, keepdims=True)
     d_log = sum_rows(d_gaps.mT - d_gaps) + sum_rows(d_q_t * queries_t + d_k_t * keys_t)
-    d_gates_ref[:, COARSE] = d_gates_ref[:, FINE] = d_log + jnp.where(is_last, d_last, -d_last_gaps)
+    d_sums = d_log + jnp.where(is_last, d_last, -d_last_gaps)
+    d_gates_ref[:, COARSE] = d_sums
+    d_gates_ref[:, FINE] = d_sums
     d_gates_ref[:, LIVE] = jnp.zeros_like(d_log)
 
     d_attention = sum((multiply((d_output,), (low,), transpose_b=True) for low in low_errors), d_attention)
@@ -163,7 +173,8 @@ def backward(
 
 def _decays(gates_ref: Ref, multiply: Multiplier) -> tuple[Float[Array, "H C C"], Float[Array, "H C C"]]:
     """log d, repeated along each row, and D."""
-    coarse, fine = gates_ref[:, COARSE], gates_ref[:, FINE]
+    coarse = gates_ref[:, COARSE]
+    fine = gates_ref[:, FINE]
     # Joining the parts saves a transpose, and errs by less than bf16's rounding.
     parts = (coarse, fine) if multiply.is_fp32 else (coarse + fine,)
     columns = [spread_down(part, CHUNK) for part in parts]

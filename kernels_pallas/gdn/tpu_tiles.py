@@ -26,6 +26,7 @@ class Multiplier:
 
     @property
     def is_fp32(self) -> bool:
+        """Whether the inputs are FP32, so that no operand is rounded."""
         return self.dtype == jnp.float32
 
     def rough(self, x: Array) -> Parts:
@@ -69,6 +70,7 @@ def sum_groups(tiles: Float[Array, "H M N"], key_heads: int) -> Float[Array, "Hk
 
 
 def sum_rows(tiles: Float[Array, "H M N"]) -> Float[Array, "H 1 N"]:
+    """Adds up the rows of each tile."""
     return tiles.sum(1, keepdims=True)
 
 

@@ -6,7 +6,7 @@ Group g is rows edges[g] to edges[g + 1].
 """
 
 from functools import partial
-from importlib import import_module
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backends import default_backend, resolve
 from kernels_pallas.fp8 import quantize, row_major
+from kernels_pallas.grouped_matmul import xla
 from kernels_pallas.grouped_matmul.tiles import running_edges
 
 
@@ -58,7 +59,7 @@ def _backward(
 ) -> tuple[Array, Array, None]:
     lhs, rhs, edges = saved
     lhs_grad = _multiply(backend, quantization, grad, rhs, edges, transpose_rhs=True)
-    return lhs_grad, import_module(f"{__name__}.{backend}").rhs_gradient(lhs, grad, edges), None
+    return lhs_grad, _backend_module(backend).rhs_gradient(lhs, grad, edges), None
 
 
 _product.defvjp(_forward, _backward)
@@ -67,13 +68,27 @@ _product.defvjp(_forward, _backward)
 def _multiply(
     backend: str, quantization: str | None, lhs: Array, rhs: Array, edges: Array, *, transpose_rhs: bool
 ) -> Array:
-    multiply = partial(import_module(f"{__name__}.{backend}").multiply, edges=edges)
+    multiply = partial(_backend_module(backend).multiply, edges=edges)
     if quantization is None:
         return multiply(lhs, rhs, transpose_rhs=transpose_rhs)
     rhs = row_major(rhs) if transpose_rhs else row_major(rhs).swapaxes(1, 2)
-    left, right = quantize(lhs, quantization), quantize(rhs, quantization)
+    left = quantize(lhs, quantization)
+    right = quantize(rhs, quantization)
     if (backend, quantization, lhs.dtype) != ("gpu", "fp8", jnp.bfloat16):
         return multiply(left.restored(lhs), right.restored(rhs), transpose_rhs=True)
     product = multiply(left.values, right.values, transpose_rhs=True)
     groups = jnp.searchsorted(edges[1:], jnp.arange(len(lhs)), side="right", method="compare_all")
     return (product * left.scales * right.scales[..., 0].at[groups].get(mode="clip")).astype(lhs.dtype)
+
+
+def _backend_module(name: str) -> ModuleType:
+    """Imports the backend on use, since each accelerator's Pallas dialect takes a while to load."""
+    if name == "gpu":
+        from kernels_pallas.grouped_matmul import gpu
+
+        return gpu
+    if name == "tpu":
+        from kernels_pallas.grouped_matmul import tpu
+
+        return tpu
+    return xla

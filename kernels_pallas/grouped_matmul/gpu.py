@@ -28,12 +28,17 @@ _DEPTH = step_depth(jnp.bfloat16)
 def multiply(
     lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], edges: Int[Array, " G+1"], *, transpose_rhs: bool
 ) -> Float[Array, "M N"]:
-    """Of bf16 operands, or with `transpose_rhs` of FP8 ones, which the tensor cores cannot transpose. Gives bf16."""
+    """Multiplies each group of rows by its matrix, and returns bf16.
+
+    The operands are bf16. With `transpose_rhs` they may be FP8, which the tensor cores cannot transpose.
+    """
     if not (transpose_rhs and lhs.dtype == jnp.float8_e4m3fn):
         require_bf16(lhs)
     depth = step_depth(lhs.dtype)
-    rows, columns = len(lhs), rhs.shape[1 if transpose_rhs else 2]
-    lhs, rhs = _pad_rows(lhs), pad_to(rhs, 1, 128, 128)
+    rows = len(lhs)
+    columns = rhs.shape[1 if transpose_rhs else 2]
+    lhs = _pad_rows(lhs)
+    rhs = pad_to(rhs, 1, 128, 128)
     out_shape = len(lhs), rhs.shape[1 if transpose_rhs else 2]
     width = _tile_width(out_shape[1])
     paired = out_shape[1] % (2 * width) == 0
@@ -55,8 +60,11 @@ def multiply(
 def rhs_gradient(
     lhs: Float[Array, "M K"], grad: Float[Array, "M N"], edges: Int[Array, " G+1"]
 ) -> Float[Array, "G K N"]:
-    inner, columns = lhs.shape[1], grad.shape[1]
-    lhs, grad = _pad_rows(lhs), _pad_rows(grad)
+    """Computes `lhs.T @ grad` over each group's rows, which is the gradient of that group's matrix."""
+    inner = lhs.shape[1]
+    columns = grad.shape[1]
+    lhs = _pad_rows(lhs)
+    grad = _pad_rows(grad)
     width = _tile_width(grad.shape[1])
     paired = lhs.shape[1] % (2 * TILE_ROWS) == 0
     # A tile takes as long as its group is large: the largest go first, so that the cores finish together.
@@ -112,14 +120,18 @@ class _Multiply(Product):
         return self.used[0] * self._jobs_across
 
     def tile(self, job: Array, partner: Array | int) -> _Tile:
-        down, across = lax.div(job, self._jobs_across), lax.rem(job, self._jobs_across)
-        group, start, stop = self.groups[down], self.starts[down], self.stops[down]
+        down = lax.div(job, self._jobs_across)
+        across = lax.rem(job, self._jobs_across)
+        group = self.groups[down]
+        start = self.starts[down]
+        stop = self.stops[down]
         column = (across * (1 + self.paired) + partner) * self.width
         steps = jnp.where(group < self.rhs.shape[0], self.lhs.shape[1] // step_depth(self.lhs.dtype), 0)
         return _Tile(group, start, stop, start & -_ALIGN, column, steps)
 
     def load(self, tile: _Tile, step: Array, a: Any, b: Any, loaded: Any) -> None:
-        inner, columns = pl.ds(step * a.shape[1], a.shape[1]), pl.ds(tile.column, self.width)
+        inner = pl.ds(step * a.shape[1], a.shape[1])
+        columns = pl.ds(tile.column, self.width)
         shared = PAIR_AXIS if self.paired else None
         plgpu.copy_gmem_to_smem(self.lhs.at[pl.ds(tile.row, TILE_ROWS), inner], a, loaded, collective_axes=shared)
         block = (columns, inner) if self.transpose_rhs else (inner, columns)
@@ -156,7 +168,8 @@ class _RhsGradient(Product):
     def tile(self, job: Array, partner: Array | int) -> _Tile:
         down, across = self._jobs_in_group
         group = self.order[lax.div(job, down * across)]
-        start, stop = self.edges[group], self.edges[group + 1]
+        start = self.edges[group]
+        stop = self.edges[group + 1]
         row = (lax.rem(lax.div(job, across), down) * (1 + self.paired) + partner) * TILE_ROWS
         steps = jnp.where(stop > start, lax.div(stop - (start & -_ALIGN) + _DEPTH - 1, _DEPTH), 0)
         return _Tile(group, start, stop, row, lax.rem(job, across) * self.width, steps)

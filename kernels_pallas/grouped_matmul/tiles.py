@@ -23,7 +23,8 @@ def running_edges(sizes: Int[Array, " G"]) -> Int[Array, " G+1"]:
 
 def row_tiles(edges: Int[Array, " G+1"], rows: int, tile: int, align: int = 1) -> RowTiles:
     """Tiles for groups that end at or before `rows`. Each lies within `tile` rows from a multiple of `align`."""
-    starts, ends = edges[:-1], edges[1:]
+    starts = edges[:-1]
+    ends = edges[1:]
     bases = starts - starts % align
     tile_edges = running_edges(jnp.where(ends > starts, -((bases - ends) // tile), 0))
     groups = min(len(starts), rows)

@@ -19,11 +19,14 @@ ROW_TILE: int | None = None  # replaces the choice below, to compare others
 def multiply(
     lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], edges: Int[Array, " G+1"], *, transpose_rhs: bool
 ) -> Float[Array, "M N"]:
-    rows, columns = len(lhs), rhs.shape[1 if transpose_rhs else 2]
+    """Multiplies each group of rows by its matrix. Rows past the last group come out zero."""
+    rows = len(lhs)
+    columns = rhs.shape[1 if transpose_rhs else 2]
     # A tile that spans the contraction keeps its part of a group's matrix in VMEM for all of that group's rows.
     inner = _tile(lhs.shape[1], 4096 // lhs.itemsize)
     tiling = _row_tile(lhs, len(edges) - 1), inner, _tile(columns, min(1024, 2**21 // (inner * lhs.itemsize)))
-    lhs, rhs = pad_to(lhs, tiling[0], _LANES), pad_to(rhs, 1, _LANES, _LANES)
+    lhs = pad_to(lhs, tiling[0], _LANES)
+    rhs = pad_to(rhs, 1, _LANES, _LANES)
     with _precision(lhs):
         out = gmm(lhs, rhs, jnp.diff(edges), lhs.dtype, tiling, transpose_rhs=transpose_rhs, interpret=_on_cpu())
     return jnp.where(jnp.arange(rows)[:, None] < edges[-1], out[:rows, :columns], 0)
@@ -33,7 +36,9 @@ def multiply(
 def rhs_gradient(
     lhs: Float[Array, "M K"], grad: Float[Array, "M N"], edges: Int[Array, " G+1"]
 ) -> Float[Array, "G K N"]:
-    inner, columns = lhs.shape[1], grad.shape[1]
+    """Computes `lhs.T @ grad` over each group's rows, which is the gradient of that group's matrix."""
+    inner = lhs.shape[1]
+    columns = grad.shape[1]
     tiling = _row_tile(lhs, len(edges) - 1), _tile(inner, 2048 // lhs.itemsize), _tile(columns, 512)
     lhs, grad = (pad_to(x, tiling[0], _LANES) for x in (lhs, grad))
     with _precision(lhs):

@@ -15,6 +15,7 @@ from kernels_pallas.grouped_matmul.tiles import RowTiles, row_tiles
 def multiply(
     lhs: Float[Array, "M K"], rhs: Float[Array, "G _ _"], edges: Int[Array, " G+1"], *, transpose_rhs: bool
 ) -> Float[Array, "M N"]:
+    """Multiplies each group of rows by its matrix. Rows past the last group come out zero."""
     tile = _tile_size(len(lhs), len(edges) - 1)
     tiles = row_tiles(edges, len(lhs), tile)
 
@@ -32,6 +33,7 @@ def multiply(
 def rhs_gradient(
     lhs: Float[Array, "M K"], grad: Float[Array, "M N"], edges: Int[Array, " G+1"]
 ) -> Float[Array, "G K N"]:
+    """Computes `lhs.T @ grad` over each group's rows, which is the gradient of that group's matrix."""
     tile = _tile_size(len(lhs), len(edges) - 1)
     tiles = row_tiles(edges, len(lhs), tile)
 

@@ -17,7 +17,7 @@ def short_conv(
     tail: Float[Array, "B taps_less_one G W"] | None = None,
     backend: str = "auto",
 ) -> tuple[Float[Array, "B T G _"], ...]:
-    """Computed in FP32, and never across the edge of a segment. `widths` add up to W.
+    """Convolves in FP32, never across the edge of a segment, and splits the result into `widths`, which add up to W.
 
     `tail` holds the inputs that came before each row's first segment. Differentiable in x, taps and tail.
     """

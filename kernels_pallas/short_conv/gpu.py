@@ -15,7 +15,10 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.arrays import pad_to
 from kernels_pallas.hopper import Ref, launch, span
 
-_TOKENS, _GROUPS, _CHANNELS = 64, 4, 128  # of a block: a group to each warp, four channels to each lane
+# The sizes of a block: a group to each warp, four channels to each lane.
+_TOKENS = 64
+_GROUPS = 4
+_CHANNELS = 128
 _AHEAD = 8  # tokens loaded before the first of them is used
 _AHEAD_BACKWARD = 4  # with 8, its registers leave room for only two blocks on a core
 _LAYOUT = plgpu.Layout.TILED(
@@ -31,6 +34,7 @@ def convolve(
     widths: tuple[int, ...],
     tail: Float[Array, "B taps_less_one G W"] | None = None,
 ) -> tuple[Float[Array, "B T G _"], ...]:
+    """Computes `short_conv` with the Hopper kernel, after padding each axis to whole blocks."""
     _, length, groups, _ = x.shape
 
     def widen(array: Array) -> Array:
@@ -39,7 +43,8 @@ def convolve(
         parts = jnp.split(array, list(accumulate(widths[:-1])), axis=-1)
         return jnp.concatenate([pad_to(part, *[1] * (array.ndim - 1), _CHANNELS) for part in parts], axis=-1)
 
-    x, taps = pad_to(widen(x), 1, _TOKENS, _GROUPS, 1), pad_to(widen(taps.astype(jnp.float32)), 1, _GROUPS, 1)
+    x = pad_to(widen(x), 1, _TOKENS, _GROUPS, 1)
+    taps = pad_to(widen(taps.astype(jnp.float32)), 1, _GROUPS, 1)
     if tail is not None:
         tail = pad_to(widen(tail.astype(x.dtype)), 1, 1, _GROUPS, 1)
     # How many earlier tokens each one sees; none for those past the end.
@@ -79,13 +84,20 @@ class _Block:
     """This block's row, tokens, groups and channels."""
 
     def __init__(self, x: Ref, taps: Ref, reach: Ref, tail: Ref | None) -> None:
-        index, place = lax.axis_index("block"), []
+        index = lax.axis_index("block")
+        place = []
         for count in (x.shape[3] // _CHANNELS, x.shape[2] // _GROUPS, x.shape[1] // _TOKENS):
-            index, remainder = lax.div(index, count), lax.rem(index, count)
-            place.append(remainder)
-        self.row, (self.column, group, self.tile) = index, place
-        self.groups, self.channels, self.start = span(group, _GROUPS), span(self.column, _CHANNELS), self.tile * _TOKENS
-        self._x, self._reach, self._tail = x, reach, tail
+            quotient = lax.div(index, count)
+            place.append(lax.rem(index, count))
+            index = quotient
+        self.row = index
+        self.column, group, self.tile = place
+        self.groups = span(group, _GROUPS)
+        self.channels = span(self.column, _CHANNELS)
+        self.start = self.tile * _TOKENS
+        self._x = x
+        self._reach = reach
+        self._tail = tail
         self.taps = [_load(taps.at[tap, self.groups, self.channels]) for tap in range(taps.shape[0])]
 
     def read(self, array: Ref, token: Array, channels: Any) -> Array:
@@ -113,7 +125,8 @@ class _Block:
         """Calls `body` with the one of q, k and v that holds these channels, and their place in it."""
         first = 0
         for part in parts:
-            count, column = part.shape[3] // _CHANNELS, self.column - first
+            count = part.shape[3] // _CHANNELS
+            column = self.column - first
             pl.when((column >= 0) & (column < count))(partial(body, part, span(column, _CHANNELS)))
             first += count
 
@@ -139,7 +152,8 @@ def _forward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *parts: Ref
     def walk(part: Ref, channels: Any) -> None:
         def advance(step: Array, window: list[Array]) -> list[Array]:
             tokens = [block.start + step * _AHEAD + n for n in range(_AHEAD)]
-            window, reaches = [*window, *map(block.input, tokens)], [block.reach(token) for token in tokens]
+            window = [*window, *map(block.input, tokens)]
+            reaches = [block.reach(token) for token in tokens]
             for n, token in enumerate(tokens):
                 total = block.total(_within(reaches[n], window[n : n + size]))
                 part[block.row, token, block.groups, channels] = (total * _sigmoid(total)).astype(part.dtype)
@@ -152,16 +166,17 @@ def _forward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *parts: Ref
 
 
 def _backward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *refs: Ref) -> None:
-    """Walks backwards. `owed` is what later tokens have passed to each token of the window."""
+    """Walks backwards. `pending` is what later tokens have passed to each token of the window."""
     *grads, x_grad, tap_grads, tail_grad = refs
     block = _Block(x, taps, reach, tail)
-    history, zero = len(block.taps) - 1, plgpu.layout_cast(jnp.zeros((_GROUPS, _CHANNELS), jnp.float32), _LAYOUT)
+    history = len(block.taps) - 1
+    zero = plgpu.layout_cast(jnp.zeros((_GROUPS, _CHANNELS), jnp.float32), _LAYOUT)
 
     def walk(grad: Ref, channels: Any) -> None:
         def retreat(
             first: Array, count: int, carried: tuple[list[Array], ...], *, own: bool
         ) -> tuple[list[Array], ...]:
-            window, owed, sums = carried
+            window, pending, sums = carried
             tokens = [first + n for n in range(count)]
             window = [*(block.input(tokens[n] - history, may_be_tail=n < history) for n in range(count)), *window]
             incoming = [(block.read(grad, token, channels), block.reach(token)) for token in tokens]
@@ -178,17 +193,17 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *refs: Ref
                 gate = _sigmoid(total)
                 slope = incoming[n][0].astype(jnp.float32) * gate * (1 + total * (1 - gate))
                 passed = _within(incoming[n][1], [slope] * (history + 1))
-                *owed, done = (
-                    p * tap + earlier for p, tap, earlier in zip(passed, block.taps, [zero, *owed], strict=True)
+                *pending, done = (
+                    p * tap + earlier for p, tap, earlier in zip(passed, block.taps, [zero, *pending], strict=True)
                 )
                 if own:
                     x_grad[block.row, tokens[n], block.groups, block.channels] = done.astype(x_grad.dtype)
                     sums = [total + slope * value for total, value in zip(sums, seen, strict=True)]
-            return window[:history], owed, sums
+            return window[:history], pending, sums
 
         end = block.start + _TOKENS
         carried = [block.input(end + n) for n in range(history)], [zero] * history, [zero] * (history + 1)
-        _, owed, sums = lax.fori_loop(
+        _, pending, sums = lax.fori_loop(
             1,
             _TOKENS // _AHEAD_BACKWARD + 1,
             lambda step, carried: retreat(end - step * _AHEAD_BACKWARD, _AHEAD_BACKWARD, carried, own=True),
@@ -200,7 +215,7 @@ def _backward_kernel(x: Ref, taps: Ref, reach: Ref, tail: Ref | None, *refs: Ref
 
             @pl.when(block.tile == 0)
             def _() -> None:
-                for token, total in enumerate(owed):
+                for token, total in enumerate(pending):
                     tail_grad[block.row, token, block.groups, block.channels] = total.astype(tail_grad.dtype)
 
     block.with_own_part(grads, walk)

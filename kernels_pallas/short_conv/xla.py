@@ -14,10 +14,13 @@ def convolve(
     widths: tuple[int, ...],
     tail: Float[Array, "B taps_less_one G W"] | None,
 ) -> tuple[Float[Array, "B T G _"], ...]:
-    length, history = x.shape[1], len(taps) - 1
+    """Computes `short_conv` in plain XLA."""
+    length = x.shape[1]
+    history = len(taps) - 1
     if tail is None:
         tail = jnp.zeros((len(x), history, *x.shape[2:]), x.dtype)
-    inputs, ids = jnp.concatenate([tail, x], axis=1), jnp.pad(segment_ids, ((0, 0), (history, 0)), mode="edge")
+    inputs = jnp.concatenate([tail, x], axis=1)
+    ids = jnp.pad(segment_ids, ((0, 0), (history, 0)), mode="edge")
     total = x * taps[-1]
     for tap in range(history):
         same_segment = ids[:, tap : tap + length] == segment_ids

@@ -28,6 +28,7 @@ _MATRIX = plgpu.Layout.WGMMA
 
 
 def prepare(hidden: Array, head: Array, targets: Array, temperature: float) -> tuple[Array, Callable[[Array], Terms]]:
+    """Returns each target's logit, and a function that runs the kernel for a given shift."""
     require_bf16(hidden)
     owned = (targets >= 0) & (targets < len(head))
     rows = head[targets.clip(0, len(head) - 1)].astype(jnp.float32)
@@ -44,7 +45,8 @@ def prepare(hidden: Array, head: Array, targets: Array, temperature: float) -> t
 
 @partial(jax.jit, static_argnames="temperature")
 def _other_terms(hidden: Array, head: Array, targets: Array, shift: Array, temperature: float) -> Terms:
-    tokens, vocabulary = len(hidden), len(head)
+    tokens = len(hidden)
+    vocabulary = len(head)
     hidden = pad_to(hidden, 2 * TILE_ROWS, _DEPTH)
     targets, shift = (pad_to(x, 2 * TILE_ROWS) for x in (targets, shift))
     head = pad_to(head, _WIDTH if vocabulary < _WIDTH else 8, _DEPTH)
@@ -94,7 +96,8 @@ class _Softmax(Product):
         return _Tile(row, lax.div(job, self._jobs_down), jnp.int32(self.hidden.shape[1] // _DEPTH))
 
     def load(self, tile: _Tile, step: Array, a: Ref, b: Ref, loaded: Ref) -> None:
-        inner, words = pl.ds(step * _DEPTH, _DEPTH), pl.ds(tile.across * _WIDTH, _WIDTH)
+        inner = pl.ds(step * _DEPTH, _DEPTH)
+        words = pl.ds(tile.across * _WIDTH, _WIDTH)
         plgpu.copy_gmem_to_smem(self.hidden.at[pl.ds(tile.row, TILE_ROWS), inner], a, loaded)
         plgpu.copy_gmem_to_smem(self.head.at[words, inner], b, loaded, collective_axes=PAIR_AXIS)
 
@@ -113,7 +116,9 @@ class _Softmax(Product):
 
         # Eight columns at a time: a thread holds two of them for each of two tokens, so its sums take few registers.
         first = plgpu.broadcasted_iota(jnp.int32, (HALF, 8), 1, layout=_MATRIX) + tile.across * _WIDTH
-        target, room, shift = per_token(self.targets) - first, self.vocabulary - first, per_token(self.log2_shifts)
+        target = per_token(self.targets) - first
+        room = self.vocabulary - first
+        shift = per_token(self.log2_shifts)
         parts = []
         for number, chunk in enumerate(chunks):
             for start in range(0, chunk.shape[1], 8):

@@ -10,7 +10,7 @@ from kernels_pallas.arrays import full_precision
 
 
 class Terms(NamedTuple):
-    """A logit's numerator is exp(logit - shift)."""
+    """What each token's softmax is built from. A logit's numerator is exp(logit - shift)."""
 
     peak: Float[Array, " N"]  # the largest logit
     total: Float[Array, " N"]  # of the numerators
@@ -19,6 +19,7 @@ class Terms(NamedTuple):
 
 
 def prepare(hidden: Array, head: Array, targets: Array, temperature: float) -> tuple[Array, Callable[[Array], Terms]]:
+    """Returns each target's logit, and a function that reduces the stored logits for a given shift."""
     products = jnp.einsum("nh,vh->nv", hidden, head, precision=full_precision(head), preferred_element_type=jnp.float32)
 
     def terms(shift: Array) -> Terms:

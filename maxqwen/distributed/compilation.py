@@ -57,7 +57,7 @@ def _add_gpu_flags(started: bool) -> None:
 
 @contextmanager
 def compiling(programs: Iterable[tuple[str, jax.stages.Lowered]]) -> Iterator[None]:
-    """Compiles them side by side while the block runs. One that cannot compile fails at its end, not mid-run."""
+    """Compiles the programs in threads while the `with` block runs. A failure is raised when the block ends."""
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(program.compile) for _, program in programs]
         yield
@@ -77,7 +77,9 @@ class CompilationCounter:
         jax.monitoring.unregister_event_duration_listener(self._listen)
 
     def pop(self) -> int:
-        count, self._count = self._count, 0
+        """Returns the count since the last call, and resets it."""
+        count = self._count
+        self._count = 0
         return count
 
     def _listen(self, event: str, duration_secs: float, **_: object) -> None:

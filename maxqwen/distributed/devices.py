@@ -12,18 +12,20 @@ GIB = 2**30
 
 
 def available_bytes(mesh: Mesh) -> float:
-    """For one device. CPU devices share their host's memory."""
+    """The memory of one of the mesh's devices. CPU devices share their host's."""
     device = mesh.devices.flat[0]
     return host_bytes() / len(mesh.local_devices) if device.platform == "cpu" else device_bytes(device)
 
 
 def device_bytes(device: Any) -> float:
+    """The memory that jax may use on an accelerator, or infinity if it reports none."""
     # Another host's device gives no statistics, and is of the same kind as ours.
     local = device if device in jax.local_devices() else jax.local_devices()[0]
     return (local.memory_stats() or {}).get("bytes_limit") or math.inf
 
 
 def host_bytes() -> int:
+    """The host's memory, or the container's limit if that is lower."""
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.exists() else ""
     return min(psutil.virtual_memory().total, int(limit)) if limit.isdigit() else psutil.virtual_memory().total

@@ -43,6 +43,7 @@ def split_devices(devices: Sequence[Any], sampler_fraction: float) -> tuple[Sequ
 
 
 def build_mesh(config: MeshAxes, devices: Sequence[Any], key: str = "mesh") -> Mesh:
+    """Lays the devices out on the configured axes. `key` names the setting in error messages."""
     shape = abstract_mesh(config, len(devices), key).axis_sizes
     if devices[0].platform == "tpu":
         return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
@@ -67,6 +68,7 @@ def abstract_mesh(config: MeshAxes, count: int, key: str = "mesh") -> AbstractMe
 
 
 def check_replica_divides(trainer: Mesh | AbstractMesh, sampler: Mesh | AbstractMesh) -> None:
+    """Refuses a sampler whose replica does not divide the trainer's devices, since weights could not move directly."""
     replica = sampler.size // sampler.shape["data"]
     if trainer.size % replica:
         raise UserError(
@@ -77,7 +79,9 @@ def check_replica_divides(trainer: Mesh | AbstractMesh, sampler: Mesh | Abstract
 
 def check_divides(architecture: Architecture, mesh: Mesh | AbstractMesh, rules: Rules, key: str = "mesh") -> None:
     """Refuses a mesh on which some size of the model would not split evenly."""
-    attention, gdn, moe = architecture.attention, architecture.gdn, architecture.moe
+    attention = architecture.attention
+    gdn = architecture.gdn
+    moe = architecture.moe
     tensor = mesh.shape["tensor"]
 
     def replicated(heads: int) -> int:
@@ -108,25 +112,30 @@ def check_divides(architecture: Architecture, mesh: Mesh | AbstractMesh, rules: 
 
 def check_row_divides(architecture: Architecture, mesh: Mesh | AbstractMesh, length: int, key: str) -> None:
     """A shard of a row takes the convolution's history from the one shard before it."""
-    shards, least = mesh.shape["context"], architecture.gdn.conv_taps - 1 if architecture.gdn else 1
+    shards = mesh.shape["context"]
+    least = architecture.gdn.conv_taps - 1 if architecture.gdn else 1
     if shards > 1 and (length % shards or length < shards * least):
         raise UserError(f"mesh.context={shards} does not divide {key}={length} into parts of {least} or more tokens")
 
 
 def describe(mesh: Mesh) -> str:
+    """The mesh's devices and its axes of more than one, for the log."""
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     return f"{mesh.size} × {mesh.devices.flat[0].device_kind}" + (f" ({axes})" if axes else "")
 
 
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:
+    """The number of parts into which the mesh splits a batch's rows."""
     return math.prod(mesh.shape.get(axis, 1) for axis in BATCH)
 
 
 def exchange_shards(mesh: Mesh | AbstractMesh) -> int:
+    """The number of devices among which tokens travel to their experts."""
     return math.prod(mesh.shape.get(axis, 1) for axis in EXCHANGE)
 
 
 def pad_to_batch_shards(rows: int, mesh: Mesh | AbstractMesh, what: str) -> int:
+    """Rounds `rows` up so that the mesh splits them evenly, and logs it under the name `what` if that adds any."""
     shards = batch_shards(mesh)
     padded = -(-rows // shards) * shards
     if padded != rows:
@@ -135,6 +144,7 @@ def pad_to_batch_shards(rows: int, mesh: Mesh | AbstractMesh, what: str) -> int:
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
+    """The sharding that splits an array's first axis as a batch's rows are split."""
     return NamedSharding(mesh, P(BATCH))
 
 
@@ -144,7 +154,7 @@ def shaped_rows(tree: Any, mesh: Mesh) -> Any:
 
 
 def put(tree: Any, sharding: NamedSharding) -> Any:
-    """Arrays that every host has whole, onto the devices."""
+    """Places arrays, which every host has whole, on the devices."""
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
     # `device_put` would first compare the hosts' copies, with a collective over all devices.
@@ -154,12 +164,13 @@ def put(tree: Any, sharding: NamedSharding) -> Any:
 def view_on(mesh: Mesh, shape: Any, *arrays: jax.Array) -> jax.Array:
     """The array on `mesh`, laid out as `shape` is, that is made of the shards which `arrays` already have there."""
     shards = {s.device: s.data for array in arrays for s in getattr(array, "addressable_shards", ())}
-    here, sharding = [shards[device] for device in mesh.local_devices], NamedSharding(mesh, shape.sharding.spec)
+    here = [shards[device] for device in mesh.local_devices]
+    sharding = NamedSharding(mesh, shape.sharding.spec)
     return jax.make_array_from_single_device_arrays(shape.shape, sharding, here, dtype=shape.dtype)
 
 
 def fetch(tree: Any) -> Any:
-    """Whole arrays on the host. All hosts that hold a part must call it together."""
+    """Copies whole arrays to the host. All hosts that hold a part must call it together."""
     return jax.device_get(
         jax.tree.map(lambda x: x if getattr(x, "is_fully_addressable", True) else _replicator(x.sharding.mesh)(x), tree)
     )
@@ -171,15 +182,18 @@ def _replicator(mesh: Mesh) -> Any:
 
 
 def lower(program: Any, mesh: Mesh, *arguments: Any) -> jax.stages.Lowered:
+    """Lowers a jitted program for these arguments, with `mesh` as the ambient mesh."""
     with jax.set_mesh(mesh):
         return program.lower(*arguments)
 
 
 def axis_size(axis: str) -> int:
+    """The size of an axis of the ambient mesh, or 1 if there is no such axis."""
     return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
 
 
 def constrain(x: jax.Array, *axes: Any) -> jax.Array:
+    """Tells the partitioner to split each dimension of `x` over the given mesh axes."""
     return x if _one_device() else jax.lax.with_sharding_constraint(x, P(*axes))
 
 

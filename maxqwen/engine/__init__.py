@@ -14,6 +14,8 @@ from maxqwen.model import Model
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a request's tokens are drawn, and when they stop."""
+
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
@@ -23,6 +25,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt for which an engine is to draw `samples` completions."""
+
     id: int
     prompt: Sequence[int]
     samples: int
@@ -33,7 +37,10 @@ class Request:
 
 @dataclass
 class Completion:
-    """`logprobs` are at the request's temperature but before top-k and top-p, which is what the trainer computes."""
+    """One sampled continuation of a request's prompt.
+
+    `logprobs` are at the request's temperature but before top-k and top-p, which is what the trainer computes.
+    """
 
     request_id: int
     index: int
@@ -47,6 +54,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The sizes for which an engine is compiled. `slots` is how many sequences it decodes at once."""
+
     slots: int
     max_prompt_tokens: int
     max_new_tokens: int
@@ -54,7 +63,10 @@ class Capacity:
 
 
 class Engine(Protocol):
-    """Builds from shapes alone, and starts nothing before its first `load`. One thread uses it at a time."""
+    """A sampler that takes requests and weights, and does its work a step at a time.
+
+    It is built from shapes alone, and starts nothing before its first `load`. One thread uses it at a time.
+    """
 
     mesh: Mesh
     shapes: Model  # what `load` takes: the unrolled model on `mesh`, in the compute dtype
@@ -66,12 +78,13 @@ class Engine(Protocol):
         """Frees the weights. Nothing is sampled until the next `load` succeeds."""
 
     def load(self, weights: Model, version: int) -> None:
-        """Only while every submitted request has finished."""
+        """Samples from these weights from now on. Call it only when every submitted request has finished."""
 
     def checksums(self) -> list[Checksums]:
-        """Of the arrays that it samples from, once for each of its devices on this host."""
+        """The checksums of the arrays that it samples from, once for each of its devices on this host."""
 
-    def submit(self, requests: Sequence[Request]) -> None: ...
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queues the requests. Later calls of `step` work on them."""
 
     def step(self) -> list[Completion]:
         """Does a bounded amount of work and returns what finished in it."""
@@ -79,11 +92,12 @@ class Engine(Protocol):
     def metrics(self) -> dict[str, float]:
         """What the engine has to log about its work since the last call."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the engine's threads, connections and other resources."""
 
 
 def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Completion]]:
-    """Each request's completions, in order."""
+    """Submits the requests, steps until all have finished, and returns each one's completions in order."""
     engine.submit(requests)
     finished: dict[tuple[int, int], Completion] = {}
     expected = sum(request.samples for request in requests)

@@ -12,8 +12,11 @@ from maxqwen.model import Model
 
 
 class WeightCheck:
+    """Checks that new weights have the names, shapes, dtypes and shardings that the engine was compiled for."""
+
     def __init__(self, shapes: Model) -> None:
-        self._expected, self._structure = named_weights(shapes), jax.tree.structure(shapes)
+        self._expected = named_weights(shapes)
+        self._structure = jax.tree.structure(shapes)
 
     def __call__(self, weights: Model) -> list[jax.Array]:
         """The weights' arrays, in the order of the shapes' leaves."""
@@ -34,6 +37,7 @@ class WeightCheck:
 
 
 def check_request(request: Request, capacity: Capacity, vocab_size: int) -> None:
+    """Raises ValueError if the request is too long or empty, or has a token outside the vocabulary."""
     for what, count, limit in (
         ("prompt tokens", len(request.prompt), capacity.max_prompt_tokens),
         ("new tokens", request.sampling.max_new_tokens, capacity.max_new_tokens),
@@ -45,5 +49,6 @@ def check_request(request: Request, capacity: Capacity, vocab_size: int) -> None
 
 
 def check_finite(completions: list[Completion], version: int) -> None:
+    """Stops the run if a completion has a log-prob that is NaN or infinite."""
     if not all(np.isfinite(completion.logprobs).all() for completion in completions):
         raise RunError(f"the sampler's logits are not finite with the weights of step {version}")

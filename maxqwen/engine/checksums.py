@@ -28,7 +28,10 @@ def checksum(weight: jax.Array) -> jax.Array:
 
 
 class Checksummer:
-    """One program for all the weights that `select` takes from its argument. All hosts of a mesh call it together."""
+    """Computes, in one program, a checksum of each weight that `select` takes from its argument.
+
+    All hosts of a mesh must call it together.
+    """
 
     def __init__(self, select: Callable[[Any], Mapping[str, jax.Array]] = dict) -> None:
         self._select = select

@@ -9,22 +9,33 @@ from maxqwen.engine import Completion, Engine, Request
 
 
 class LockstepEngine:
-    """Every host must call `step` equally often. Request ids must equal the host's index, modulo their count."""
+    """Wraps an engine that spans hosts, so that each host submits and receives only its own requests.
+
+    Every host must call `step` equally often. Request ids must equal the host's index, modulo their count.
+    """
 
     def __init__(self, engine: Engine) -> None:
-        self.mesh, self.shapes = engine.mesh, engine.shapes
-        self._engine, self._samples_here = engine, hosts.holds(engine.mesh)
+        self.mesh = engine.mesh
+        self.shapes = engine.shapes
+        self._engine = engine
+        self._samples_here = hosts.holds(engine.mesh)
         self._new: list[Request] = []
-        self.lower, self.unload, self.load = engine.lower, engine.unload, engine.load
+        self.lower = engine.lower
+        self.unload = engine.unload
+        self.load = engine.load
         self.checksums = engine.checksums
-        self.metrics, self.close = engine.metrics, engine.close
+        self.metrics = engine.metrics
+        self.close = engine.close
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Holds the requests until the next `step` shares them with the other hosts."""
         self._new += requests
 
     def step(self) -> list[Completion]:
+        """Steps the engine over all hosts' requests, and returns this host's completions that finished."""
         requests = [request for share in hosts.gather(self._new, "rollout") for request in share]
-        self._new, finished = [], []
+        self._new = []
+        finished = []
         if self._samples_here:
             self._engine.submit(sorted(requests, key=lambda request: request.id))
             finished = self._engine.step()

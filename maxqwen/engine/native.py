@@ -20,10 +20,13 @@ from maxqwen.model import Execution, Model
 
 
 def sampler_shapes(architecture: Architecture, execution: Execution, mesh: Mesh) -> Model:
+    """The shapes of the model that an engine samples from: unrolled, on `mesh`, and in the compute dtype."""
     return place(Model(architecture, execution, scanned=False), mesh, SAMPLER_RULES, execution.dtype)
 
 
 class NativeEngine:
+    """maxqwen's own `Engine`: a scheduler on the host, and a runner on the devices."""
+
     def __init__(
         self,
         architecture: Architecture,
@@ -52,22 +55,29 @@ class NativeEngine:
         return self._weights, self._version
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The decode, prefill and fork programs, ready to compile."""
         return self.runner.lower(self._scheduler.table())
 
     def unload(self) -> None:
+        """Frees the weights. It is an error while a sequence is running."""
         if self._scheduler.running:
             raise RunError("the sampler's weights cannot change while it holds caches that the old ones filled")
-        self._weights, self._arrays = None, []
+        self._weights = None
+        self._arrays = []
 
     def load(self, weights: Model, version: int) -> None:
+        """Checks the weights against `shapes`, and samples from them from now on."""
         self.unload()
         self._arrays = self._check(weights)
-        self._weights, self._version = weights, version
+        self._weights = weights
+        self._version = version
 
     def checksums(self) -> list[Checksums]:
+        """The checksums of the loaded weights, once for each of this host's devices in the mesh."""
         return self._checksummer(self._arrays) if self.mesh.local_devices else []
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Queues the requests, or none of them if one is invalid."""
         for request in requests:
             check_request(request, self.capacity, self.shapes.architecture.vocab_size)
         for request in requests:
@@ -82,7 +92,10 @@ class NativeEngine:
         return [completion for _, completion in self._scheduler.running.values()]
 
     def step(self, most_tokens: int = BURST) -> list[Completion]:
-        """A lower `most_tokens` shows the same tokens sooner, with more visits to the host. It may be rounded up."""
+        """Prefills the requests that fit, decodes up to `most_tokens` for each slot, and returns what finished.
+
+        A lower `most_tokens` shows the same tokens sooner, with more visits to the host. It may be rounded up.
+        """
         _, version = self.loaded
         while admitted := self._scheduler.admit(self.runner.prefill_rows, version):
             # A prompt's last token is the first input of decoding, so that prefill needs no logits.
@@ -98,7 +111,8 @@ class NativeEngine:
         return finished
 
     def metrics(self) -> dict[str, float]:
+        """It has no metrics of its own."""
         return {}
 
     def close(self) -> None:
-        """It holds nothing but arrays."""
+        """Does nothing, since the engine holds only arrays."""

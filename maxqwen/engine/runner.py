@@ -31,6 +31,8 @@ Arrays = list[Array]
 
 
 class Burst(NamedTuple):
+    """What one call of the decode program sampled. Only the first `counts` entries of a slot are valid."""
+
     tokens: Int[Any, "slots BURST"]
     logprobs: Float[Any, "slots BURST"]
     counts: Int[Any, " slots"]
@@ -38,15 +40,19 @@ class Burst(NamedTuple):
 
 
 def prefill_rows(slots: int, shards: int) -> int:
+    """How many prompts are prefilled at once: an eighth of the slots, from 1 to 16, rounded up to the shards."""
     return round_up(min(max(slots // 8, 1), 16), shards)
 
 
 class Runner:
+    """Holds the slots' cache on the devices, and runs the programs that fill and extend it."""
+
     def __init__(self, shapes: Model, mesh: Mesh, capacity: Capacity, stop_ids: tuple[int, ...]) -> None:
         self.mesh = mesh
         self.prefill_rows = prefill_rows(capacity.slots, batch_shards(mesh))
         self._chunk = min(capacity.prefill_chunk, capacity.max_prompt_tokens)
-        architecture, dtype = shapes.architecture, shapes.execution.dtype
+        architecture = shapes.architecture
+        dtype = shapes.execution.dtype
         layouts = jax.tree.map(partial(NamedSharding, mesh), cache_specs(architecture))
 
         def allocator(rows: int, length: int) -> Any:
@@ -66,16 +72,19 @@ class Runner:
         self.prefill_program = on_arrays(_prefill)
         self.fork_program = jax.jit(fork, donate_argnums=2, out_shardings=layouts)
         self.decode_program = on_arrays(partial(_decode, stop_ids))
-        self._slots, self._kernels = capacity.slots, shapes.execution.kernels
+        self._slots = capacity.slots
+        self._kernels = shapes.execution.kernels
 
     @cached_property
     def cache(self) -> NativeCache:
+        """The slots' cache, which is allocated on first use."""
         with jax.set_mesh(self.mesh):
             return self.new_slots()
 
     def lower(self, table: SlotTable) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""
-        ids, pairs = np.zeros((self.prefill_rows, self._chunk), np.int32), np.zeros(FORK_WIDTH, np.int32)
+        ids = np.zeros((self.prefill_rows, self._chunk), np.int32)
+        pairs = np.zeros(FORK_WIDTH, np.int32)
         chunk, table = shaped_rows(((ids, Layout(ids, ids)), table), self.mesh)
         slots, staging = (lower(program, self.mesh).out_info for program in (self.new_slots, self.new_staging))
         yield "decode", lower(self.decode_program, self.mesh, self._shapes, slots, table)
@@ -95,7 +104,8 @@ class Runner:
         pairs = [(row, slot) for row, group in enumerate(slots) for slot in group]
         pairs += [(0, self._slots + spare) for spare in range(-len(pairs) % FORK_WIDTH)]
         with jax.set_mesh(self.mesh):
-            staging, routed = self.new_staging(), []
+            staging = self.new_staging()
+            routed = []
             for start in range(0, tokens.shape[1], self._chunk):
                 span = np.s_[:, start : start + self._chunk]
                 chunk = self._put((tokens[span], Layout(segment_ids[span], positions[span])))
@@ -106,6 +116,7 @@ class Runner:
         return None if routed[0] is None else np.concatenate(jax.device_get(routed), axis=1)
 
     def decode(self, weights: Arrays, table: SlotTable, most_tokens: int) -> Burst:
+        """Samples up to `most_tokens` for each occupied slot, in one call of the decode program."""
         with jax.set_mesh(self.mesh):
             if any(layer.can_defer(self._kernels) for layer in self.cache):
                 # A sequence that goes on must pause just after a write of its state.
@@ -149,7 +160,8 @@ def _decode(stop_ids: tuple[int, ...], model: Model, cache: NativeCache, table: 
         active &= (burst.counts < table.budgets) & ~jnp.isin(tokens, jnp.array(stop_ids, jnp.int32))
         return step + 1, active, tokens, cache, burst
 
-    shape, moe = (len(table.budgets), BURST), model.architecture.moe
+    shape = (len(table.budgets), BURST)
+    moe = model.architecture.moe
     experts = jnp.zeros((*shape, len(cache), moe.top_k), jnp.int16) if moe else None
     burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(shape[0], jnp.int32), experts)
     start = (0, table.budgets > 0, table.tokens, deferring(cache, model.execution.kernels), burst)

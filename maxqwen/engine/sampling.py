@@ -77,7 +77,8 @@ def _floor_of_sorted(largest: Float[Array, "B candidates"], scale: Array, top_k:
 
 
 def _floor_by_bisection(logits: Float[Array, "B V"], scale: Array, top_k: Array, top_p: Array) -> Array:
-    lowest, peak = logits.min(-1), logits.max(-1)
+    lowest = logits.min(-1)
+    peak = logits.max(-1)
 
     def highest_floor(weights: Array | float, needed: Array, low: Array) -> Array:
         def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -26,17 +26,23 @@ class SlotTable(NamedTuple):
 
 
 class Scheduler:
+    """Assigns waiting requests to free slots, and builds each slot's completion from the decoded tokens."""
+
     def __init__(self, slots: int, stop_ids: Sequence[int], decode: Decode) -> None:
-        self._slots, self._stop_ids, self._decode = slots, stop_ids, decode
+        self._slots = slots
+        self._stop_ids = stop_ids
+        self._decode = decode
         self._waiting: deque[tuple[Request, range]] = deque()
         self.running: dict[int, tuple[Request, Completion]] = {}
         self._seeds = np.zeros((slots, 2), np.uint32)
 
     def submit(self, request: Request) -> None:
+        """Queues a request. One with more samples than there are slots is split into several groups."""
         for start in range(0, request.samples, self._slots):
             self._waiting.append((request, range(request.samples)[start : start + self._slots]))
 
     def cancel(self, request_id: int) -> None:
+        """Drops a request's waiting and running samples."""
         self._waiting = deque(group for group in self._waiting if group[0].id != request_id)
         self.running = {slot: held for slot, held in self.running.items() if held[0].id != request_id}
 
@@ -46,7 +52,8 @@ class Scheduler:
         admitted: list[tuple[Request, list[int]]] = []
         while self._waiting and len(admitted) < most and len(self._waiting[0][1]) <= len(free):
             request, indices = self._waiting.popleft()
-            slots, free = free[: len(indices)], free[len(indices) :]
+            slots = free[: len(indices)]
+            free = free[len(indices) :]
             for slot, index in zip(slots, indices, strict=True):
                 self.running[slot] = request, Completion(request.id, index, version)
                 self._seeds[slot] = sample_seed(request, index)
@@ -54,18 +61,23 @@ class Scheduler:
         return admitted
 
     def record_prompt(self, slots: list[int], experts: np.ndarray) -> None:
+        """Notes the experts of a prompt's tokens in each completion that continues it."""
         for slot in slots:
             self.running[slot][1].experts.append(experts)
 
     def table(self) -> SlotTable:
+        """The decode program's input for the sequences that are running now."""
         tokens, positions, budgets, top_k = np.zeros((4, self._slots), np.int32)
         temperature, top_p = np.ones((2, self._slots), np.float32)
         for slot, (request, completion) in self.running.items():
-            sampling, sampled = request.sampling, len(completion.tokens)
+            sampling = request.sampling
+            sampled = len(completion.tokens)
             tokens[slot] = (completion.tokens or request.prompt)[-1]
             positions[slot] = len(request.prompt) + sampled - 1
             budgets[slot] = sampling.max_new_tokens - sampled
-            temperature[slot], top_k[slot], top_p[slot] = sampling.temperature, sampling.top_k, sampling.top_p
+            temperature[slot] = sampling.temperature
+            top_k[slot] = sampling.top_k
+            top_p[slot] = sampling.top_p
         return SlotTable(tokens, positions, budgets, self._seeds.copy(), temperature, top_k, top_p)
 
     def record(
@@ -91,6 +103,7 @@ class Scheduler:
 
 
 def sample_seed(request: Request, index: int) -> np.ndarray:
+    """The random key of one of a request's samples, as two 32-bit words."""
     return np.random.SeedSequence(request.seed, spawn_key=(index,)).generate_state(2)
 
 

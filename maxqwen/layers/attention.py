@@ -16,10 +16,15 @@ from maxqwen.ops.attention import attend
 
 
 class Attention(nnx.Module):
+    """A causal self-attention layer with rotary positions."""
+
     def __init__(self, architecture: Architecture, backend: str) -> None:
-        self.shape = shape = architecture.attention
+        shape = architecture.attention
+        self.shape = shape
         self.backend = backend
-        hidden, width, bias = architecture.hidden_size, shape.heads * shape.head_size, shape.bias
+        hidden = architecture.hidden_size
+        width = shape.heads * shape.head_size
+        bias = shape.bias
         self.q_proj = Linear(hidden, 2 * width if shape.gated else width, FROM_HIDDEN, bias=bias)
         self.k_proj = Linear(hidden, shape.kv_heads * shape.head_size, FROM_HIDDEN, bias=bias)
         self.v_proj = Linear(hidden, shape.kv_heads * shape.head_size, FROM_HIDDEN, bias=bias)
@@ -31,7 +36,8 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T H"], layout: Layout, cache: AttentionCache | None
     ) -> tuple[Float[Array, "B T H"], AttentionCache | None]:
-        shape, tokens = self.shape, x.shape[:2]
+        shape = self.shape
+        tokens = x.shape[:2]
         if shape.gated:
             decoding = x.shape[1] == 1 or (cache is not None and cache.shares_row)
             q, gate = self.q_proj.halves(x, shape.heads, decoding=decoding)
@@ -40,7 +46,8 @@ class Attention(nnx.Module):
         # Before the norm and the rotation, which would otherwise exchange the halves of a head between shards.
         k, v = (replicate_heads(proj(x).reshape(*tokens, shape.kv_heads, -1)) for proj in (self.k_proj, self.v_proj))
         if shape.qk_norm:
-            q, k = self.q_norm(q, jnp.float32), self.k_norm(k, jnp.float32)
+            q = self.q_norm(q, jnp.float32)
+            k = self.k_norm(k, jnp.float32)
         q, k = (rotate(heads, layout.positions, shape.rope).astype(x.dtype) for heads in (q, k))
         if cache is None:
             output = attend(q, k, v, layout.segment_ids, layout.max_segments, self.backend)

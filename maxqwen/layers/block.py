@@ -20,6 +20,8 @@ from maxqwen.layers.norm import RMSNorm
 
 
 class Block(nnx.Module):
+    """One layer of the model. `kind` says whether tokens are mixed by GDN or by attention."""
+
     def __init__(self, architecture: Architecture, kind: str, backend: str) -> None:
         norm = (architecture.hidden_size, architecture.norm_eps, architecture.zero_centered_norms)
         self.kind = kind
@@ -32,6 +34,7 @@ class Block(nnx.Module):
         self.mlp = MoE(architecture, backend) if architecture.moe else MLP(architecture)
 
     def adapt(self, config: LoRAConfig) -> None:
+        """Attaches LoRA adapters to the parts that `config.targets` names."""
         mixer = {"gdn": self.linear_attn} if self.kind == GDN else {"attention": self.self_attn}
         mlp = self.mlp
         rest = {"mlp": mlp.shared_expert, "experts": mlp.experts} if isinstance(mlp, MoE) else {"mlp": mlp}
@@ -40,7 +43,7 @@ class Block(nnx.Module):
                 lora.attach(layer, config)
 
     def quantize(self, quantization: str) -> None:
-        """All but the thin layers that gate: they cost little, and a GDN state compounds their errors."""
+        """Makes the matmuls 8-bit, except the thin gates: they cost little, and a GDN state compounds their errors."""
         for path, layer in nnx.iter_modules(self):
             if isinstance(layer, Linear | Experts) and path[-1] not in ("in_proj_a", "in_proj_b", "shared_expert_gate"):
                 layer.quantization = quantization

@@ -10,13 +10,15 @@ from jaxtyping import Array, Float, Int
 from maxqwen.config.architecture import Architecture, GDNShape
 from maxqwen.data.batch import Layout
 from maxqwen.layers.cache import RecurrentCache
-from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, side_by_side
+from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, fused_linears
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import declare
 from maxqwen.ops.gdn import convolve, delta_rule
 
 
 class CausalConv(nnx.Module):
+    """The depthwise convolution that mixes each token's q, k and v with those of the few tokens before it."""
+
     def __init__(self, shape: GDNShape) -> None:
         self.weight = declare((shape.conv_taps, shape.conv_channels), (None, "width"), "taps")
         self.widths = shape.key_size, shape.key_size, shape.value_heads // shape.key_heads * shape.value_size
@@ -35,18 +37,23 @@ class CausalConv(nnx.Module):
         parts = convolve(inputs, taps, before, segment_ids, self.widths, backend)
         if tail is None:
             return parts, None
-        window, read = jnp.concatenate([tail, x], axis=1), (segment_ids != 0).sum(1)
+        window = jnp.concatenate([tail, x], axis=1)
+        read = (segment_ids != 0).sum(1)
         if x.shape[1] == 1:
             return parts, jnp.where(read[:, None, None] > 0, window[:, 1:], tail)
         return parts, jax.vmap(partial(jax.lax.dynamic_slice_in_dim, slice_size=tail.shape[1]))(window, read)
 
 
 class GatedDeltaNet(nnx.Module):
+    """A linear-attention layer, which carries a state of fixed size in place of keys and values."""
+
     def __init__(self, architecture: Architecture, backend: str) -> None:
         assert architecture.gdn
-        self.shape = shape = architecture.gdn
+        shape = architecture.gdn
+        self.shape = shape
         self.backend = backend
-        hidden, width = architecture.hidden_size, shape.value_heads * shape.value_size
+        hidden = architecture.hidden_size
+        width = shape.value_heads * shape.value_size
         # Channels are grouped by key head (its q, its k, its values), so that a tensor shard holds whole heads.
         self.in_proj_qkv = Linear(hidden, shape.conv_channels, FROM_HIDDEN)
         self.conv1d = CausalConv(shape)
@@ -62,7 +69,7 @@ class GatedDeltaNet(nnx.Module):
         self, x: Float[Array, "B T H"], layout: Layout, cache: RecurrentCache | None
     ) -> tuple[Float[Array, "B T H"], RecurrentCache | None]:
         qkv = self.in_proj_qkv(x)
-        b, a = side_by_side(x, self.in_proj_b, self.in_proj_a)
+        b, a = fused_linears(x, self.in_proj_b, self.in_proj_a)
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
         g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
         if cache is None:

@@ -11,10 +11,14 @@ from maxqwen.ops import einsum
 from maxqwen.ops.quantized import quantized_linear
 
 # The axes of the weight, [outputs, inputs].
-FROM_HIDDEN, TO_HIDDEN, UNSPLIT = ("width", "hidden"), ("hidden", "width"), (None, "hidden")
+FROM_HIDDEN = ("width", "hidden")
+TO_HIDDEN = ("hidden", "width")
+UNSPLIT = (None, "hidden")
 
 
 class Linear(nnx.Module):
+    """A matmul with an optional bias, LoRA adapter and quantisation. The weight is [outputs, inputs]."""
+
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str], *, bias: bool = False) -> None:
         self.weight = declare((outputs, inputs), axes)
         self.bias = declare((outputs,), (None,), "zeros") if bias else None
@@ -50,8 +54,8 @@ class Linear(nnx.Module):
         return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)
 
 
-def side_by_side(x: Float[Array, "... inputs"], *layers: Linear) -> list[Float[Array, "... outputs"]]:
-    """Each layer's output, from one matmul. For thin layers of one shape, whose cost is in reading `x`."""
+def fused_linears(x: Float[Array, "... inputs"], *layers: Linear) -> list[Float[Array, "... outputs"]]:
+    """Computes each layer's output with one matmul. That suits thin layers of one shape, whose cost is reading `x`."""
     assert not any(layer.quantization for layer in layers)
     weight = jnp.stack([layer.weight[...] for layer in layers], axis=1).reshape(-1, x.shape[-1]).astype(x.dtype)
     y = checkpoint_name(einsum("...i,oi->...o", x, weight), "matmul").reshape(*x.shape[:-1], -1, len(layers))

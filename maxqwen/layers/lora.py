@@ -8,19 +8,21 @@ from flax import nnx
 from jaxtyping import Array
 
 from maxqwen.config.schema import LoRAConfig
-from maxqwen.layers.weight import declare, map_weights, named_weights
+from maxqwen.layers.weight import declare, is_weight, map_weights, named_weights
 from maxqwen.ops import einsum
 
 
 class Adapter(nnx.Module):
-    """Laid out as the weight that it adapts: [outputs, inputs], or [experts, inputs, outputs]."""
+    """The two LoRA matrices of one weight, laid out as it is: [outputs, inputs], or [experts, inputs, outputs]."""
 
     def __init__(self, weight: nnx.Param, config: LoRAConfig) -> None:
-        (*experts, rows, columns), (*expert_axes, row_axis, column_axis) = weight.get_value().shape, weight.axes
+        *experts, rows, columns = weight.get_value().shape
+        *expert_axes, row_axis, column_axis = weight.axes
         left = (*experts, rows, config.rank), (*expert_axes, row_axis, None)
         right = (*experts, config.rank, columns), (*expert_axes, None, column_axis)
         first, second = (left, right) if experts else (right, left)
-        self.a, self.b = declare(*first, "adapter"), declare(*second, "adapter")
+        self.a = declare(*first, "adapter")
+        self.b = declare(*second, "adapter")
         self.scale = config.alpha / config.rank
 
     def factors(self, dtype: Any) -> tuple[Array, ...]:
@@ -47,18 +49,22 @@ def split[Tree](tree: Tree) -> tuple[Tree, Tree | None]:
 
 
 def join[Tree](trained: Tree, frozen: Tree | None) -> Tree:
+    """Undoes `split`."""
+
     def either(one: nnx.Param, other: nnx.Param) -> nnx.Param:
         return other if one.get_value() is None else one
 
-    is_weight = lambda node: isinstance(node, nnx.Param)  # noqa: E731
     return trained if frozen is None else jax.tree.map(either, trained, frozen, is_leaf=is_weight)
 
 
 def is_adapter(name: str) -> bool:
+    """Whether a weight's dotted name is that of a LoRA matrix."""
     return name.endswith(("_lora.a", "_lora.b"))
 
 
 @jax.jit
 def merged(weight: Array, a: Array, b: Array, scale: float) -> Array:
-    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    """The weight with its adapter's product added, in FP32."""
+    a = a.astype(jnp.float32)
+    b = b.astype(jnp.float32)
     return weight + scale * einsum("eir,ero->eio" if weight.ndim == 3 else "ri,or->oi", a, b)

@@ -10,8 +10,12 @@ from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
 
 
 class MLP(nnx.Module):
+    """The feed-forward layer `down(silu(gate(x)) * up(x))`."""
+
     def __init__(self, architecture: Architecture) -> None:
-        hidden, width, bias = architecture.hidden_size, architecture.mlp_width, architecture.mlp_bias
+        hidden = architecture.hidden_size
+        width = architecture.mlp_width
+        bias = architecture.mlp_bias
         self.gate_proj = Linear(hidden, width, FROM_HIDDEN, bias=bias)
         self.up_proj = Linear(hidden, width, FROM_HIDDEN, bias=bias)
         self.down_proj = Linear(width, hidden, TO_HIDDEN, bias=bias)

@@ -19,13 +19,15 @@ from maxqwen.ops.experts import routed_experts
 
 
 class Routing(NamedTuple):
-    """One layer's; the model stacks them along a leading axis."""
+    """Where one layer sent its tokens. The model stacks every layer's along a leading axis."""
 
     experts: Int[Array, "B T k"]  # the router's own choice, replayed or not; -1 under padding
     load: Int[Array, " E"]  # tokens that each expert ran on
 
 
 class Router(nnx.Module):
+    """Scores every expert for each token in FP32, and picks the top k."""
+
     def __init__(self, hidden: int, shape: MoEShape) -> None:
         self.weight = declare((shape.experts, hidden), (None, None), "router")
         self.top_k = shape.top_k
@@ -38,8 +40,11 @@ class Router(nnx.Module):
 
 
 class Experts(nnx.Module):
+    """The routed SwiGLU experts of one layer, with their matrices stacked along a leading axis."""
+
     def __init__(self, hidden: int, shape: MoEShape) -> None:
-        count, width = shape.experts, shape.expert_width
+        count = shape.experts
+        width = shape.expert_width
         self.gate_up_proj = declare((count, hidden, 2 * width), ("experts", "expert_hidden", None))
         self.down_proj = declare((count, width, hidden), ("experts", None, "expert_hidden"))
         self.gate_up_proj_lora: Adapter | None = nnx.data(None)
@@ -55,6 +60,8 @@ class Experts(nnx.Module):
 
 
 class MoE(nnx.Module):
+    """A feed-forward layer that adds each token's top k experts to one that all tokens share."""
+
     def __init__(self, architecture: Architecture, backend: str) -> None:
         assert architecture.moe
         self.count = architecture.moe.experts

@@ -13,10 +13,13 @@ from maxqwen.layers.norm import RMSNorm
 
 
 class MTP(nnx.Module):
+    """One attention block over the joined hidden state and next embedding. It shares the model's head."""
+
     def __init__(self, architecture: Architecture, backend: str) -> None:
         hidden = architecture.hidden_size
         norm = (hidden, architecture.norm_eps, architecture.zero_centered_norms)
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = RMSNorm(*norm), RMSNorm(*norm)
+        self.pre_fc_norm_embedding = RMSNorm(*norm)
+        self.pre_fc_norm_hidden = RMSNorm(*norm)
         self.fc = Linear(2 * hidden, hidden, UNSPLIT)
         self.layers = nnx.List([Block(architecture, ATTENTION, backend)])
         self.norm = RMSNorm(*norm)

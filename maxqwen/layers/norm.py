@@ -10,6 +10,8 @@ from maxqwen.layers.weight import declare
 
 
 class RMSNorm(nnx.Module):
+    """Divides by the root mean square in FP32, and scales by the weight, or by 1 + weight if `zero_centered`."""
+
     def __init__(self, size: int, eps: float, zero_centered: bool) -> None:
         self.weight = declare((size,), (None,), "zeros" if zero_centered else "ones")
         self.eps = eps

@@ -10,10 +10,12 @@ from maxqwen.config.architecture import RopeShape
 def rotate(
     x: Float[Array, "B T heads D"], positions: Int[Array, "B T"] | Int[Array, "3 B T"], rope: RopeShape
 ) -> Float[Array, "B T heads D"]:
+    """Rotates the first `rope.channels` of each head by angles that grow with the position, in FP32."""
     half = rope.channels // 2
     each = positions[..., None] if positions.ndim == 2 else jnp.moveaxis(positions[_position_axes(rope)], 0, -1)
     angles = (each.astype(jnp.float32) * _frequencies(rope))[:, :, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 

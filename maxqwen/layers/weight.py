@@ -18,7 +18,7 @@ MATRICES = ("matrix", "adapter")
 
 
 def declare(shape: tuple[int, ...], axes: tuple[str | None, ...], kind: Kind = "matrix") -> nnx.Param:
-    """`axes` names each dimension for the sharding rules."""
+    """A weight that has a shape and no values yet. `axes` names each dimension for the sharding rules."""
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes, kind=kind)
 
 
@@ -31,7 +31,7 @@ def map_weights[Tree](function: Callable[[str, nnx.Param], Any], tree: Tree) -> 
         value = function(_dotted(path), weight)
         return jax.tree.map(lambda _: value, weight)
 
-    return jax.tree.map_with_path(replace, tree, is_leaf=_is_weight)
+    return jax.tree.map_with_path(replace, tree, is_leaf=is_weight)
 
 
 def with_weights[Tree](shapes: Tree, weights: Mapping[str, Any]) -> Tree:
@@ -40,7 +40,8 @@ def with_weights[Tree](shapes: Tree, weights: Mapping[str, Any]) -> Tree:
 
 
 def named_weights(tree: Any) -> dict[str, Any]:
-    weights = jax.tree.leaves_with_path(tree, is_leaf=_is_weight)
+    """The value of each weight in `tree` by its dotted path, leaving out those that are None."""
+    weights = jax.tree.leaves_with_path(tree, is_leaf=is_weight)
     return {_dotted(path): weight.get_value() for path, weight in weights if weight.get_value() is not None}
 
 
@@ -48,15 +49,18 @@ def _dotted(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def _is_weight(node: Any) -> bool:
+def is_weight(node: Any) -> bool:
+    """Whether a node of a tree is a weight. Pass it as `is_leaf` to keep a weight's metadata with its value."""
     return isinstance(node, nnx.Param)
 
 
 def storage_dtype(weight: nnx.Param, compute_dtype: DTypeLike) -> DTypeLike:
+    """The dtype in which a weight is kept: `compute_dtype` for matrices, and FP32 for the rest."""
     return compute_dtype if weight.kind in MATRICES else jnp.float32
 
 
 def weight_sharding(weight: nnx.Param, mesh: Mesh | AbstractMesh, rules: Rules) -> NamedSharding:
+    """How a weight is split over the mesh under these rules. An axis that stacks periods is not split."""
     stacked = [None] * (weight.get_value().ndim - len(weight.axes))
     return NamedSharding(mesh, P(*stacked, *(rules.get(axis) for axis in weight.axes)))
 
@@ -72,4 +76,5 @@ def place[Tree](tree: Tree, mesh: Mesh | AbstractMesh, rules: Rules, dtype: DTyp
 
 
 def shardings_of(tree: Any) -> Any:
+    """The tree with each array replaced by its sharding."""
     return jax.tree.map(lambda leaf: leaf.sharding, tree)

@@ -43,7 +43,7 @@ class Execution:
 
 
 class Model(nnx.Module):
-    """Built with shapes in place of weights; `maxqwen.weights` fills them in.
+    """The language model. It is built with shapes in place of weights, and `maxqwen.weights` fills them in.
 
     A scanned model holds one period of blocks, each weight stacked over the periods, and compiles that period
     once. Decoding uses the unrolled form, because slicing a stacked weight for a custom kernel copies it.
@@ -51,11 +51,13 @@ class Model(nnx.Module):
     """
 
     def __init__(self, architecture: Architecture, execution: Execution, *, scanned: bool = True) -> None:
-        self.architecture, self.execution = architecture, execution
-        self.scanned = scanned = scanned and not execution.lora
-        hidden, kinds = architecture.hidden_size, architecture.layer_types
+        self.architecture = architecture
+        self.execution = execution
+        self.scanned = scanned and not execution.lora
+        hidden = architecture.hidden_size
+        kinds = architecture.layer_types
         self.embed_tokens = Linear(hidden, architecture.vocab_size, FROM_HIDDEN)
-        period = architecture.period if scanned else len(kinds)
+        period = architecture.period if self.scanned else len(kinds)
         blocks = [Block(architecture, kind, execution.kernels) for kind in kinds[:period]]
         for block in blocks if execution.lora else ():
             block.adapt(execution.lora)  # type: ignore[arg-type]
@@ -63,7 +65,7 @@ class Model(nnx.Module):
         if execution.quantization:
             for block in (*blocks, *(self.mtp.layers if self.mtp else ())):
                 block.quantize(execution.quantization)
-        if scanned:
+        if self.scanned:
             blocks = jax.tree.map(lambda w: w.update(shape=(len(kinds) // period, *w.shape)), blocks)
         self.layers = nnx.List(blocks)
         self.norm = RMSNorm(hidden, architecture.norm_eps, architecture.zero_centered_norms)
@@ -119,15 +121,17 @@ class Model(nnx.Module):
         return hidden, routing
 
     def mtp_states(self, hidden: Float[Array, "B T H"], batch: Batch) -> Float[Array, "B T H"]:
-        """From `hidden_states`, the states with which the head predicts the token after each target."""
+        """Takes the result of `hidden_states`, and returns states that predict the token after each target."""
         call = jax.checkpoint(MTP.__call__, policy=REMAT_POLICIES[self.execution.remat])
         return call(self.mtp, self._embed(batch.targets), hidden, batch.layout)
 
     @property
     def head(self) -> Float[Array, "V H"]:
+        """The matrix that turns hidden states into logits. With tied embeddings, it is the embedding table."""
         return (self.embed_tokens if self.architecture.tied_embeddings else self.lm_head).weight[...]
 
     def project(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
+        """Turns final hidden states into FP32 logits."""
         logits = einsum("bth,vh->btv", hidden, self.head.astype(hidden.dtype), jnp.float32)
         return constrain(logits, *TOKENS, "tensor")
 
@@ -148,6 +152,7 @@ class Model(nnx.Module):
         return _logits(self, tokens, Layout(segment_ids, positions))
 
     def unrolled(self) -> "Model":
+        """The same model with a block for each layer, which is the form that an engine samples from."""
         if not self.scanned:
             return self
         stacked = named_weights(self)
@@ -163,6 +168,7 @@ class Model(nnx.Module):
 
 
 def resolve_dtype(setting: str, platform: str) -> str:
+    """The compute dtype that a setting stands for. "auto" is FP32 on a CPU and bf16 elsewhere."""
     if setting != "auto":
         return setting
     return "float32" if platform == "cpu" else "bfloat16"
@@ -172,8 +178,11 @@ def configured_model(config: Config, architecture: Architecture, platform: str) 
     """The shapes of the model that a run trains, on no mesh yet."""
     dtype = resolve_dtype(config.model.compute_dtype, platform)
     adapters = config.lora if config.lora.rank else None
-    kernels, quantization, mtp = config.model.kernels, config.model.quantization, config.sft.mtp_weight > 0
-    remat, unroll = config.trainer.remat, config.trainer.unroll_layers
+    kernels = config.model.kernels
+    quantization = config.model.quantization
+    mtp = config.sft.mtp_weight > 0
+    remat = config.trainer.remat
+    unroll = config.trainer.unroll_layers
     model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))
     if adapters and lora.split(model)[1] is None:
         raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
@@ -181,7 +190,10 @@ def configured_model(config: Config, architecture: Architecture, platform: str) 
 
 
 def placed_for_training(model: Model, mesh: Mesh | AbstractMesh, dtype: DTypeLike = jnp.float32) -> Model:
-    """What trains is in `dtype`. Frozen weights are as the sampler wants them, so that it can use the same ones."""
+    """Gives the model's shapes their shardings, with the matrices that train in `dtype`.
+
+    Frozen weights get the sampler's layout and dtype, so that trainer and sampler can use the same arrays.
+    """
     trained, frozen = lora.split(model)
     if frozen is None:
         return place(model, mesh, TRAINER_RULES, dtype)

@@ -6,6 +6,6 @@ from jax.typing import DTypeLike
 
 
 def einsum(formula: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """FP32 operands get FP32 arithmetic; by default, accelerators would round them to bf16 or TF32."""
+    """`jnp.einsum`, with FP32 arithmetic for FP32 operands. By default, accelerators round them to bf16 or TF32."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=out_dtype)

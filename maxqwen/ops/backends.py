@@ -21,6 +21,7 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
 
 
 def describe_backends(backends: dict[str, str]) -> str:
+    """The log line that names each operation's backend, and says so if this GPU gets no kernels."""
     line = "Backends: " + ", ".join(f"{name}: {backend}" for name, backend in backends.items())
     target = current_target()
     if target.platform != "gpu" or target.is_hopper:

@@ -19,6 +19,7 @@ _AXIS = "context"
 
 
 def own_part(segment_ids: Int[Array, "B T"]) -> Int[Array, "B t"]:
+    """This shard's part of the whole rows' segment ids."""
     return segment_ids.reshape(len(segment_ids), axis_size(_AXIS), -1)[:, jax.lax.axis_index(_AXIS)]
 
 
@@ -72,7 +73,9 @@ def attend_across_shards(
 
     So each has the same work, whereas under a causal mask the last tokens' shard would have twice the mean.
     """
-    shards, heads, kv_heads = axis_size(_AXIS), q.shape[2], k.shape[2]
+    shards = axis_size(_AXIS)
+    heads = q.shape[2]
+    kv_heads = k.shape[2]
     whole_groups = heads % shards == 0 and (kv_heads % shards == 0 or shards % kv_heads == 0)
     copies = max(1, shards // kv_heads) if whole_groups else heads // kv_heads
 
@@ -84,7 +87,10 @@ def attend_across_shards(
 
 
 def split_by_token(x: Float[Array, "B T H"]) -> Float[Array, "B T H"]:
-    """Of embeddings, which are looked up split along H as their table is. The partitioner would gather whole rows."""
+    """Reshards embeddings, which are looked up split along H as their table is, to be split by token.
+
+    Left to itself, the partitioner would gather whole rows.
+    """
 
     def local(x: Array) -> Array:
         x = jax.lax.all_to_all(x, _AXIS, 1, 2, tiled=True)

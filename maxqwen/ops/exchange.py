@@ -16,16 +16,19 @@ Axis = tuple[str, ...]  # mesh axes, taken as one
 def plan_exchange(
     sizes: Int[Array, " E"], rows: int, capacity: int, axis: Axis
 ) -> tuple[Move, Move, Int[Array, " local"]]:
-    """For `rows` rows sorted by expert, `sizes` of each: the move out, the move back, and the sizes that arrive.
+    """Returns the move to the experts' devices, the move back, and how many rows each expert here receives.
 
-    Rows arrive sorted by expert too, in a buffer of `capacity`, which must hold the worst case.
+    There are `rows` rows sorted by expert, `sizes` of each. They arrive sorted by expert too, in a buffer of
+    `capacity`, which must hold the worst case.
     """
-    devices, here = jax.lax.axis_size(axis), jax.lax.axis_index(axis)
+    devices = jax.lax.axis_size(axis)
+    here = jax.lax.axis_index(axis)
     counts = jax.lax.all_gather(sizes, axis).reshape(devices, devices, -1)  # [source, destination, expert]
     # Where each such run of rows starts, at its source and at its destination.
     at_source = _starts(counts)
     at_destination = _starts(counts.transpose(1, 2, 0)).transpose(2, 0, 1)
-    sent, received = counts[here], counts[:, here]
+    sent = counts[here]
+    received = counts[:, here]
     outward = partial(_move, axis, capacity, (at_source[here], sent, at_destination[here], received))
     back = partial(_move, axis, rows, (at_destination[:, here], received, at_source[:, here], sent))
     return outward, back, received.sum(0)

@@ -21,9 +21,9 @@ from maxqwen.ops.exchange import plan_exchange
 
 # Every expert's matrix, and after it the two of an adapter if there is one.
 Projection = tuple[Float[Array, "E inputs outputs"], ...]
-# That a device's experts take at once: 1 GiB a buffer for the 35B. More tokens than fill them go in several rounds.
+# The rows that a device's experts take at once, which is 1 GiB a buffer for the 35B. More go in several rounds.
 MOST_ROWS = 2**18
-# For each expert. Up to here, as in decoding, a copy of the adapter for each row is less than the kernels' padded one.
+# With up to this many rows an expert, as in decoding, copying the adapter for each row costs less than padding it.
 _FEW_ROWS = 4
 
 
@@ -69,7 +69,8 @@ def routed_experts(
         output = _in_rounds(run, rounds, tokens, (gate_up, down)).reshape(x.shape)
         return jax.lax.psum(output, "tensor") if axis_size("tensor") > 1 else output
 
-    peers, count = exchange_shards(jax.sharding.get_abstract_mesh()), len(gate_up[0]) // axis_size("tensor")
+    peers = exchange_shards(jax.sharding.get_abstract_mesh())
+    count = len(gate_up[0]) // axis_size("tensor")
     # No token is ever dropped, so a device keeps room for every choice that any peer could send it.
     room_per_token = peers * min(experts.shape[-1], count // peers) if peers > 1 else experts.shape[-1]
     sharded = per_shard(local, (*[P(*TOKENS)] * 3, P(EXPERTS), P(EXPERTS)), P(*TOKENS))
@@ -77,7 +78,7 @@ def routed_experts(
 
 
 def _row_by_row(rows: Float[Array, "M K"], matrices: Float[Array, "E K N"], sizes: Int[Array, " E"]) -> Array:
-    """What `grouped_matmul` gives."""
+    """Computes what `grouped_matmul` does, by gathering a matrix for each row."""
     owners = (jnp.arange(len(rows))[:, None] >= running_edges(sizes)[1:]).sum(1)
     rows = jnp.where(owners[:, None] < len(sizes), rows, 0)
     own = matrices.at[owners].get(mode="clip")

@@ -12,7 +12,8 @@ from kernels_pallas.gdn import gated_delta_step, normalize_query_key, normalized
 from maxqwen.distributed.mesh import BATCH, TOKENS, axis_size, per_shard, replicate_heads
 from maxqwen.ops.context import own_part, scan_across_shards, with_halo
 
-_HEADS, _STATE = P(*TOKENS, "tensor"), P(BATCH, "tensor")
+_HEADS = P(*TOKENS, "tensor")
+_STATE = P(BATCH, "tensor")
 
 
 def convolve(
@@ -23,7 +24,9 @@ def convolve(
     widths: tuple[int, ...],
     backend: str,
 ) -> tuple[Float[Array, "B T Hk _"], ...]:
-    split, history = axis_size("context") > 1, len(taps) - 1
+    """Runs the short convolution on the mesh, and returns its output split into `widths`. `tail` came before `x`."""
+    split = axis_size("context") > 1
+    history = len(taps) - 1
     # The kernel pads a row to 64 tokens, so it is no use in decoding.
     wants_kernel = resolve(backend, short_conv.default_backend(x.dtype)) == "gpu" and x.shape[1] > 1
     if not (split or wants_kernel):  # On whole rows the XLA version needs no shard_map: the partitioner sees into it.
@@ -51,7 +54,10 @@ def delta_rule(
     state: Float[Array, "B Hv K V"] | None,
     backend: str,
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"] | None]:
-    """Takes q and k as the convolution left them, and normalises them. Given no state, it returns none."""
+    """Runs the gated delta rule on the mesh, and returns the outputs and, if it was given one, the new state.
+
+    It takes q and k as the convolution left them, and normalises them.
+    """
 
     def local(
         q: Array, k: Array, v: Array, g: Array, beta: Array, ids: Array, state: Array | None

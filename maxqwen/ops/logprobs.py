@@ -53,7 +53,8 @@ def token_logprobs(
         parts = _reduce_logits(compact(hidden), head, compact(targets), live_tiles, temperature, kept_tiles, backend)
         target_logit, log_sum, mean_logit = (x.reshape(-1).at[places].get(mode="fill", fill_value=0) for x in parts)
         if split:
-            own_log_sum, log_sum = log_sum, jax.nn.logsumexp(jax.lax.all_gather(log_sum, "tensor"), axis=0)
+            own_log_sum = log_sum
+            log_sum = jax.nn.logsumexp(jax.lax.all_gather(log_sum, "tensor"), axis=0)
             target_logit = jax.lax.psum(target_logit, "tensor")
             # Subtracted first, or the shares' rounding would be multiplied by a large logit.
             entropy = jax.lax.psum((log_sum - mean_logit) * jnp.exp(own_log_sum - log_sum), "tensor")
@@ -113,7 +114,8 @@ def _kept_spans(live_tiles: Array, kept_tiles: int, backend: str) -> Iterator[tu
         tiles = max(1, kept_tiles // 2) if backend == "gpu" else 1
         used = first + tiles <= live_tiles
         yield _Span(first, tiles), used
-        first, kept_tiles = first + tiles * used, kept_tiles - tiles
+        first = first + tiles * used
+        kept_tiles = kept_tiles - tiles
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
@@ -140,7 +142,8 @@ def _forward(
     def skip(span: _Span, results: Array) -> tuple[Array, Array]:
         return results, jnp.zeros((span.tiles * targets.shape[1], len(head)), head.dtype)
 
-    results, kept = jnp.zeros((4, *targets.shape), jnp.float32), []
+    results = jnp.zeros((4, *targets.shape), jnp.float32)
+    kept = []
     # Not in the loop, which would copy each kept tile into a stack and out again.
     for span, used in _kept_spans(live_tiles, kept_tiles, backend):
         results, weights = jax.lax.cond(used, partial(fill, span, keep=True), partial(skip, span), results)
@@ -172,7 +175,8 @@ def _backward(
         The target's term goes apart, in FP32: for a nearly certain token it is a small difference.
         """
         hidden_grad, head_grad = sums
-        states, rows = span.of(hidden), span.of(targets).clip(0, len(head) - 1)
+        states = span.of(hidden)
+        rows = span.of(targets).clip(0, len(head) - 1)
         own = target_grad + log_sum_grad * jnp.exp(target_logit - log_sum)
         own = span.of(jnp.where((targets >= 0) & (targets < len(head)), own, 0))[:, None] / temperature
         others = span.of(log_sum_grad * jnp.exp(shift - log_sum))[:, None] / temperature

@@ -14,7 +14,7 @@ def quantized_linear(
     axes: tuple[str | None, ...],
     quantization: str,
 ) -> Float[Array, "B T outputs"]:
-    """`axes` are the weight's."""
+    """Computes `x @ weight.T` from 8-bit operands. `axes` names the weight's dimensions for the sharding rules."""
     outputs, inputs = ("tensor" if axis == "width" and axis_size("tensor") > 1 else None for axis in axes)
 
     def local(x: Array, weight: Array) -> Array:

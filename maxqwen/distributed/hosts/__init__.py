@@ -41,14 +41,17 @@ def joined() -> Iterator[None]:
 
 
 def count() -> int:
+    """The number of hosts in the run."""
     return _groups["main"].size if _groups else 1
 
 
 def index() -> int:
+    """This host's number, from 0."""
     return _groups["main"].index if _groups else 0
 
 
 def index_of(device: Any) -> int:
+    """The number of the host that has this device."""
     return _process_indices.index(device.process_index)
 
 
@@ -59,6 +62,7 @@ def leads(mesh: Mesh | None = None) -> bool:
 
 
 def holds(mesh: Mesh) -> bool:
+    """Whether this host has any of the mesh's devices."""
     return not _groups or bool(mesh.local_devices)
 
 
@@ -68,7 +72,7 @@ def gather[T](value: T, channel: Channel = "main") -> list[T]:
 
 
 def check_same(facts: Mapping[str, Any], remedy: str) -> None:
-    """Every host calls it. Each fact is compared among those that know it."""
+    """Raises UserError if two hosts give different values for one fact. Every host must call it."""
     seen: dict[str, tuple[int, Any]] = {}
     for host, known in enumerate(gather(dict(facts))):
         for what, value in known.items():
@@ -79,6 +83,7 @@ def check_same(facts: Mapping[str, Any], remedy: str) -> None:
 
 
 def from_leader(value: Any, channel: Channel = "main", mesh: Mesh | None = None) -> Any:
+    """The value that the leader passed, or the leader of `mesh`. Every host must call it."""
     return next(offer for offer in gather([value] if leads(mesh) else [], channel) if offer)[0]
 
 

@@ -27,7 +27,7 @@ def bind_address(coordinator: str) -> tuple[str, int]:
 
 
 def checked_bind_address(coordinator: str) -> str:
-    """The same as `address:port`, once it has been tried. jax crashes on an address that it cannot bind."""
+    """`bind_address` as `address:port`, after a trial bind. jax crashes on an address that it cannot bind."""
     address, port = bind_address(coordinator)
     try:
         socket.create_server((address, port)).close()

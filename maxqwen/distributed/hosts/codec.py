@@ -7,14 +7,18 @@ from typing import Any
 import msgpack
 import numpy as np
 
-_ARRAY, _DATACLASS, _LARGE_INTEGER = 1, 2, 3
+_ARRAY = 1
+_DATACLASS = 2
+_LARGE_INTEGER = 3
 
 
 def encode(value: Any) -> bytes:
+    """Serialises plain data, NumPy arrays and dataclasses."""
     return msgpack.packb(value, default=_to_plain, unicode_errors="surrogatepass")
 
 
 def decode(data: bytes) -> Any:
+    """Undoes `encode`. Tuples come back as lists, and a dataclass from outside maxqwen raises ValueError."""
     return msgpack.unpackb(data, ext_hook=_from_plain, strict_map_key=False, unicode_errors="surrogatepass")
 
 

@@ -23,11 +23,14 @@ _CONNECT_MILLISECONDS = 300_000
 
 @dataclass(frozen=True)
 class HostGroup:
+    """One set of connections between host 0 and every other host. All messages pass through host 0."""
+
     index: int
     size: int
     peers: list[Connection]  # host 0 has all the others in order, and they have host 0
 
     def gather(self, value: Any) -> list[Any]:
+        """Returns every host's value, in order of host."""
         if self.index:
             self.peers[0].send_bytes(encode(value))
             everything = self.peers[0].recv_bytes()
@@ -50,10 +53,15 @@ class HostGroup:
 
 
 def connect(name: str) -> HostGroup:
-    """Every host calls it with the same name. The first listens only until the others have connected."""
+    """Opens a new group of connections.
+
+    Every host calls it with the same name. The first listens only until the others have connected.
+    """
     global_state = distributed.global_state
     store: Any = global_state.client
-    index, size, key = global_state.process_id, global_state.num_processes, f"maxqwen/{name}"
+    index = global_state.process_id
+    size = global_state.num_processes
+    key = f"maxqwen/{name}"
     coordinator = str(global_state.coordinator_address)
     if index:
         port, secret = decode(store.blocking_key_value_get_bytes(key, _CONNECT_MILLISECONDS))
@@ -78,7 +86,9 @@ class FailureMonitor:
     """
 
     def __init__(self, group: HostGroup) -> None:
-        self._group, self._finishing, self._ending = group, False, threading.Lock()
+        self._group = group
+        self._finishing = False
+        self._ending = threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def finish(self, group: HostGroup) -> None:
@@ -87,6 +97,7 @@ class FailureMonitor:
         group.gather(None)
 
     def fail(self, error: BaseException) -> NoReturn:
+        """Reports this host's error to the others, and ends the process."""
         if not (status := exit_status(error)) or isinstance(error, ConnectionError):
             time.sleep(2)  # The cause may be a lost host, which the monitor's thread is about to name.
         code, message = status or (1, "".join(traceback.format_exception(error)))

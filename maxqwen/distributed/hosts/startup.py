@@ -28,7 +28,7 @@ class _Cluster(NamedTuple):
 
 
 def start_distributed() -> bool:
-    """Whether there are other processes. Call before the first use of a device."""
+    """Joins the other processes, and returns whether there are any. Call it before the first use of a device."""
     platforms = jax.config.jax_platforms or "tpu"
     # Under Pathways, one controller drives every host.
     if "proxy" in platforms:

@@ -22,6 +22,7 @@ class Unfit(Exception):
 
 
 def check_urls(urls: Sequence[str]) -> None:
+    """Raises UserError unless each entry of `rollout.servers` is a distinct HTTP URL without a password."""
     for url in urls:
         try:
             parsed = httpx.URL(url)
@@ -36,6 +37,8 @@ def check_urls(urls: Sequence[str]) -> None:
 
 
 class Client:
+    """An HTTP client for one server, which sends the token with every call."""
+
     def __init__(self, url: str, token: str) -> None:
         self.url = url
         # A transport of our own keeps the environment's proxies from seeing the token. No connection is reused,
@@ -49,11 +52,12 @@ class Client:
         )
 
     def describe(self) -> Description:
+        """Asks the server for its model, its limits and the weights that it holds."""
         with self._lines("GET", "/weights") as lines:
             return _read(Description, next(lines, ""))
 
     def put_weights(self, stream: Iterator[bytes]) -> Description:
-        """Returns once the server samples from them."""
+        """Sends weights as a stream, and returns once the server samples from them."""
         with self._lines("PUT", "/weights", stream, "application/octet-stream") as lines:
             return _read(Description, next(lines, ""))
 
@@ -65,6 +69,7 @@ class Client:
             yield (_read(Group, line) for line in lines)
 
     def close(self) -> None:
+        """Closes the HTTP client."""
         self._http.close()
 
     @contextmanager
@@ -91,7 +96,8 @@ def _failure(text: str | bytes, status: int) -> Exception:
     """An error that arises after an answer has begun is its last line."""
     try:
         error = json.loads(text)["error"]
-        status, message = int(error["status"]), str(error["message"])
+        status = int(error["status"])
+        message = str(error["message"])
     except (ValueError, KeyError, TypeError):
         return Lost(f"its answer (HTTP {status}) is cut off, or is not from this version of maxqwen serve")
     return Unfit(message) if status in (401, 403, 507) else Refusal(status, message)

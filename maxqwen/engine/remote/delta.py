@@ -13,7 +13,10 @@ _GAP = np.dtype("<u4")
 
 
 def encode(old: np.ndarray, new: np.ndarray) -> bytes:
-    """The arrays are flat and unsigned, so that NaNs and the sign of zero count like any other bits."""
+    """Codes the change from `old` to `new`.
+
+    The arrays are flat and unsigned, so that NaNs and the sign of zero count like any other bits.
+    """
     changed = np.flatnonzero(old != new)
     if not changed.size:
         return b""
@@ -28,10 +31,11 @@ def encode(old: np.ndarray, new: np.ndarray) -> bytes:
 
 
 def apply(old: np.ndarray, coded: bytes) -> np.ndarray:
-    """Raises ValueError for bytes that `encode` cannot have written for an array of this size."""
+    """Undoes `encode`. It raises ValueError for bytes that `encode` cannot have written for an array of this size."""
     if not coded:
         return old
-    unpacker, width = zlib.decompressobj(), _GAP.itemsize + old.itemsize
+    unpacker = zlib.decompressobj()
+    width = _GAP.itemsize + old.itemsize
     try:
         planes = unpacker.decompress(coded, old.size * width + 1)
     except zlib.error as error:
@@ -40,7 +44,8 @@ def apply(old: np.ndarray, coded: bytes) -> np.ndarray:
     if spare or not count or not unpacker.eof or unpacker.unused_data:
         raise ValueError("a delta has the wrong length")
     rows = np.frombuffer(planes, np.uint8).reshape(width, count)
-    gaps, moves = _from_planes(rows[: _GAP.itemsize], _GAP), _from_planes(rows[_GAP.itemsize :], old.dtype)
+    gaps = _from_planes(rows[: _GAP.itemsize], _GAP)
+    moves = _from_planes(rows[_GAP.itemsize :], old.dtype)
     changed = np.cumsum(gaps, dtype=np.int64) + np.arange(count)
     if changed[-1] >= old.size:
         raise ValueError("a delta points outside its weight")
@@ -50,7 +55,7 @@ def apply(old: np.ndarray, coded: bytes) -> np.ndarray:
 
 
 def longest(count: int, width: int) -> int:
-    """More bytes than `encode` writes for any change to `count` values of `width` bytes."""
+    """An upper bound on the bytes that `encode` writes for any change to `count` values of `width` bytes."""
     return 2 * count * (_GAP.itemsize + width) + 128
 
 

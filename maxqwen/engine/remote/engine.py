@@ -42,7 +42,10 @@ class _Call:
 
 
 class RemoteEngine:
-    """It keeps the last weights on `mesh`, for a server that returns and as the next delta's base."""
+    """An `Engine` that samples on other processes, over HTTP.
+
+    It keeps the last weights on `mesh`, for a server that returns and as the next delta's base.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,9 @@ class RemoteEngine:
         self.mesh = mesh
         self.shapes = sampler_shapes(architecture, execution, mesh)
         self._check = WeightCheck(self.shapes)
-        self._capacity, self._rollout, self._deltas = capacity, rollout, sync.mode == "delta"
+        self._capacity = capacity
+        self._rollout = rollout
+        self._deltas = sync.mode == "delta"
         self._traits = partial(wire.traits, self.shapes, stop_ids, decode)
         self._base: Snapshot | None = None
         self._waiting: deque[_Group] = deque()
@@ -75,25 +80,30 @@ class RemoteEngine:
         return ServerPool(clients, self._traits(), self._capacity, self._rollout.server_wait)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """Yields nothing, since the servers compile their own programs."""
         return iter(())
 
     def unload(self) -> None:
+        """Stops sampling from the current weights. In delta mode they are kept as the next transfer's base."""
         if self._waiting or self._calls:
             raise RunError("the sampler's weights cannot change while it has unfinished requests")
         if (held := self._pool.withdraw()) and self._deltas:
             self._base = held
 
     def load(self, weights: Model, version: int) -> None:
+        """Sends the weights to every server that is up, and waits until those have them."""
         self.unload()
         self._check(weights)
-        base, self._base = self._base, None
+        base = self._base
+        self._base = None
         self._pool.publish(Snapshot(named_weights(weights), version), base)
 
     def checksums(self) -> list[Checksums]:
-        """None: it has no devices here. A server proves its weights by the transfer's own checksum."""
+        """Returns none, since it has no devices here. A server proves its weights by the transfer's checksum."""
         return []
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Queues the requests, or none of them if one is invalid."""
         for request in requests:
             check_request(request, self._capacity, self.shapes.architecture.vocab_size)
         groups = [_Group(request, wire.Ask.of(request).model_dump_json()) for request in requests]
@@ -102,6 +112,7 @@ class RemoteEngine:
         self._waiting += groups
 
     def step(self) -> list[Completion]:
+        """Sends waiting requests to the ready servers, and returns the completions that have arrived."""
         pool = self._pool
         if pool.current is None:
             raise RunError("the sampler has no weights: a sync was skipped or failed")
@@ -112,14 +123,18 @@ class RemoteEngine:
             pool.note_progress()
         elif self._waiting and not self._calls:
             pool.check_deadline()
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         return finished
 
     def metrics(self) -> dict[str, float]:
-        reissued, self._reissued = self._reissued, 0
+        """The transfers and the reissued requests since the last call, and the number of ready servers."""
+        reissued = self._reissued
+        self._reissued = 0
         return self._pool.metrics() | {"rollout/reissued_groups": reissued}
 
     def close(self) -> None:
+        """Abandons the unanswered requests and closes the connections."""
         self._base = None
         for call in self._calls:
             call.groups.clear()
@@ -141,7 +156,8 @@ class RemoteEngine:
         new: dict[Server, _Call] = {}
         while self._waiting and limits:
             server = min(limits, key=lambda server: samples[server] / limits[server].slots)
-            limit, group = limits[server], self._waiting[0]
+            limit = limits[server]
+            group = self._waiting[0]
             size[server] += len(group.json.encode()) + 1
             too_long = server in new and size[server] + 1024 > limit.max_body_bytes
             if too_long or samples[server] >= 2 * limit.slots or groups[server] >= limit.max_requests:
@@ -183,14 +199,16 @@ class RemoteEngine:
     def _ended(self, call: _Call, error: Exception | None) -> None:
         if error is None or not call.groups:
             return
-        server, lost = call.server, list(call.groups.values())
+        server = call.server
+        lost = list(call.groups.values())
         self._calls.remove(call)
         self._waiting.extendleft(reversed(lost))
         status = error.status if isinstance(error, wire.Refusal) else None
         if status in (400, 500):  # Any server would say the same.
             raise RunError(f"{server.client.url}: {error}")
         if status == 503 and not call.taken:
-            server.problem, server.retry_at = str(error), time.monotonic() + RETRY_SECONDS
+            server.problem = str(error)
+            server.retry_at = time.monotonic() + RETRY_SECONDS
             return
         self._pool.drop(server, error)
         self._reissued += len(lost)

@@ -17,17 +17,18 @@ PIECE_VALUES = 2**21
 
 
 def bits_dtype(weight: Any) -> np.dtype:
+    """The little-endian unsigned integer that is as wide as the weight's dtype."""
     return np.dtype(f"<u{weight.dtype.itemsize}")
 
 
 def spans(weight: Any) -> Iterator[range]:
-    """The rows of each piece, at least one."""
+    """Yields the rows of each piece of the weight. A piece has at least one row."""
     rows = max(1, PIECE_VALUES // math.prod(weight.shape[1:]))
     return (range(weight.shape[0])[start : start + rows] for start in range(0, weight.shape[0], rows))
 
 
 def read_piece(weight: jax.Array, rows: range) -> np.ndarray:
-    """Flat and unsigned."""
+    """Copies these rows of the weight to the host, as a flat array of their bits."""
     piece = np.empty((len(rows), *weight.shape[1:]), bits_dtype(weight))
     for shard in weight.addressable_shards:
         held = range(weight.shape[0])[shard.index[0]]

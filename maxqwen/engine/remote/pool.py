@@ -26,6 +26,8 @@ _COUNTS = ("sync/bytes", "sync/full_transfers", "sync/delta_transfers", "sync/fa
 
 @dataclass(eq=False)
 class Server:
+    """What the trainer knows about one server."""
+
     client: Client
     description: Description | None = None  # None while it is down
     problem: str | None = None  # why it was last of no use
@@ -35,20 +37,27 @@ class Server:
 
 
 class ServerPool:
-    """Other threads only talk to the servers. What they learn takes effect in `poll`, on the caller's thread."""
+    """A run's servers, which it probes and sends the current weights to.
+
+    Other threads only talk to the servers. What they learn takes effect in `poll`, on the caller's thread.
+    """
 
     def __init__(self, clients: Sequence[Client], traits: dict[str, str], capacity: Capacity, timeout: float) -> None:
         self.servers = [Server(client) for client in clients]
         self.current: Snapshot | None = None
         self._base: Snapshot | None = None
-        self._traits, self._capacity, self._timeout = traits, capacity, timeout
+        self._traits = traits
+        self._capacity = capacity
+        self._timeout = timeout
         self._callbacks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._counts: Counter[str] = Counter()
         self._longest_transfer = 0.0
-        self._started = self._closed = False
+        self._started = False
+        self._closed = False
         self.note_progress()
 
     def ready(self) -> list[Server]:
+        """The servers that are up and hold the current weights."""
         checksum = self.current and self.current.checksum
         return [
             server
@@ -57,15 +66,17 @@ class ServerPool:
         ]
 
     def withdraw(self) -> Snapshot | None:
-        """Lets go of the weights, once a server that has just returned has them, and hands them back."""
+        """Waits for transfers in progress to end, and then gives up and returns the current weights."""
         while self._transferring():
             self._run_callbacks(_POLL_SECONDS)
-        held, self.current = self.current, None
+        held = self.current
+        self.current = None
         return held
 
     def publish(self, snapshot: Snapshot, base: Snapshot | None) -> None:
-        """Returns when every server that is up has the weights, and at least one does."""
-        self.current, self._base = snapshot, base
+        """Makes these the current weights, and returns when every server that is up, and at least one, has them."""
+        self.current = snapshot
+        self._base = base
         self.note_progress()
         self.poll()
         # At first every server must answer or fail, so that one that is unfit stops the run before it begins.
@@ -73,9 +84,11 @@ class ServerPool:
             self.poll(wait=True)
             if not self.ready():
                 self.check_deadline()
-        self._base, self._started = None, True
+        self._base = None
+        self._started = True
 
     def poll(self, wait: bool = False) -> None:
+        """Runs the queued callbacks, and starts a probe or a transfer for each server that needs one."""
         if self._closed:
             raise RunError("the remote engine is closed")
         self._run_callbacks(_POLL_SECONDS if wait else 0)
@@ -87,7 +100,8 @@ class ServerPool:
                 server.probing = True
                 self.start(partial(self._describe, server.client), partial(self._probed, server))
             elif self.current:
-                server.transfer_began, counts = time.monotonic(), Counter[str]()
+                server.transfer_began = time.monotonic()
+                counts = Counter[str]()
                 work = partial(self._transfer, server.client, self.current, self._base, counts)
                 self.start(work, partial(self._transferred, server, counts))
 
@@ -104,22 +118,27 @@ class ServerPool:
         threading.Thread(target=run, daemon=True).start()
 
     def call_soon(self, callback: Callable[[], None]) -> None:
+        """Queues a callback for the next `poll`. Any thread may call this."""
         self._callbacks.put(callback)
 
     def drop(self, server: Server, error: Exception) -> None:
+        """Marks a server as down until it is probed again. One that is unfit from the start stops the run."""
         if not isinstance(error, Lost | Refusal | Unfit):
             raise error
         if isinstance(error, Unfit) and not self._started:
             raise UserError(f"{server.client.url} cannot serve this run: {error}")
         if server.problem is None or (isinstance(error, Unfit) and server.problem != str(error)):
             logging.warning("%s is not ready, and will be asked again: %s", server.client.url, error)
-        server.description, server.problem, server.retry_at = None, str(error), time.monotonic() + RETRY_SECONDS
+        server.description = None
+        server.problem = str(error)
+        server.retry_at = time.monotonic() + RETRY_SECONDS
 
     def note_progress(self) -> None:
+        """Restarts the time for which the run waits for a server."""
         self._deadline = time.monotonic() + self._timeout
 
     def check_deadline(self) -> None:
-        """A transfer that began in time may finish."""
+        """Stops the run if it has waited too long for a server. A transfer that began in time may finish."""
         began = (server.transfer_began for server in self.servers)
         if time.monotonic() > self._deadline and not any(at and at < self._deadline for at in began):
             problems = "; ".join(f"{server.client.url}: {server.problem or 'no answer'}" for server in self.servers)
@@ -129,12 +148,17 @@ class ServerPool:
             )
 
     def metrics(self) -> dict[str, float]:
+        """The transfers' counts, bytes and longest time since the last call, and the number of ready servers."""
         metrics: dict[str, float] = {name: self._counts.pop(name, 0) for name in _COUNTS}
-        metrics["sync/transfer_seconds"], self._longest_transfer = self._longest_transfer, 0.0
+        metrics["sync/transfer_seconds"] = self._longest_transfer
+        self._longest_transfer = 0.0
         return metrics | {"rollout/servers": len(self.ready())}
 
     def close(self) -> None:
-        self._closed, self.current, self._base = True, None, None
+        """Ends the transfers in progress and closes the clients."""
+        self._closed = True
+        self.current = None
+        self._base = None
         # A thread that is reading from a device must not outlive the interpreter.
         give_up = time.monotonic() + 5
         while self._transferring() and time.monotonic() < give_up:
@@ -182,7 +206,8 @@ class ServerPool:
         return self._checked(client.describe())
 
     def _checked(self, description: Description) -> Description:
-        theirs, capacity = description.traits, self._capacity
+        theirs = description.traits
+        capacity = self._capacity
         faults = [
             f"its {name} is {theirs.get(name)}, not {ours}"
             for name, ours in self._traits.items()

@@ -29,6 +29,8 @@ _THREADS = min(8, os.cpu_count() or 1)
 
 @dataclass
 class Snapshot:
+    """One version of the weights, by name."""
+
     weights: Mapping[str, jax.Array]
     version: int
     checksum: str | None = None  # known once the weights have been through a transfer
@@ -42,7 +44,7 @@ class _Header(Message):
 
 
 def send(new: Snapshot, base: Snapshot | None = None) -> Iterator[bytes]:
-    """A delta, if there is a base. Sets `new.checksum` as it ends."""
+    """Yields the frames of `new`, as a delta if there is a base. It sets `new.checksum` as it ends."""
 
     def code(name: str, rows: range) -> tuple[bytes, bytes]:
         piece = read_piece(new.weights[name], rows)
@@ -57,7 +59,7 @@ def send(new: Snapshot, base: Snapshot | None = None) -> Iterator[bytes]:
     )
     yield _frame(header.model_dump_json().encode())
     checksum = _start_checksum(header)
-    for frame, digest in _side_by_side(code, _pieces(new.weights)):
+    for frame, digest in _map_in_threads(code, _pieces(new.weights)):
         checksum.update(digest)
         yield frame
     new.checksum = checksum.hexdigest()
@@ -75,7 +77,8 @@ def receive(read: Callable[[int], bytes], shapes: Mapping[str, Any], held: Snaps
 
     def frames() -> Iterator[tuple[str, range, int, bytes]]:
         for name, rows in _pieces(shapes):
-            count, width = len(rows) * math.prod(shapes[name].shape[1:]), shapes[name].dtype.itemsize
+            count = len(rows) * math.prod(shapes[name].shape[1:])
+            width = shapes[name].dtype.itemsize
             yield name, rows, count, _read_frame(read, delta.longest(count, width) if is_delta else count * width)
 
     def decode(name: str, rows: range, count: int, frame: bytes) -> tuple[np.ndarray, bytes]:
@@ -93,7 +96,7 @@ def receive(read: Callable[[int], bytes], shapes: Mapping[str, Any], held: Snaps
             yield piece
 
     checksum = _start_checksum(header)
-    with closing(_side_by_side(decode, frames())) as decoded:
+    with closing(_map_in_threads(decode, frames())) as decoded:
         weights = {name: assemble(shapes[name], next_pieces(name)) for name in sorted(shapes)}
     if _read_frame(read, checksum.digest_size) != checksum.digest() or read(1):
         raise Refusal(400, "the transfer is corrupt: the weights do not match their checksum")
@@ -104,7 +107,7 @@ def _pieces(weights: Mapping[str, Any]) -> Iterator[tuple[str, range]]:
     return ((name, rows) for name in sorted(weights) for rows in spans(weights[name]))
 
 
-def _side_by_side[Result](function: Callable[..., Result], calls: Iterable[tuple[Any, ...]]) -> Generator[Result]:
+def _map_in_threads[Result](function: Callable[..., Result], calls: Iterable[tuple[Any, ...]]) -> Generator[Result]:
     """In order, and only a few calls ahead. An executor's own `map` would run them all and keep their results."""
     started: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:

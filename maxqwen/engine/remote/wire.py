@@ -30,11 +30,13 @@ class Refusal(Exception):
         self.status = status
 
     def body(self) -> dict[str, Any]:
+        """The JSON body of the error response."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "status": self.status}}
 
 
 def read_token() -> str | None:
+    """The token that trainer and servers share, from the environment, or None if it is not set."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not re.fullmatch(r"[!-~]*", token):
         raise UserError(f"{TOKEN_VARIABLE} must be printable ASCII without spaces")
@@ -42,10 +44,13 @@ def read_token() -> str | None:
 
 
 class Message(BaseModel):
+    """The base of all messages. It refuses unknown fields, values of another type, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 def parse[Kind: BaseModel](kind: type[Kind], text: str | bytes) -> Kind:
+    """Reads JSON as a message of this kind, or raises a `Refusal` that names its first fault."""
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:
@@ -86,6 +91,7 @@ class Ask(Message):
 
     @classmethod
     def of(cls, request: Request) -> Self:
+        """The message for a request. It raises UserError if a sampling option is out of range."""
         fields = dataclasses.asdict(request.sampling) | {
             "prompt": list(map(int, request.prompt)),
             "seed": list(map(int, request.seed)),
@@ -98,16 +104,21 @@ class Ask(Message):
             raise UserError(f"the sampler cannot take this {_first_fault(error)}") from None
 
     def request(self, place: int) -> Request:
+        """The request that this message stands for, with `place` as its id."""
         sampling = Sampling(self.max_new_tokens, self.temperature, self.top_k, self.top_p, tuple(self.stop))
         return Request(place, self.prompt, self.samples, sampling, tuple(self.seed), self.reasoning_prefilled)
 
 
 class Call(Message):
+    """The body of a call to `/generate`."""
+
     requests: Annotated[list[Ask], Field(min_length=1, fail_fast=True)]
     checksum: str | None = None  # if given, no other weights may answer
 
 
 class Sampled(Message):
+    """One completion in a `Group`."""
+
     tokens: Annotated[list[int], Field(min_length=1)]
     logprobs: list[float]
     truncated: bool
@@ -125,6 +136,7 @@ class Group(Message):
 
     @classmethod
     def of(cls, place: int, checksum: str | None, completions: Sequence[Completion]) -> Self:
+        """The message for one request's completions. The prompt's experts are sent only once."""
         sampled = [
             Sampled(
                 tokens=each.tokens, logprobs=each.logprobs, truncated=each.truncated, experts=_pack(each.experts[1:])
@@ -136,7 +148,7 @@ class Group(Message):
         return cls(request=place, version=first.version, checksum=checksum, prompt_experts=shared, completions=sampled)
 
     def unpack(self, request: Request, shapes: Model) -> list[Completion]:
-        """Raises ValueError unless this fits the request."""
+        """The completions in this message. It raises ValueError unless they fit the request."""
         architecture = shapes.architecture
 
         def experts(text: str | None, tokens: int) -> list[np.ndarray]:
@@ -167,6 +179,8 @@ def _pack(experts: list[np.ndarray]) -> str | None:
 
 
 class Description(Message):
+    """What a server says of itself: its model, its limits and the weights that it holds."""
+
     traits: dict[str, str]
     slots: int
     max_prompt_tokens: int

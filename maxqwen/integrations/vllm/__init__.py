@@ -36,6 +36,7 @@ def build_engine(
     stop_ids: tuple[int, ...],
     decode: Callable[[Sequence[int]], str],
 ) -> "Engine":
+    """Builds the engine, once the installed versions and the mesh are known to suit it."""
     if problem := _version_problem():
         raise UserError(f"rollout.engine=vllm needs {problem}. In a clone of maxqwen: pip install '.[vllm]'")
     _check_mesh(mesh)

@@ -34,7 +34,9 @@ class Step(NamedTuple):
 
 
 def read_step(metadata: AttentionMetadata) -> Step:
-    count, tokens = metadata.request_distribution[2], jnp.arange(len(metadata.input_positions))
+    """Reads from vLLM's metadata which request and position each of the step's tokens has."""
+    count = metadata.request_distribution[2]
+    tokens = jnp.arange(len(metadata.input_positions))
     starts = metadata.query_start_loc[jnp.minimum(jnp.arange(len(metadata.query_start_loc)), count)]
     lengths = jnp.where(jnp.arange(len(metadata.seq_lens)) < count, metadata.seq_lens, 0)
     live = tokens < starts[-1]
@@ -71,7 +73,8 @@ def _attend_with_kernel(q: Array, k: Array, v: Array, pages: Array, table: Array
 
 
 def _attend_with_xla(q: Array, k: Array, v: Array, pages: Array, table: Array, step: Step) -> tuple[Array, Array]:
-    (_, heads, size), page_size = k.shape, pages.shape[1]
+    _, heads, size = k.shape
+    page_size = pages.shape[1]
     table = table.reshape(len(step.lengths), -1)
     written = jnp.where(step.live, table[step.owners, step.positions // page_size], len(pages))
     pages = pages.at[written, step.positions % page_size].set(merge_kv(k, v), mode="drop")
@@ -110,7 +113,8 @@ class Slots:
 
     def _decode(self, recur: Recurrence, inputs: tuple[Array, ...], mine: Array) -> tuple[Array, GDNCache]:
         """Tokens go to their slots' rows and not the reverse, so that the states are updated where they lie."""
-        pool, slots = GDNCache(*self.arrays), self.slots[self.step.owners]
+        pool = GDNCache(*self.arrays)
+        slots = self.slots[self.step.owners]
         matches = mine & (slots == jnp.arange(len(pool.state))[:, None])
         rows = (x[0, matches.argmax(1), None] for x in inputs)
         output, *advanced = recur(*rows, matches.any(1, keepdims=True).astype(jnp.int32), *pool)
@@ -120,7 +124,8 @@ class Slots:
         self, recur: Recurrence, inputs: tuple[Array, ...], mine: Array, output: Array, pool: GDNCache
     ) -> tuple[Array, GDNCache]:
         """One chunk of one prompt at a time, since the scan takes one state in and gives one out for each row."""
-        step, length = self.step, len(mine)
+        step = self.step
+        length = len(mine)
         chunk = min(self.chunk, length)
         opens = mine & ((jnp.arange(length) - step.starts[step.owners]) % chunk == 0)
         [firsts] = jnp.nonzero(opens, size=length)
@@ -128,8 +133,10 @@ class Slots:
         def read_chunk(index: Array, carry: tuple[Array, GDNCache]) -> tuple[Array, GDNCache]:
             output, pool = carry
             first = firsts[index]
-            owner, tokens = step.owners[first], first + jnp.arange(chunk)
-            own, slot = tokens < step.starts[owner + 1], self.slots[owner]
+            owner = step.owners[first]
+            tokens = first + jnp.arange(chunk)
+            own = tokens < step.starts[owner + 1]
+            slot = self.slots[owner]
             row = jax.tree.map(lambda x: jnp.where(step.positions[first] > 0, x[slot], 0)[None], pool)
             read, *row = recur(*(x.at[:, tokens].get(mode="clip") for x in inputs), own[None].astype(jnp.int32), *row)
             pool = jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0), pool, GDNCache(*row))

@@ -27,6 +27,8 @@ _HONOURED = ("max_new_tokens", "temperature", "top_k", "top_p", "stop")
 
 
 class VllmEngine:
+    """An `Engine` that spreads samples over vLLM engine cores in this process."""
+
     def __init__(
         self,
         architecture: Architecture,
@@ -37,12 +39,14 @@ class VllmEngine:
         decode: Callable[[Sequence[int]], str],
     ) -> None:
         check_plugin()
-        self.mesh, self.shapes = mesh, sampler_shapes(architecture, execution, mesh)
+        self.mesh = mesh
+        self.shapes = sampler_shapes(architecture, execution, mesh)
         self._check = WeightCheck(self.shapes)
         self._capacity = replace(capacity, slots=-(-capacity.slots // mesh.shape["data"]))
         meshes = [Mesh(devices[None], mesh.axis_names) for devices in mesh.devices]
         self._setups = [Setup(architecture, execution, own, self._capacity) for own in meshes]
-        self._stop_ids, self._decode = stop_ids, decode
+        self._stop_ids = stop_ids
+        self._decode = decode
         self.replicas: list[Replica] = []
         self._waiting: deque[tuple[Request, int]] = deque()
         self._version: int | None = None
@@ -50,9 +54,11 @@ class VllmEngine:
         self._threads = ThreadPoolExecutor(len(meshes))
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The forward pass at each length of step, ready to compile."""
         return lower_forward(self._setups[0])
 
     def unload(self) -> None:
+        """Frees every replica's weights and caches. It is an error while a sequence is running."""
         if any(replica.rollouts for replica in self.replicas):
             raise RunError("the sampler's weights cannot change while it holds caches that the old ones filled")
         self._version = None
@@ -60,6 +66,7 @@ class VllmEngine:
             replica.unload()
 
     def load(self, weights: Model, version: int) -> None:
+        """Gives each replica its shards of the weights. The first call starts vLLM and compiles its programs."""
         self.unload()
         self._check(weights)
         if starting := not self.replicas:
@@ -72,6 +79,7 @@ class VllmEngine:
         self._version = version
 
     def checksums(self) -> list[Checksums]:
+        """The checksums of the weights that vLLM samples from, once for each device of each replica."""
         return [copy for replica in self.replicas for copy in replica.checksums()]
 
     def _warm_up(self, replica: Replica) -> None:
@@ -84,6 +92,7 @@ class VllmEngine:
             replica.rollouts.clear()
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Queues the requests, or none of them if one is invalid or has an option that is not supported."""
         for request in requests:
             check_request(request, self._capacity, self.shapes.architecture.vocab_size)
             for option in fields(request.sampling):
@@ -92,6 +101,7 @@ class VllmEngine:
         self._waiting += ((request, index) for request in requests for index in range(request.samples))
 
     def step(self) -> list[Completion]:
+        """Hands waiting samples to the emptiest replicas, steps every replica once, and returns what finished."""
         if self._version is None:
             raise RunError("the sampler has no weights: a sync was skipped or failed")
         while self._waiting:
@@ -105,9 +115,11 @@ class VllmEngine:
         return finished
 
     def metrics(self) -> dict[str, float]:
+        """It has no metrics of its own."""
         return {}
 
     def close(self) -> None:
+        """Shuts the replicas down."""
         self._version = None
         while self.replicas:
             self.replicas.pop().core.shutdown()

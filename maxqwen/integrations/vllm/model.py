@@ -29,19 +29,25 @@ ARCHITECTURE = "MaxqwenForCausalLM"
 
 
 def register_with_vllm() -> None:
+    """Adds maxqwen's model to the architectures that vLLM can build."""
     model_loader.register_model(ARCHITECTURE, MaxqwenForCausalLM)
 
 
 def setup_of(vllm_config: VllmConfig) -> Setup:
+    """The `Setup` that travels in vLLM's config."""
     return vllm_config.additional_config["maxqwen"]
 
 
 def layer_name(number: int) -> str:
+    """The name by which vLLM knows a layer's cache."""
     return f"layer.{number}"
 
 
 class MaxqwenForCausalLM(nnx.Module):
-    """Holds shapes only, so that vLLM allocates no weights. Each call is given the values of the last sync."""
+    """The model as vLLM's runner calls it.
+
+    It holds shapes only, so that vLLM allocates no weights. Each call is given the values of the last sync.
+    """
 
     _self_manages_sharding = True
 
@@ -52,7 +58,8 @@ class MaxqwenForCausalLM(nnx.Module):
                 "prefix caching cannot be used with recurrent layers: a hit would restore keys and values, "
                 "but not the state that goes with them"
             )
-        self.model, self.chunk = setup.shapes, setup.chunk
+        self.model = setup.shapes
+        self.chunk = setup.chunk
 
     def __call__(
         self,
@@ -74,6 +81,7 @@ class MaxqwenForCausalLM(nnx.Module):
         return [caches[indices.index(n)] for n in range(len(caches))], hidden, [], experts
 
     def compute_logits(self, hidden: Float[Array, "requests H"]) -> Float[Array, "requests V"]:
+        """Turns each request's last hidden state into FP32 logits."""
         return self.model.project(hidden[None])[0]
 
     def modules(self) -> list[Any]:
@@ -84,6 +92,7 @@ class MaxqwenForCausalLM(nnx.Module):
 def forward(
     model: Model, arrays: list[Any], tokens: Int[Array, " T"], metadata: list[AttentionMetadata], chunk: int
 ) -> tuple[list[Any], Float[Array, "T H"], Int[Array, "T layers k"] | None]:
+    """Runs one step's tokens through the model. Returns the updated caches, the hidden states and an MoE's experts."""
     step = read_step(metadata[0])
     caches: Any = tuple(
         Slots(held, own.mamba_state_indices, step, chunk) if kind == GDN else Pages(held, own.block_tables, step)
@@ -98,7 +107,8 @@ def forward(
 
 def lower_forward(setup: Setup) -> Iterator[tuple[str, Lowered]]:
     """The forward pass at each length of step, from shapes alone."""
-    caches, requests = setup.caches(), setup.shaped((setup.rows,))
+    caches = setup.caches()
+    requests = setup.shaped((setup.rows,))
     program = jax.jit(forward, donate_argnums=1, static_argnums=4, out_shardings=(shardings_of(caches), None, None))
     for name, length in setup.step_tokens.items():
         tokens = setup.shaped((length,))

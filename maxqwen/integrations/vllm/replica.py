@@ -28,6 +28,7 @@ from maxqwen.model import Model
 
 
 def check_plugin() -> None:
+    """Loads vLLM's plug-ins, and raises UserError if maxqwen's is not among them."""
     load_general_plugins()
     if ARCHITECTURE not in ModelRegistry.get_supported_archs():
         raise UserError(
@@ -37,7 +38,9 @@ def check_plugin() -> None:
 
 
 def vllm_config(setup: Setup) -> VllmConfig:
-    architecture, devices = setup.architecture, [device.id for device in setup.mesh.devices.flat]
+    """vLLM's config for one replica, which loads no weights and no tokenizer."""
+    architecture = setup.architecture
+    devices = [device.id for device in setup.mesh.devices.flat]
     # vLLM reads sizes from a config.json. With no weights and no tokenizer to load, any plain type will do.
     description = {
         "model_type": "qwen3",
@@ -78,14 +81,19 @@ def vllm_config(setup: Setup) -> VllmConfig:
 
 
 class Replica:
+    """One engine core, with the completions that it has in progress. It starts without weights."""
+
     def __init__(self, setup: Setup, stop_ids: tuple[int, ...], decode: Decode) -> None:
-        self._setup, self._stop_ids, self._decode = setup, stop_ids, decode
+        self._setup = setup
+        self._stop_ids = stop_ids
+        self._decode = decode
         config = vllm_config(setup)
         self.core = EngineCore(config, Executor.get_class(config), log_stats=False)
         self.worker: Worker = self.core.model_executor.driver_worker.worker
         self.rollouts = self.worker.model_runner.rollouts
         self._checksummer = Checksummer(lambda state: named_weights(state["model"]))
-        self._added, self._loaded = 0, True
+        self._added = 0
+        self._loaded = True
         self.unload()
 
     def unload(self) -> None:
@@ -97,18 +105,22 @@ class Replica:
         self._loaded = False
 
     def load(self, weights: Model) -> None:
+        """Gives the worker these weights, and allocates empty caches."""
         self.worker.set_weights(weights)
         self.worker.finish_weight_update()
         self._loaded = True
 
     def checksums(self) -> list[Checksums]:
-        """Of the leaves that the runner passes to the model, which it keeps apart from its state."""
+        """The checksums of the leaves that the runner passes to the model, which it keeps apart from its state."""
         runner = self.worker.model_runner
         return self._checksummer(jax.tree.unflatten(jax.tree.structure(runner.state), runner.state_leaves))
 
     def add(self, request: Request, index: int, version: int) -> None:
-        name, self._added = str(self._added), self._added + 1
-        architecture, limit = self._setup.architecture, request.sampling.max_new_tokens
+        """Submits one sample of a request to vLLM's scheduler."""
+        name = str(self._added)
+        self._added = self._added + 1
+        architecture = self._setup.architecture
+        limit = request.sampling.max_new_tokens
         experts = None
         if moe := architecture.moe:
             experts = np.zeros((len(request.prompt) + limit, len(architecture.layer_types), moe.top_k), np.int16)
@@ -118,10 +130,13 @@ class Replica:
         self.core.add_request(VllmRequest(name, [int(token) for token in request.prompt], ending, None))
 
     def step(self) -> list[Completion]:
+        """Runs one step of vLLM, and returns the completions that finished in it."""
         finished = []
         for output in (output for client in self.core.step()[0].values() for output in client.outputs):
             rollout = self.rollouts[output.request_id]
-            request, completion, reason = rollout.request, rollout.completion, output.finish_reason
+            request = rollout.request
+            completion = rollout.completion
+            reason = output.finish_reason
             if reason not in (None, FinishReason.STOP, FinishReason.LENGTH):
                 raise RunError(f"vLLM gave up on request {request.id}: {reason}")
             checked = len(completion.tokens)

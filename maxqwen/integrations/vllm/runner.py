@@ -27,6 +27,8 @@ from maxqwen.model import Model
 
 @dataclass
 class Rollout:
+    """One sample in progress: its request, its random key and what has been recorded so far."""
+
     request: Request
     completion: Completion
     seed: UInt32[np.ndarray, " 2"]
@@ -34,22 +36,28 @@ class Rollout:
 
 
 class Worker(TPUWorker):
+    """vLLM-TPU's worker, with maxqwen's runner and with weights that come from the trainer."""
+
     def init_device(self) -> None:
+        """Sets the devices up as vLLM does, and then replaces its runner."""
         super().init_device()
         self.model_runner = Runner(self.vllm_config, self.devices)
 
     def determine_available_memory(self) -> int:
-        """What the slots need. vLLM would take all that is free, which the trainer has yet to use."""
+        """The bytes that the slots need. vLLM would take all that is free, which the trainer has yet to use."""
         pages = setup_of(self.vllm_config).pages
         return pages * sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
 
     def set_weights(self, weights: Model | None) -> None:
+        """Replaces the weights that the runner passes to the model. None frees them."""
         self.model_runner.state = nnx.State({} if weights is None else {"model": nnx.state(weights)})
         # Without this the runner goes on serving the old ones.
         self.refresh_model_state_leaves()
 
 
 class Runner(TPUModelRunner):
+    """vLLM-TPU's runner, on maxqwen's mesh, with its caches and its way of drawing tokens."""
+
     execute_model_state: Any
 
     def __init__(self, *arguments: Any) -> None:
@@ -63,9 +71,12 @@ class Runner(TPUModelRunner):
     def _init_inputs(self) -> None:
         super()._init_inputs()
         lengths = sorted(setup_of(self.vllm_config).step_tokens.values())
-        self.num_tokens_paddings = self.num_tokens_paddings_per_dp = lengths
-        self.num_reqs_paddings = self.num_reqs_paddings_per_dp = [self.max_num_reqs]
-        self.attn_num_reqs_paddings = self.attn_num_reqs_paddings_per_dp = [self.max_num_reqs]
+        self.num_tokens_paddings = lengths
+        self.num_tokens_paddings_per_dp = lengths
+        self.num_reqs_paddings = [self.max_num_reqs]
+        self.num_reqs_paddings_per_dp = [self.max_num_reqs]
+        self.attn_num_reqs_paddings = [self.max_num_reqs]
+        self.attn_num_reqs_paddings_per_dp = [self.max_num_reqs]
 
     def load_model(self) -> None:
         """Builds the model's programs for text alone. vLLM's own version ends by dropping the trainer's programs."""
@@ -80,7 +91,7 @@ class Runner(TPUModelRunner):
         self.get_mrope_input_positions_fn = None
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        """Left to itself, the runner gives every layer of a JAX model keys and values."""
+        """Describes each layer's cache. Left to itself, vLLM gives every layer of a JAX model keys and values."""
         setup = setup_of(self.vllm_config)
 
         def spec(kind: str, cache: Any) -> KVCacheSpec:
@@ -101,7 +112,8 @@ class Runner(TPUModelRunner):
         vLLM-TPU's own sampler takes no seed for a request, gives log-probs either before the temperature or after
         top-k and top-p, and returns experts only with prefix caching.
         """
-        state, self.execute_model_state = self.execute_model_state, None
+        state = self.execute_model_state
+        self.execute_model_state = None
         batch = self.input_batch
         ids = batch.req_ids[: batch.num_reqs]
         rollouts = [self.rollouts[name] for name in ids]
@@ -120,16 +132,21 @@ class Runner(TPUModelRunner):
             rollout.completion.logprobs.append(float(logprobs[row]))
             request.output_token_ids += sampled[row]
             batch.token_ids_cpu[row, end] = tokens[row]
-            batch.num_tokens[row] = batch.num_tokens_no_spec[row] = end + 1
+            batch.num_tokens[row] = end + 1
+            batch.num_tokens_no_spec[row] = end + 1
         return ModelRunnerOutput(req_ids=ids, req_id_to_index=batch.req_id_to_index, sampled_token_ids=sampled)
 
 
 def _draw_inputs(rollouts: list[Rollout], positions: np.ndarray, rows: int) -> tuple[np.ndarray, ...]:
-    seeds, top_k = np.zeros((rows, 2), np.uint32), np.zeros(rows, np.int32)
+    seeds = np.zeros((rows, 2), np.uint32)
+    top_k = np.zeros(rows, np.int32)
     temperature, top_p = np.ones((2, rows), np.float32)
     for row, rollout in enumerate(rollouts):
-        seeds[row], sampling = rollout.seed, rollout.request.sampling
-        temperature[row], top_k[row], top_p[row] = sampling.temperature, sampling.top_k, sampling.top_p
+        seeds[row] = rollout.seed
+        sampling = rollout.request.sampling
+        temperature[row] = sampling.temperature
+        top_k[row] = sampling.top_k
+        top_p[row] = sampling.top_p
     return seeds, np.pad(positions.astype(np.int32), (0, rows - len(positions))), temperature, top_k, top_p
 
 

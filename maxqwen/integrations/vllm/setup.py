@@ -24,6 +24,8 @@ _LANES = 128
 
 @dataclass(frozen=True)
 class Setup:
+    """The model, devices and capacity of one replica."""
+
     architecture: Architecture
     execution: Execution
     mesh: Mesh
@@ -31,50 +33,58 @@ class Setup:
 
     @property
     def shapes(self) -> Model:
+        """The shapes of the weights on this replica's mesh."""
         return sampler_shapes(self.architecture, self.execution, self.mesh)
 
     @property
     def rows(self) -> int:
+        """The number of requests to which every step is padded."""
         return max(self.capacity.slots, _FEWEST_ROWS)
 
     @property
     def chunk(self) -> int:
+        """The most tokens of one prompt that a recurrent layer reads at once."""
         return min(self.capacity.prefill_chunk, self.capacity.max_prompt_tokens)
 
     @property
     def step_tokens(self) -> dict[str, int]:
-        """Every step is padded to one of two lengths, so that there are two programs."""
+        """The two lengths to which a step's tokens are padded, so that there are only two programs."""
         decode = round_up(self.rows, _TOKEN_MULTIPLE)
         prompts = prefill_rows(self.capacity.slots, 1) * self.chunk
         return {"decode": decode, "prefill": decode + round_up(prompts, _TOKEN_MULTIPLE)}
 
     @property
     def max_length(self) -> int:
+        """The most tokens that one sequence can hold."""
         return slot_length(self.capacity.max_prompt_tokens + self.capacity.max_new_tokens)
 
     @property
     def page_size(self) -> int:
-        """Longer sequences get larger pages, because the kernel holds the whole page table in scalar memory."""
+        """The tokens in a page. It grows with the length, since the kernel holds the page table in scalar memory."""
         return next((size for size in (16, 32, 64) if self.max_length <= 16 * size), 128)
 
     @property
     def pages(self) -> int:
-        """Enough for every slot at full length, so nothing is preempted."""
+        """The number of pages, which is enough for every slot at full length, so that nothing is preempted."""
         # vLLM leaves page 0 and slot 0 unused, and its check at start counts up to a page for each recurrent layer.
         spare = 1 + self.architecture.layer_types.count(GDN)
         return self.capacity.slots * self.max_length // self.page_size + spare
 
     @property
     def kv_heads(self) -> int:
+        """The number of cached key heads, repeated until each tensor shard has one."""
         return max(self.architecture.attention.kv_heads, self.mesh.shape["tensor"])
 
     @property
     def head_size(self) -> int:
+        """The size of a cached head, padded to the TPU's lanes."""
         return round_up(self.architecture.attention.head_size, _LANES)
 
     def caches(self) -> list[Any]:
         """The shapes that vLLM allocates: pages for an attention layer, a tail and a state for a GDN layer."""
-        gdn, dtype, shards = self.architecture.gdn, jnp.dtype(self.execution.dtype), self.mesh.shape["tensor"]
+        gdn = self.architecture.gdn
+        dtype = jnp.dtype(self.execution.dtype)
+        shards = self.mesh.shape["tensor"]
 
         def layer(kind: str) -> Any:
             if gdn and kind == GDN:
@@ -88,4 +98,5 @@ class Setup:
         return [layer(kind) for kind in self.architecture.layer_types]
 
     def shaped(self, shape: tuple[int, ...], dtype: Any = jnp.int32, spec: Any = P()) -> jax.ShapeDtypeStruct:  # noqa: B008
+        """The shape of an array on this replica's mesh, which is replicated unless `spec` splits it."""
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
