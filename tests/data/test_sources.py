@@ -278,7 +278,7 @@ def test_mistyped_path_is_not_sent_to_the_hub(hub, spec):
 def test_one_file_does_not_wait_for_the_libraries_to_load(tmp_path):
     write(named_after("a.jsonl"), tmp_path)
     script = (
-        "import sys; from maxqwen.data import load_problems; load_problems(sys.argv[1], split='train'); "
+        "import sys; from maxqwen.data.problems import load_problems; load_problems(sys.argv[1], split='train'); "
         "assert not {'datasets', 'pandas', 'openpyxl'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "a.jsonl"], check=True)

@@ -134,7 +134,7 @@ def test_what_cannot_be_reached_is_named_in_a_line(store, caplog, name, status, 
 
 def test_a_missing_gcsfs_is_named():
     script = (
-        "import sys; sys.modules['gcsfs'] = None; from maxqwen import command, files; "
+        "import sys; sys.modules['gcsfs'] = None; from maxqwen.cli import command; from maxqwen.storage import files; "
         "command.run_command(lambda: files.user_path('gs://lab/a.yml'))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
