@@ -1,4 +1,4 @@
-"""`maxqwen serve`: its options, its socket and its start."""
+"""`maxqwen serve`: serve a model over HTTP."""
 
 import ipaddress
 import socket
@@ -15,6 +15,7 @@ from maxqwen.errors import UserError
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Loads and compiles the model, and then serves it until the process is stopped."""
     summary = f"Serves a model to OpenAI clients and trainers. If {TOKEN_VARIABLE} is set, every request needs it."
     parser = model_parser("maxqwen serve", summary, 1024)
     add = parser.add_argument
@@ -31,11 +32,11 @@ def main(argv: list[str] | None = None) -> None:
     token = read_token()
     with _bind(options.host, options.port, token) as listener:
         configure_jax()
-        engine, tokenizer = engine_from_options(options, options.slots, jax.devices())
+        engine, renderer = engine_from_options(options, options.slots, jax.devices())
         logging.info("Compiling")
         generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])
         worker = Worker(engine, options.queue)
-        server = Server(build_app(worker, tokenizer, options.model, token), worker)
+        server = Server(build_app(worker, renderer, options.model, token), worker)
         listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
         updates = "" if token else f"; without {TOKEN_VARIABLE} it takes no weight updates"
@@ -44,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _bind(host: str, port: int, token: str | None) -> socket.socket:
-    """Before the model loads, so that a bad address fails at once."""
+    """Takes the address before the model loads, so that a bad one fails at once."""
     if not 0 <= port < 2**16:
         raise UserError(f"--port {port} is not from 0 to 65535")
     try:

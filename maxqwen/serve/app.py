@@ -17,12 +17,12 @@ from maxqwen.serve.trainer_api import trainer_routes
 from maxqwen.serve.worker import Worker
 
 
-def build_app(worker: Worker, tokenizer: Renderer, name: str, token: str | None) -> Guard:
-    """All routes behind their guard. Without a token, it is safe only on loopback."""
+def build_app(worker: Worker, renderer: Renderer, name: str, token: str | None) -> Guard:
+    """Returns all the routes behind their guard. Without a token, the application is safe only on loopback."""
     app = FastAPI(openapi_url=None)
     body_limit = max(2**20, 32 * worker.engine.capacity.max_prompt_tokens)
-    app.include_router(trainer_routes(worker, tokenizer, body_limit))
-    app.include_router(openai_routes(worker, tokenizer, body_limit, name))
+    app.include_router(trainer_routes(worker, renderer, body_limit))
+    app.include_router(openai_routes(worker, renderer, body_limit, name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -40,7 +40,7 @@ def build_app(worker: Worker, tokenizer: Renderer, name: str, token: str | None)
 
 
 class Server(uvicorn.Server):
-    """Stops if the engine fails, and tells waiting clients when it stops."""
+    """Runs the worker beside uvicorn. It stops if the engine fails, and tells waiting clients when it stops."""
 
     def __init__(self, app: Guard, worker: Worker) -> None:
         options = {"log_config": None, "access_log": False, "proxy_headers": False, "timeout_graceful_shutdown": 5}
@@ -48,11 +48,13 @@ class Server(uvicorn.Server):
         self._worker = worker
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Starts the worker, and then accepts connections."""
         self._working = asyncio.create_task(self._worker.run())
         self._working.add_done_callback(lambda _: setattr(self, "should_exit", True))
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Fails the unfinished requests, closes the connections and waits for the worker."""
         self._worker.stop()
         await super().shutdown(sockets)
         await self._working

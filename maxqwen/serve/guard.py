@@ -1,4 +1,4 @@
-"""Who may call, and how much they may send."""
+"""Decides who may call the server, and how much they may send."""
 
 import asyncio
 import hmac
@@ -15,6 +15,7 @@ from maxqwen.serve.responses import refused
 
 
 def is_loopback(host: str) -> bool:
+    """Says whether a host name or address means this machine."""
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -22,7 +23,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Stands before every route. A token that is set is required. A server without one only lets clients sample."""
+    """Checks every request before its route. A token that is set is required; without one, clients may only sample."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
@@ -51,10 +52,11 @@ class Body:
     """A request's body, read no faster than it is used."""
 
     def __init__(self, request: Request) -> None:
-        self._chunks, self._buffer = request.stream(), bytearray()
+        self._chunks = request.stream()
+        self._buffer = bytearray()
 
     async def read(self, size: int) -> bytes:
-        """Fewer than `size` bytes only at the end."""
+        """Returns the next `size` bytes, or fewer at the end of the body."""
         try:
             async with asyncio.timeout(SILENCE_SECONDS):
                 while len(self._buffer) < size and (chunk := await anext(self._chunks, b"")):
@@ -69,6 +71,7 @@ class Body:
 
 
 async def read_json(request: Request, limit: int) -> bytes:
+    """Returns the bytes of a JSON body, and refuses one of another type or of more than `limit` bytes."""
     # A web page cannot send this type to another site without asking first, and nothing here says yes.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "the body must be sent as application/json")

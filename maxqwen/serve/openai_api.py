@@ -19,7 +19,7 @@ from maxqwen.errors import UserError
 from maxqwen.serve.guard import read_json
 from maxqwen.serve.prompts import checked_prompt
 from maxqwen.serve.responses import Stream, while_connected
-from maxqwen.serve.worker import Order, Worker
+from maxqwen.serve.worker import Submission, Worker
 
 # What some clients always send, and which asks for nothing.
 _NEUTRAL = {
@@ -89,8 +89,10 @@ class _Chat(_Options):
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
 
 
-def openai_routes(worker: Worker, tokenizer: Renderer, body_limit: int, name: str) -> APIRouter:
-    routes, started = APIRouter(prefix="/v1"), int(time.time())
+def openai_routes(worker: Worker, renderer: Renderer, body_limit: int, name: str) -> APIRouter:
+    """Returns the routes under `/v1`, which offer the model as `name`."""
+    routes = APIRouter(prefix="/v1")
+    started = int(time.time())
 
     @routes.get("/models")
     async def models() -> Response:
@@ -103,21 +105,21 @@ def openai_routes(worker: Worker, tokenizer: Renderer, body_limit: int, name: st
         chat = wire.parse(_Chat, await read_json(http, body_limit))
         if chat.model not in (None, name):
             raise wire.Refusal(404, f"model: this server has only {name!r}")
-        request = await asyncio.to_thread(_request, chat, worker, tokenizer)
-        order = worker.submit([request], streaming=chat.stream)
-        answer = _Answer(order, request, tokenizer, name)
+        request = await asyncio.to_thread(_request, chat, worker, renderer)
+        submission = worker.submit([request], streaming=chat.stream)
+        answer = _Answer(submission, request, renderer, name)
         if chat.stream:
             events = answer.events(chat.stream_options.include_usage)
-            return Stream(events, "text/event-stream", partial(worker.cancel, order))
+            return Stream(events, "text/event-stream", partial(worker.cancel, submission))
         try:
             return JSONResponse(await while_connected(http, answer.whole()))
         finally:
-            worker.cancel(order)
+            worker.cancel(submission)
 
     return routes
 
 
-def _request(chat: _Chat, worker: Worker, tokenizer: Renderer) -> engine.Request:
+def _request(chat: _Chat, worker: Worker, renderer: Renderer) -> engine.Request:
     limit = worker.engine.capacity.max_new_tokens
     most = chat.max_completion_tokens or chat.max_tokens or limit
     if chat.max_tokens not in (None, most):
@@ -132,7 +134,7 @@ def _request(chat: _Chat, worker: Worker, tokenizer: Renderer) -> engine.Request
     thinking = chat.chat_template_kwargs.enable_thinking
     try:
         prompt = checked_prompt(
-            tokenizer,
+            renderer,
             messages,
             vocab_size=worker.engine.shapes.architecture.vocab_size,
             limit=worker.engine.capacity.max_prompt_tokens,
@@ -144,10 +146,12 @@ def _request(chat: _Chat, worker: Worker, tokenizer: Renderer) -> engine.Request
 
 
 class _Answer:
-    def __init__(self, order: Order, request: engine.Request, tokenizer: Renderer, model: str) -> None:
-        self._order, self._prompt_tokens, self._new_tokens = order, len(request.prompt), 0
+    def __init__(self, submission: Submission, request: engine.Request, renderer: Renderer, model: str) -> None:
+        self._submission = submission
+        self._prompt_tokens = len(request.prompt)
+        self._new_tokens = 0
         self._streams = [
-            tokenizer.stream(request.reasoning_prefilled, request.sampling.stop) for _ in range(request.samples)
+            renderer.stream(request.reasoning_prefilled, request.sampling.stop) for _ in range(request.samples)
         ]
         self._envelope = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
@@ -182,7 +186,7 @@ class _Answer:
         yield "data: [DONE]\n\n"
 
     async def _changes(self) -> AsyncIterator[dict[str, Any] | None]:
-        async for progress in self._order.follow():
+        async for progress in self._submission.follow():
             if progress is None:
                 yield None
                 continue
@@ -196,5 +200,6 @@ class _Answer:
                 yield {"index": completion.index, "delta": {}, "finish_reason": reason}
 
     def _usage(self) -> dict[str, int]:
-        prompt, new = self._prompt_tokens, self._new_tokens
+        prompt = self._prompt_tokens
+        new = self._new_tokens
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}

@@ -14,11 +14,15 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
 def refused(refusal: Refusal) -> Response:
+    """Returns the error response for a refusal."""
     return JSONResponse(refusal.body(), refusal.status, _HEADERS.get(refusal.status))
 
 
 class Stream(StreamingResponse):
-    """Calls `at_end` however it ends. A generator's own `finally` would not run if the client left before it began."""
+    """A streamed response that calls `at_end` however it ends.
+
+    A generator's own `finally` would not run if the client left before the first part.
+    """
 
     def __init__(self, parts: AsyncIterator[str], media_type: str, at_end: Callable[[], None]) -> None:
         super().__init__(parts, media_type=media_type, headers={"cache-control": "no-cache"})
@@ -32,8 +36,9 @@ class Stream(StreamingResponse):
 
 
 async def while_connected[Result](request: Request, work: Coroutine[Any, Any, Result]) -> Result:
-    """For a request whose body has been read, so that all it can still receive is the client's leaving."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    """Awaits `work`, and cancels it if the client leaves. The request's body must have been read already."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():

@@ -18,17 +18,21 @@ from maxqwen.engine.remote import transfer, wire
 from maxqwen.layers.weight import named_weights
 from maxqwen.serve.guard import Body, read_json
 from maxqwen.serve.responses import Stream
-from maxqwen.serve.worker import Order, Worker
+from maxqwen.serve.worker import Submission, Worker
 
 _LINES = "application/x-ndjson"
-_TURN_SECONDS = 2.0  # time enough to notice that the update before was cut off
+_UPDATE_WAIT_SECONDS = 2.0  # time enough to notice that the update before was cut off
 
 
-def trainer_routes(worker: Worker, tokenizer: Renderer, body_limit: int) -> APIRouter:
-    routes, shapes, capacity = APIRouter(), worker.engine.shapes, worker.engine.capacity
-    traits = wire.traits(shapes, tokenizer.stop_ids, tokenizer.decode)
+def trainer_routes(worker: Worker, renderer: Renderer, body_limit: int) -> APIRouter:
+    """Returns the routes `/generate` and `/weights`."""
+    routes = APIRouter()
+    shapes = worker.engine.shapes
+    capacity = worker.engine.capacity
+    wanted = named_weights(shapes)
+    traits = wire.traits(shapes, renderer.stop_ids, renderer.decode)
     # A thread of its own, so that an update never waits behind prompts that are being tokenized.
-    receiver, wanted = ThreadPoolExecutor(1), named_weights(shapes)
+    receiver = ThreadPoolExecutor(1)
 
     def description() -> str:
         return wire.Description(
@@ -48,7 +52,8 @@ def trainer_routes(worker: Worker, tokenizer: Renderer, body_limit: int) -> APIR
 
     @routes.put("/weights")
     async def update(request: Request) -> Response:
-        body, loop = Body(request), asyncio.get_running_loop()
+        body = Body(request)
+        loop = asyncio.get_running_loop()
 
         def read(size: int) -> bytes:
             return asyncio.run_coroutine_threadsafe(body.read(size), loop).result()
@@ -61,7 +66,7 @@ def trainer_routes(worker: Worker, tokenizer: Renderer, body_limit: int) -> APIR
             yield description() + "\n"
 
         try:
-            await asyncio.wait_for(worker.updating.acquire(), _TURN_SECONDS)
+            await asyncio.wait_for(worker.updating.acquire(), _UPDATE_WAIT_SECONDS)
         except TimeoutError:
             raise wire.Refusal(503, "another weight update is under way") from None
         try:
@@ -77,16 +82,16 @@ def trainer_routes(worker: Worker, tokenizer: Renderer, body_limit: int) -> APIR
     @routes.post("/generate")
     async def generate(request: Request) -> Response:
         call = wire.parse(wire.Call, await read_json(request, body_limit))
-        order = worker.submit([ask.request(place) for place, ask in enumerate(call.requests)], call.checksum)
-        return Stream(_groups(order, call), _LINES, partial(worker.cancel, order))
+        submission = worker.submit([ask.request(place) for place, ask in enumerate(call.requests)], call.checksum)
+        return Stream(_groups(submission, call), _LINES, partial(worker.cancel, submission))
 
     return routes
 
 
-async def _groups(order: Order, call: wire.Call) -> AsyncIterator[str]:
+async def _groups(submission: Submission, call: wire.Call) -> AsyncIterator[str]:
     gathered: dict[int, list[Completion]] = defaultdict(list)
     try:
-        async for progress in order.follow():
+        async for progress in submission.follow():
             if progress:
                 gathered[progress.place].append(progress.completion)
                 if len(gathered[progress.place]) == call.requests[progress.place].samples:

@@ -25,15 +25,17 @@ _STREAMING_BURST = 8
 
 
 class Progress(NamedTuple):
-    place: int  # of the request in its order
+    """A completion so far, with the checksum of the weights that sample it."""
+
+    place: int  # the request's position in its call
     completion: Completion
     finished: bool
     checksum: str | None
 
 
 @dataclass(eq=False)
-class Order:
-    """One client's requests."""
+class Submission:
+    """The requests of one HTTP call, and the queue on which their progress comes back."""
 
     unfinished: int
     checksum: str | None  # of the only weights that may serve it
@@ -42,7 +44,7 @@ class Order:
     events: asyncio.Queue[Progress | Refusal] = field(default_factory=asyncio.Queue)
 
     async def follow(self) -> AsyncIterator[Progress | None]:
-        """Until every completion has finished. None is a heartbeat."""
+        """Yields progress until every completion has finished, and None whenever a heartbeat is due."""
         while self.unfinished:
             try:
                 event = await asyncio.wait_for(self.events.get(), HEARTBEAT_SECONDS)
@@ -54,20 +56,21 @@ class Order:
             yield event
 
     def fail(self, refusal: Refusal) -> None:
+        """Cancels the requests, and makes `follow` raise the refusal."""
         self.cancelled = True
         self.events.put_nowait(refusal)
 
 
 @dataclass
-class _Job:
-    order: Order
+class _QueuedRequest:
+    submission: Submission
     place: int
     request: Request
     unfinished: int
 
 
 class Worker:
-    """Holds `queue` sequences beyond the engine's slots."""
+    """Runs clients' requests on one engine, and lets up to `queue` sequences wait beyond the engine's slots."""
 
     def __init__(self, engine: NativeEngine, queue: int) -> None:
         self.engine = engine
@@ -77,14 +80,16 @@ class Worker:
         # Held from an update's first byte until it serves, so that there are never more than two sets of weights.
         self.updating = asyncio.Lock()
         self._update: tuple[Snapshot, asyncio.Event] | None = None
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[int, _Job] = {}
-        self._ids, self._wake, self._stopped = itertools.count(), asyncio.Event(), False
+        self._waiting: deque[_QueuedRequest] = deque()
+        self._running: dict[int, _QueuedRequest] = {}
+        self._ids = itertools.count()
+        self._wake = asyncio.Event()
+        self._stopped = False
 
     def load(self) -> dict[str, int]:
-        """How many sequences run, and how many wait."""
-        running = sum(job.unfinished for job in self._running.values())
-        return {"running": running, "waiting": sum(job.unfinished for job in self._waiting)}
+        """Returns how many sequences run, and how many wait."""
+        running = sum(entry.unfinished for entry in self._running.values())
+        return {"running": running, "waiting": sum(entry.unfinished for entry in self._waiting)}
 
     def check_room(self, samples: Sequence[int] = (1,), for_trainer: bool = False) -> None:
         """Refuses requests of these sizes unless all of their sequences fit."""
@@ -102,8 +107,8 @@ class Worker:
         if sum(self.load().values()) + asked > limit:
             raise Refusal(503, f"the server is full: it holds at most {limit:,} sequences; try again shortly")
 
-    def submit(self, requests: Sequence[Request], checksum: str | None = None, streaming: bool = False) -> Order:
-        """Takes all of the requests or none."""
+    def submit(self, requests: Sequence[Request], checksum: str | None = None, streaming: bool = False) -> Submission:
+        """Queues all of the requests, or refuses them all. With a `checksum`, only those weights may serve them."""
         if checksum not in (None, self.snapshot.checksum):
             raise self._other_weights()
         # Weights have a checksum only once a holder of the token has sent them.
@@ -113,34 +118,41 @@ class Worker:
                 check_request(request, self.engine.capacity, self.engine.shapes.architecture.vocab_size)
         except ValueError as error:
             raise Refusal(400, str(error)) from None
-        order = Order(sum(request.samples for request in requests), checksum, streaming)
+        submission = Submission(sum(request.samples for request in requests), checksum, streaming)
         for place, request in enumerate(requests):
-            self._waiting.append(_Job(order, place, replace(request, id=next(self._ids)), request.samples))
+            self._waiting.append(
+                _QueuedRequest(submission, place, replace(request, id=next(self._ids)), request.samples)
+            )
         self._wake.set()
-        return order
+        return submission
 
-    def cancel(self, order: Order) -> None:
-        """Its slots are free once the current step ends."""
-        order.cancelled = True
-        self._waiting = deque(job for job in self._waiting if job.order is not order)
+    def cancel(self, submission: Submission) -> None:
+        """Drops the requests. Their slots are free once the current step ends."""
+        submission.cancelled = True
+        self._waiting = deque(entry for entry in self._waiting if entry.submission is not submission)
 
     def update(self, snapshot: Snapshot) -> asyncio.Event:
-        """For the holder of `updating`. Nothing new starts until the event is set, which is when these serve."""
+        """Queues new weights, and returns an event that is set once they serve. No request starts until then.
+
+        The caller must hold `updating`, which is released at that point.
+        """
         self._update = snapshot, asyncio.Event()
         self._wake.set()
         return self._update[1]
 
     def stop(self) -> None:
+        """Fails every unfinished request, and lets `run` return."""
         self._stopped = True
         self._wake.set()
-        for order in {job.order for job in (*self._waiting, *self._running.values())}:
-            order.fail(Refusal(503, "the server is stopping"))
+        for submission in {entry.submission for entry in (*self._waiting, *self._running.values())}:
+            submission.fail(Refusal(503, "the server is stopping"))
 
     async def run(self) -> None:
+        """Steps the engine and swaps in new weights until `stop` is called."""
         with ThreadPoolExecutor(1) as thread:
             while self._update or not self._stopped:
-                for job in [job for job in self._running.values() if job.order.cancelled]:
-                    self.engine.cancel(self._running.pop(job.request.id).request.id)
+                for entry in [entry for entry in self._running.values() if entry.submission.cancelled]:
+                    self.engine.cancel(self._running.pop(entry.request.id).request.id)
                 if self._update and not self._running:
                     self._swap()
                 if not self._update:
@@ -153,7 +165,8 @@ class Worker:
 
     def _swap(self) -> None:
         assert self._update
-        (snapshot, done), self._update = self._update, None
+        snapshot, done = self._update
+        self._update = None
         self.engine.load(with_weights(self.engine.shapes, snapshot.weights), snapshot.version)
         self.snapshot = snapshot
         self.updating.release()
@@ -163,31 +176,31 @@ class Worker:
         """Only what starts at once, so that an update has only running sequences to wait for."""
         free = self.engine.capacity.slots - self.load()["running"]
         while self._waiting and (self._waiting[0].unfinished <= free or not self._running):
-            job = self._waiting.popleft()
-            if job.order.checksum not in (None, self.snapshot.checksum):
-                job.order.fail(self._other_weights())
-            if not job.order.cancelled:
-                self.engine.submit([job.request])
-                self._running[job.request.id] = job
-                free -= job.unfinished
+            entry = self._waiting.popleft()
+            if entry.submission.checksum not in (None, self.snapshot.checksum):
+                entry.submission.fail(self._other_weights())
+            if not entry.submission.cancelled:
+                self.engine.submit([entry.request])
+                self._running[entry.request.id] = entry
+                free -= entry.unfinished
 
     async def _step(self, thread: ThreadPoolExecutor) -> None:
-        burst = _STREAMING_BURST if any(job.order.streaming for job in self._running.values()) else BURST
+        burst = _STREAMING_BURST if any(entry.submission.streaming for entry in self._running.values()) else BURST
         try:
             finished = await asyncio.get_running_loop().run_in_executor(thread, self.engine.step, burst)
         except RunError as error:  # The weights are at fault, and an update can still replace them.
-            for job in self._running.values():
-                job.order.fail(Refusal(500, str(error)))
+            for entry in self._running.values():
+                entry.submission.fail(Refusal(500, str(error)))
             return
         for completion in self.engine.running():
-            if (job := self._running[completion.request_id]).order.streaming:
+            if (entry := self._running[completion.request_id]).submission.streaming:
                 so_far = Completion(completion.request_id, completion.index, completion.version, completion.tokens[:])
-                job.order.events.put_nowait(Progress(job.place, so_far, False, self.snapshot.checksum))
+                entry.submission.events.put_nowait(Progress(entry.place, so_far, False, self.snapshot.checksum))
         for completion in finished:
-            job = self._running[completion.request_id]
-            job.order.events.put_nowait(Progress(job.place, completion, True, self.snapshot.checksum))
-            job.unfinished -= 1
-            if not job.unfinished:
+            entry = self._running[completion.request_id]
+            entry.submission.events.put_nowait(Progress(entry.place, completion, True, self.snapshot.checksum))
+            entry.unfinished -= 1
+            if not entry.unfinished:
                 del self._running[completion.request_id]
 
     def _other_weights(self) -> Refusal:

@@ -144,7 +144,7 @@ def test_text_arrives_while_the_sequence_runs_and_leaving_frees_its_slots(server
             first = next(chunk for chunk in stream if getattr(chunk.choices[0].delta, "reasoning_content", None))
             assert first.choices[0].delta.reasoning_content.startswith("First")
             assert server.health()["running"] == SLOTS
-        until(lambda: all(job.order.cancelled for job in server.worker._running.values()))
+        until(lambda: all(entry.submission.cancelled for entry in server.worker._running.values()))
         gate.release()
         until(lambda: server.health()["running"] == 0)
         assert server.steps == before + 2 and not server.engine.running()  # the reply would take four or more

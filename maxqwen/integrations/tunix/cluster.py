@@ -63,18 +63,21 @@ class Cluster(RLCluster):
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()]
             raise UserError(f"bad argument for the cluster: {'; '.join(problems)}") from None
-        self._origin = origin = Origin(source, seed=0)
-        architecture, execution = origin.architecture, Execution(resolve_dtype(compute_dtype, jax.default_backend()))
+        origin = Origin(source, seed=0)
+        self._origin = origin
+        architecture = origin.architecture
+        execution = Execution(resolve_dtype(compute_dtype, jax.default_backend()))
         trainer_mesh = build_mesh(axes, jax.devices())
         sampler_mesh = build_mesh(settings.mesh, jax.devices(), "rollout.mesh")
         check_divides(architecture, trainer_mesh, TRAINER_RULES)
         check_divides(architecture, sampler_mesh, SAMPLER_RULES, "rollout.mesh")
 
-        tokenizer = load_renderer(origin.tokenizer)
-        tokenizer = replace(tokenizer, stop_ids=tuple(modes[0].eos_tokens or tokenizer.stop_ids))
-        prompt, new = max(mode.max_prompt_length for mode in modes), max(mode.max_tokens_to_generate for mode in modes)
+        renderer = load_renderer(origin.tokenizer)
+        renderer = replace(renderer, stop_ids=tuple(modes[0].eos_tokens or renderer.stop_ids))
+        prompt = max(mode.max_prompt_length for mode in modes)
+        new = max(mode.max_tokens_to_generate for mode in modes)
         capacity = Capacity(slots, prompt, new, settings.prefill_chunk)
-        engine = NativeEngine(architecture, execution, sampler_mesh, capacity, tokenizer.stop_ids, tokenizer.decode)
+        engine = NativeEngine(architecture, execution, sampler_mesh, capacity, renderer.stop_ids, renderer.decode)
         sync = WeightSync(staging_mesh(trainer_mesh, sampler_mesh), engine)
 
         weights = origin.weights(place(Model(architecture, execution), trainer_mesh, TRAINER_RULES))
@@ -83,16 +86,17 @@ class Cluster(RLCluster):
         config = ClusterConfig(
             # Told of a second mesh, Tunix would sample in another thread, whose collectives can deadlock the trainer's.
             role_to_mesh=dict.fromkeys((Role.ACTOR, Role.REFERENCE, Role.ROLLOUT), trainer_mesh),
-            rollout_engine=partial(Rollout, self, engine, sync, tokenizer, settings.stop),
+            rollout_engine=partial(Rollout, self, engine, sync, renderer, settings.stop),
             training_config=training_config,
             rollout_config=rollout_config,
         )
         actor = TunixModel(weights, trainer_mesh)
-        super().__init__(actor=actor, reference=first, tokenizer=TunixTokenizer(tokenizer), cluster_config=config)
+        super().__init__(actor=actor, reference=first, tokenizer=TunixTokenizer(renderer), cluster_config=config)
         # Tunix builds the rollout before it restores the actor, and would not sync until after the next update.
         self.rollout.update_params()
 
     def get_ref_per_token_logps(self, *arguments: Any, **keywords: Any) -> jax.Array:
+        """Returns the reference model's log-probs, or says how to get a reference if the cluster has none."""
         if not self._has_reference:
             raise UserError("the KL term needs the first model: build the cluster with reference=True, or set beta=0")
         return super().get_ref_per_token_logps(*arguments, **keywords)
@@ -107,7 +111,8 @@ def _check_modes(config: RolloutConfig | dict[Mode, RolloutConfig]) -> list[Roll
     by_mode = config if isinstance(config, dict) else {Mode.TRAIN: config}
     if Mode.TRAIN not in by_mode:
         raise UserError("rollout_config has no entry for Mode.TRAIN")
-    train, *_ = modes = [by_mode[Mode.TRAIN], *by_mode.values()]
+    train = by_mode[Mode.TRAIN]
+    modes = [train, *by_mode.values()]
     for mode in modes:
         if mode.data_type is not None:
             raise UserError("RolloutConfig.data_type is not supported: compute_dtype sets it for trainer and sampler")
@@ -121,7 +126,8 @@ def _check_modes(config: RolloutConfig | dict[Mode, RolloutConfig]) -> list[Roll
 
 
 def _sampler_axes(config: RolloutConfig) -> dict[str, int]:
-    data, tensor = config.data_parallel_size, config.tensor_parallel_size
+    data = config.data_parallel_size
+    tensor = config.tensor_parallel_size
     # Tunix leaves both open by default.
     return {"data": data, "tensor": 1 if data == tensor == -1 else tensor, "expert": config.expert_parallel_size}
 

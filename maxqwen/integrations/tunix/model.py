@@ -21,8 +21,11 @@ PAD_ID = -1
 
 
 class TunixModel(nnx.Module):
+    """Wraps a maxqwen model in the call that Tunix's trainers make."""
+
     def __init__(self, model: Model, mesh: Mesh) -> None:
-        self.model, self.mesh = model, mesh.abstract_mesh
+        self.model = model
+        self.mesh = mesh.abstract_mesh
         # Tunix lays out the optimizer's state by this. Without it, every device would hold all of that state.
         for weight in nnx.to_flat_state(nnx.state(model)).leaves:
             spec = weight_sharding(weight, mesh, TRAINER_RULES).spec
@@ -49,17 +52,22 @@ class TunixModel(nnx.Module):
 
 
 class TunixTokenizer:
-    def __init__(self, tokenizer: Renderer) -> None:
-        self._tokenizer = tokenizer
-        self.encode, self.decode = tokenizer.encode, tokenizer.decode
+    """Wraps a `Renderer` in the methods that Tunix expects of a tokenizer."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self.encode = renderer.encode
+        self.decode = renderer.decode
 
     def bos_id(self) -> None:
-        """The chat template writes any token that starts a text."""
+        """Returns None, because the chat template writes any token that starts a text."""
 
     def eos_id(self) -> int:
-        return self._tokenizer.stop_ids[0]
+        """Returns the first of the ids that end a turn."""
+        return self._renderer.stop_ids[0]
 
     def pad_id(self) -> int:
+        """Returns the id that pads a row, which is outside the vocabulary."""
         return PAD_ID
 
     def apply_chat_template(
@@ -70,7 +78,8 @@ class TunixTokenizer:
         tokenize: bool,
         enable_thinking: bool | None = None,
     ) -> str | list[int]:
+        """Returns the prompt for the assistant's next turn, as marked text or, with `tokenize`, as ids."""
         if not add_generation_prompt:
             raise ValueError("only prompts can be rendered: add_generation_prompt must be True")
-        text = self._tokenizer.render(messages, thinking=enable_thinking)
+        text = self._renderer.render(messages, thinking=enable_thinking)
         return self.encode(text) if tokenize else text
