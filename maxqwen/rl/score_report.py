@@ -17,7 +17,7 @@ _DIFFERENCE = "difference/"
 
 def all_metrics(results: Sequence[Mapping[str, list[Group]]]) -> dict[str, float]:
     """Returns the metrics of one model by their names in metrics.jsonl, and with a second model those of both."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name in results[0]:
         by_prefix = {prefix: scores(name, each[name]) for prefix, each in zip((_FIRST, _SECOND), results, strict=False)}
         if len(results) > 1:

@@ -122,6 +122,19 @@ def test_two_models_score_as_each_does_alone_and_take_the_devices_in_turn(tmp_pa
     assert other["difference/eval/test/reward/mean"] == pytest.approx(logged[4] - logged[2])
 
 
+@pytest.mark.slow
+def test_models_with_different_tokenizers_are_compared_on_the_prompts_that_both_take(tmp_path):
+    shutil.copytree(workspace(tmp_path) / "model", tmp_path / "wordy")
+    template = tmp_path / "wordy/chat_template.jinja"
+    template.write_text(
+        "{% if 'Ben' in messages[-1].content %}{{ 'How many? ' * 20 }}{% endif %}" + template.read_text()
+    )
+    result = maxqwen(tmp_path, "eval", "rl.yml", "data.long_prompts=skip", "--against=wordy", "--completions=all.jsonl")
+    assert "test  2         difference  +0.000 ± 0.000" in result.out
+    origins = [json.loads(line)["origin"] for line in (tmp_path / "all.jsonl").read_text().splitlines()]
+    assert [origin[-1] for origin in origins] == ["1", "3", "1", "3"]
+
+
 def _watch_loads():
     """Fails the command if the second model meets more arrays on the devices than the first did."""
     read = SavedModel.weights

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from itertools import islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from maxqwen.rl.train import train
 from maxqwen.sft.job import Job as SFTJob
 from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import find_model
+from maxqwen.train.starting_point import starting_point
 from maxqwen.weights.origin import Origin
 from tests.against_transformers import check_gradients, check_logits
 from tests.model.test_lora import LORA, PARTS, TOKENS, origin_of
@@ -28,7 +30,7 @@ from tests.model.test_lora import fresh as new_adapters
 from tests.model.test_lora import trained as trained_adapters
 from tests.models import GOLDENS, MODELS, error, golden, mesh_of, shapes_of
 from tests.runs import CHECKSUM, QUICKSTART, read_metrics, run
-from tests.weights.test_precision import release
+from tests.weights.test_precision import release, stored_run
 
 pytestmark = pytest.mark.peers
 HERE = Path(__file__).parent
@@ -101,6 +103,26 @@ def test_peft_loads_each_target_to_the_same_logits(tmp_path, loader, names):
     reference(loader, tmp_path / "in.npz", tmp_path / "out.npz", *ours)
     for (folder, (adapted, base)), theirs in zip(ours.items(), np.load(tmp_path / "out.npz")["logits"], strict=True):
         assert error(adapted, theirs) < 1e-4 and error(base, theirs) > 1e-2, folder.name
+
+
+@pytest.mark.slow
+def test_peft_loads_the_adapter_of_a_run_that_began_from_a_checkpoint(tmp_path):
+    stored_run(tmp_path / "a", GOLDENS / "moe_vision", "lora.rank=2", size=0.02)
+    ours = {}
+    for rank in (2, 4):  # The first goes on training the adapter, and the second merges it.
+        (folder := tmp_path / f"rank_{rank}").mkdir()
+        settings = [f"output_dir={folder}", f"model.path={tmp_path}/a/checkpoints/1", f"lora.rank={rank}"]
+        origin = starting_point(config := read_config(Config, "quickstart", settings))
+        origin.keep_in(folder)
+        shapes = sampler_shapes(origin.architecture, Execution(lora=config.lora), mesh_of())
+        model = trained_adapters(origin.weights(shapes))
+        origin.export_adapter(model, folder / "adapter")
+        ours[folder / "adapter"] = model.logits(TOKENS)
+    shutil.rmtree(tmp_path / "a")
+    np.savez(tmp_path / "in.npz", tokens=TOKENS)
+    reference("adapters", tmp_path / "in.npz", tmp_path / "out.npz", *ours)
+    for logits, theirs in zip(ours.values(), np.load(tmp_path / "out.npz")["logits"], strict=True):
+        assert error(logits, theirs) < 1e-4
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ from maxqwen.storage.hub import resolve_model
 from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.loggers import journal
+from maxqwen.train.starting_point import starting_point
 from maxqwen.weights import tensor_file
 from maxqwen.weights.export import is_vacant
 from maxqwen.weights.load import read_weights
@@ -41,6 +42,7 @@ from tests.runs import QUICKSTART, command, read_metrics, run
 from tests.train.support import logging_to
 from tests.train.test_loggers import assert_logged, board
 from tests.train.test_loggers import run as log_steps
+from tests.weights.test_precision import release, stored_run
 from tests.weights.test_weights import assert_equal_weights, like_a_release
 
 RUN = "gs://lab/run"
@@ -358,6 +360,16 @@ def test_a_run_that_lost_its_folder_writes_no_more(store, short_lease):
             with pytest.raises(RunError, match="lost its lock"):
                 write()
     assert store.objects == objects
+
+
+def test_a_run_in_a_bucket_starts_from_a_checkpoint_in_one(store, tmp_path):
+    _, model = stored_run(tmp_path / "a", release("qwen3", tmp_path / "base"), size=0.05)
+    source = store.put_folder(tmp_path / "a", "a")
+    config = read_config(Config, "quickstart", [f"output_dir={RUN}", f"model.path={source}/checkpoints/1"])
+    for _ in ("the first start", "one that replaces its copy"):
+        origin = starting_point(config)
+        origin.keep_in(run_folder.run_path(RUN))
+        assert_equal_weights(origin.weights(shapes_of("qwen3")), model)
 
 
 @pytest.mark.slow

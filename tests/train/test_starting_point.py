@@ -22,7 +22,9 @@ from maxqwen.weights.shards import Shards
 from tests.faults.support import STORED, at_call, contents, maxqwen, newest_state, train, workspace
 from tests.hub_stand_in import hub  # noqa: F401
 from tests.models import mesh_of
-from tests.runs import read_metrics
+from tests.runs import command, read_metrics
+from tests.several_hosts import as_hosts, finish
+from tests.sft.mtp_cases import mtp_tensors
 from tests.weights.test_base import ADAPTER, change_a_weight, edit_json, extend, loaded
 from tests.weights.test_precision import release, stored_run
 from tests.weights.test_weights import assert_equal_weights
@@ -174,6 +176,15 @@ def test_an_adapter_on_the_hub_is_pinned_to_its_own_commit(folder, hub):  # noqa
     assert start(folder, folder / "adapter", "lora.rank=2")[0].source.commit is None
 
 
+def test_a_trained_mtp_layer_goes_with_its_checkpoint(folder):
+    base = shutil.copytree(STORED / "inputs/model", folder / "base")
+    tensors = load_file(base / "model.safetensors")
+    save_file(tensors | mtp_tensors(tensors), base / "model.safetensors")
+    _, model = stored_run(folder / "a", base, "sft.mtp_weight=0.3", size=0.05)
+    start(folder, "a")
+    assert_equal_weights(start(folder, "b/starting_model", "sft.mtp_weight=0.3")[1], model)
+
+
 def losses(run):
     return {row["step"]: row[LOSS] for row in read_metrics(run) if LOSS in row}
 
@@ -221,3 +232,14 @@ def test_rl_starts_from_a_stored_run_and_keeps_its_kl_reference_through_a_kill(f
     shutil.rmtree("a")
     train("rl", folder, *new)
     assert newest_state(folder / "run") == newest_state(folder / "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
+def test_two_hosts_start_from_a_checkpoint(folder, rank):
+    workspace(folder)
+    shutil.copytree(STORED / "sft", "a")
+    arguments = ("sft", "sft.yml", "model.path=a/checkpoints/2", f"lora.rank={rank}", "steps=1")
+    with as_hosts([command(*arguments, module="maxqwen") for _ in range(2)]) as hosts:
+        finish(hosts)
+    assert losses(folder / "run")[0] == pytest.approx(losses(folder / "a")[2], rel=1e-6)

@@ -137,3 +137,14 @@ def test_a_published_config_changes_in_its_dtypes_alone(test_data, name):
 def test_a_source_in_the_exports_dtype_keeps_its_config_byte_for_byte(tmp_path):
     Origin(ModelConfig(path=str(GOLDENS / "qwen3")), seed=0).export(load("qwen3"), tmp_path / "export")
     assert (tmp_path / "export/config.json").read_bytes() == (GOLDENS / "qwen3/config.json").read_bytes()
+
+
+def test_the_best_step_is_the_one_that_the_newest_checkpoint_names(tmp_path):
+    run = tmp_path / "run"
+    _, best = stored_run(run, release("qwen3", tmp_path / "source"))
+    checkpoints = Checkpoints(run)
+    record = {"identity": checkpoints.record(1)["identity"], "best": {"metric": "loss", "value": 0.5, "step": 1}}
+    checkpoints.save(2, {"weights": named_weights(jax.tree.map(jnp.negative, best))}, record, keep=None)
+    assert_equal_weights(load(exported(run, "best", "--step=best").name, root=tmp_path), best)
+    export.main([str(run / "checkpoints/best"), str(tmp_path / "named")])
+    assert contents(tmp_path / "named") == contents(tmp_path / "best") != contents(exported(run, "newest"))
