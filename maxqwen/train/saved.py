@@ -179,9 +179,8 @@ def find_model(config: ModelConfig, seed: int = 0) -> SavedModel:
     return SavedModel(Origin(config, seed, source))
 
 
-def find_start(saved: SavedModel) -> SavedModel:
-    """Returns the model that `saved` was before it was trained: its run's starting model, or an adapter's base."""
-    run = saved.run
+def find_start(saved: SavedModel, run: Path | None) -> SavedModel:
+    """Returns the model that `saved` was before it was trained: its `run`'s starting model, or an adapter's base."""
     if run and read_lineage(run):
         return find_model(run_model(run))
     if isinstance(saved, AdapterModel):
@@ -191,12 +190,15 @@ def find_start(saved: SavedModel) -> SavedModel:
     raise UserError(f"{saved.origin.source.name} is neither a run nor an adapter, so it has no base to compare with")
 
 
-@bucket.errors()
 def named_checkpoint(path: str) -> tuple[Path, str] | None:
     """Returns the run and the step of a path `RUN/checkpoints/N` or `RUN/checkpoints/best`, and None for any other."""
     if hub_id(path):
         return None
-    folder = run_path(path)
+    with files.reading(files.user_path(path)):
+        return _checkpoint_at(run_path(path))
+
+
+def _checkpoint_at(folder: Path) -> tuple[Path, str] | None:
     is_checkpoint = (folder / "run/metadata").exists()
     if is_checkpoint and not files.is_remote(folder) and folder.parent.name != "checkpoints":
         folder = folder.resolve()  # It may be a link, or be named from inside the run.
@@ -204,7 +206,7 @@ def named_checkpoint(path: str) -> tuple[Path, str] | None:
     if is_step and (folder.parent.parent / "config.yml").exists() and not _is_model_folder(folder):
         return folder.parent.parent, folder.name
     if is_checkpoint:
-        raise UserError(f"{path} is a checkpoint outside its run. Put it back, and name it as RUN/checkpoints/N")
+        raise UserError(f"{folder} is a checkpoint outside its run. Put it back, and name it as RUN/checkpoints/N")
     return None
 
 

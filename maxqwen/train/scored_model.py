@@ -52,10 +52,17 @@ def config_to_score(source: str, overrides: Sequence[str], step: str | None = No
 def model_to_compare(name: str, scored: SavedModel, seed: int) -> SavedModel:
     """Returns the model that `--against` names. It has its own tokenizer, whatever the scored model's is."""
     if name == BASE:
-        return find_start(scored)
+        return find_start(scored, scored.run or _run_that_exported(scored))
     if not name:
         raise UserError(f"--against needs a saved model, or {BASE}")
     return find_model(ModelConfig(path=name), seed)
+
+
+def _run_that_exported(scored: SavedModel) -> Path | None:
+    source = scored.origin.source
+    is_export = not scored.lora and not source.commit and Path(source.name).name == "export"
+    found = _run_of(source.name) if is_export else None
+    return found[0] if found else None
 
 
 @bucket.errors()

@@ -15,7 +15,8 @@ from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import configured_model, placed_for_training
-from maxqwen.train.saved import find_model, find_start
+from maxqwen.train.saved import find_model
+from maxqwen.train.scored_model import model_to_compare
 from maxqwen.train.starting_point import starting_point
 from maxqwen.weights import fingerprint
 from maxqwen.weights.shards import Shards
@@ -211,7 +212,7 @@ def test_step_0_scores_as_the_source_did_and_the_run_outlives_the_source(folder,
     maxqwen(folder, "export", "b/checkpoints/2", "out")
     assert contents(folder / "out") == contents(folder / "b/export") == contents(folder / "whole/export")
     assert_equal_weights(loaded("b"), loaded("whole/checkpoints/2"))
-    assert "b/starting_model" in find_start(find_model(settings("b").model)).description
+    assert "b/starting_model" in model_to_compare("base", find_model(settings("b/export").model), 0).description
 
 
 @pytest.mark.slow
