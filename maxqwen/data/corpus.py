@@ -13,6 +13,7 @@ import numpy as np
 
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.given import NONE_GIVEN, Given
+from maxqwen.data.progress import with_progress
 from maxqwen.data.row_source import open_source
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
@@ -49,8 +50,10 @@ class Corpus:
         self._offsets = array.array("q", [0])
         self._hashes = array.array("Q")
         self._indices = array.array("q")  # In the Dataset, whose blank rows are passed over.
-        with files.writing(tempfile.gettempdir()):
-            for row in itertools.islice(source.rows(columns.are_in, _MAX_ROW_CHARS, stream=True), limit):
+        rows = itertools.islice(source.rows(columns.are_in, _MAX_ROW_CHARS, stream=True), limit)
+        total = source.size and min(source.size, limit or source.size)
+        with files.writing(tempfile.gettempdir()), with_progress(rows, f"Reading {spec}", total) as counted:
+            for row in counted:
                 self._append(columns.read(row), row.index)
             self._file.flush()
         if not len(self):

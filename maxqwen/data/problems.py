@@ -14,6 +14,7 @@ from maxqwen.data import format_1
 from maxqwen.data.choices import AnswerKey
 from maxqwen.data.columns import Columns, Problem
 from maxqwen.data.given import NONE_GIVEN, Given
+from maxqwen.data.progress import with_progress
 from maxqwen.data.row_source import open_source
 from maxqwen.data.tally import Tally, read_set
 from maxqwen.errors import UserError
@@ -74,12 +75,13 @@ def load_problems(
         columns = Columns(question_column, answer_column, prompt, needs, tally, training=split == "train")
         problems = []
         stored = []
-        for row in source.rows(columns.are_in, _MAX_ROW_CHARS):
-            if problem := columns.read(row):
-                problems.append(problem)
-            as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
-            if as_stored:
-                stored.append(problem if problem and problem == as_stored else as_stored)
+        with with_progress(source.rows(columns.are_in, _MAX_ROW_CHARS), f"Reading {spec}", source.size) as rows:
+            for row in rows:
+                if problem := columns.read(row):
+                    problems.append(problem)
+                as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
+                if as_stored:
+                    stored.append(problem if problem and problem == as_stored else as_stored)
         whole = ProblemSet.of(source.name, source.commit, tuple(problems))
         return dataclasses.replace(whole, format_1=tuple(stored))
 
@@ -93,7 +95,8 @@ def stream_prompts(data: DataConfig) -> Iterator[Problem]:
     """The training set's problems without their answers, a few in memory at a time, and with no report."""
     columns = Columns(data.question_column, None, data.prompt, ("question",), Tally(AnswerKey()), training=True)
     rows = open_source(data.train, "train", data.revision).rows(columns.are_in, _MAX_ROW_CHARS, stream=True)
-    yield from filter(None, map(columns.read, rows))
+    with with_progress(rows, f"Reading {data.train}") as counted:
+        yield from filter(None, map(columns.read, counted))
 
 
 def format_1_summary(problems: Sequence[Problem]) -> str:

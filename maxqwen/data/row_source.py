@@ -1,7 +1,7 @@
 """Opens a set for reading, whether its rows are in files or in memory."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 
 from etils import epath
 
@@ -20,6 +20,11 @@ class RowSource:
     commit: str | None = None  # Only a hub set has one.
     files: dict[str, epath.Path] = dataclasses.field(default_factory=dict)  # By the names that messages give them.
     given: GivenSet | None = None
+
+    @property
+    def size(self) -> int | None:
+        """The number of rows, if that is known before they are read."""
+        return len(self.given.rows) if self.given and isinstance(self.given.rows, Sized) else None
 
     def rows(self, is_header: IsHeader, max_chars: int, *, stream: bool = False) -> Iterator[Row]:
         """Yields every row but the blank ones. With `stream`, files are read as `tables.stream_rows` reads them."""

@@ -14,6 +14,7 @@ from maxqwen.data.columns import Problem
 from maxqwen.data.given import NONE_GIVEN, Given
 from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, question_key, report_overlap
 from maxqwen.data.problems import ProblemSet, canonical_text, format_1_summary, load_problems, stream_prompts
+from maxqwen.data.progress import with_progress
 from maxqwen.distributed import hosts
 from maxqwen.distributed.hosts import codec
 from maxqwen.errors import UserError
@@ -97,7 +98,7 @@ class SetLoader:
         problems = whole.problems[:limit] if whole else ()
         lengths: list[int] = []
         if self._tasks.environments.asks_questions:
-            lengths = hosts.interleave([len(self._tasks.first_prompt(each).tokens) for each in hosts.deal(problems)])
+            lengths = hosts.interleave(self._prompt_lengths(hosts.deal(problems), spec))
         if whole is None:
             return tuple(hosts.from_leader(None))
         if self._tasks.environments.asks_questions:
@@ -112,6 +113,10 @@ class SetLoader:
         summary = self._summary(whole, lengths) if split == "train" else ""
         hosts.from_leader([replace(kept, problems=()), mean_length, summary])
         return kept, mean_length, summary
+
+    def _prompt_lengths(self, problems: Sequence[Problem], spec: str) -> list[int]:
+        with with_progress(problems, f"Measuring the prompts of {spec}", len(problems)) as counted:
+            return [len(self._tasks.first_prompt(each).tokens) for each in counted]
 
     def _summary(self, whole: ProblemSet, lengths: list[int]) -> str:
         """As a run of format 1 has it, which left out the prompts that were too long as it read them."""
