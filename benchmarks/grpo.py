@@ -3,7 +3,6 @@
 import json
 import tempfile
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from benchmarks.harness import Case, Row, Side
@@ -24,28 +23,20 @@ class Checksum:
 
 
 def _step(unroll_layers: bool) -> Case:
-    from maxqwen.config.reader import read_config
-    from maxqwen.config.schema import Config
-    from maxqwen.rl.job import Job
-    from maxqwen.rl.train import take_step
-    from maxqwen.train.timer import PhaseTimer
+    from maxqwen import RLTrainer
 
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(QWEN35_0_8B))
-        settings = [f"model.path={folder}", "model.init=random", "model.tokenizer=${recipes}/quickstart/model"]
-        settings += ["data.train=${recipes}/quickstart/train.jsonl", "data.eval=null", "data.max_prompt_tokens=128"]
-        settings += ["rollout.max_new_tokens=256", "trainer.share_prompts=true", "trainer.rows_per_device=5"]
-        settings += ["environment.name=benchmarks.grpo:Checksum", "environment.max_turns=1"]
-        settings += [f"trainer.unroll_layers={unroll_layers}"]
-        job = Job(read_config(Config, "qwen35_0.8b_gsm8k", settings))
-    job.start()
-    job.publish(0)
-    steps, timer = count(1), PhaseTimer()
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "config.json").write_text(json.dumps(QWEN35_0_8B))
+    settings = [f"model.path={folder.name}", "model.init=random", "model.tokenizer=${recipes}/quickstart/model"]
+    settings += ["data.train=${recipes}/quickstart/train.jsonl", "data.eval=null", "data.max_prompt_tokens=128"]
+    settings += ["rollout.max_new_tokens=256", "trainer.share_prompts=true", "trainer.rows_per_device=5"]
+    settings += ["environment.max_turns=1", f"trainer.unroll_layers={unroll_layers}"]
+    trainer = RLTrainer("qwen35_0.8b_gsm8k", [*settings, f"output_dir={folder.name}/run"], environment=Checksum)
     phases: dict[str, float] = {}
 
-    def run() -> dict[str, float]:
-        metrics, _ = take_step(job, next(steps), timer)
-        phases.update(timer.pop() | {"time/rollout": metrics["time/rollout"]})
+    def run(_keeps_folder: object = folder) -> dict[str, float]:
+        metrics = trainer.step()
+        phases.update({f"time/{name}": metrics[f"time/{name}"] for name in ("step", "rollout", "train", "sync")})
         return metrics
 
     return Case(run, lambda metrics: metrics["policy/logprob_gap"] if metrics["grad_norm"] > 0 else 1.0, phases)

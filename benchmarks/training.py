@@ -19,18 +19,19 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
 
     from maxqwen.config.schema import OptimizerConfig
     from maxqwen.distributed.mesh import row_sharding
-    from maxqwen.rl.policy import score
     from maxqwen.train.learner import Learner
+    from maxqwen.train.optimizer import make_optimizer
+    from maxqwen.train.scorer import score
     from maxqwen.weights.random import random_weights
 
     def loss(model: Any, batch: Any) -> tuple[Any, Any]:
-        logprobs, _, routing = score(model, batch, 1.0)
-        return -logprobs.sum(), ({}, (logprobs, routing))
+        scores = score(model, batch)
+        return -scores.logprobs.sum(), ({}, (scores.logprobs, scores.routing))
 
     shapes, mesh = on_one_device(config, **{"remat": "elementwise"} | execution)
-    learner = Learner(shapes, mesh, loss, OptimizerConfig(), total_updates=1)
+    learner = Learner(shapes, mesh, loss, make_optimizer(OptimizerConfig(), shapes, updates=1))
     learner.start(random_weights(shapes, seed=0))
-    scored = (batches[0].versions[0] >= 0) & batches[0].layout.live[0]
+    scored = batches[0].scored[0].copy()
     scored &= batches[0].layout.positions[0] < len(first_sample) - 1
     scored &= batches[0].layout.segment_ids[0] == 1
     batches = jax.device_put(batches, row_sharding(mesh))
@@ -64,7 +65,7 @@ def _samples(count: int, prompt: np.ndarray, length: int) -> list[Any]:
     random = np.random.default_rng(int(prompt[0]))
     sampled = np.arange(len(prompt) + length) >= len(prompt)
     tokens = (np.concatenate([prompt, random.integers(248_000, size=length)]) for _ in range(count))
-    return [Sample(row, sampled, 0 * sampled, 0 * sampled, sampled - 1) for row in tokens]
+    return [Sample(row, sampled) for row in tokens]
 
 
 def _rows(config: dict[str, Any], rows: int, length: int, each: int = 0, **execution: Any) -> Case:

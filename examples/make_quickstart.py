@@ -19,18 +19,18 @@ from pathlib import Path
 import jax
 import numpy as np
 import tokenizers
-from jaxtyping import Array
 
 from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.architecture import parse_architecture
 from maxqwen.config.schema import DEFAULT_INSTRUCTION, MeshConfig, OptimizerConfig
-from maxqwen.data.batch import Batch, Sample, pack
+from maxqwen.data.batch import Sample, pack
 from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh
 from maxqwen.layers.weight import place
 from maxqwen.model import Execution, Model
-from maxqwen.ops.logprobs import token_logprobs
+from maxqwen.sft.loss import supervised_batch_loss
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train.learner import Learner
+from maxqwen.train.optimizer import make_optimizer
 from maxqwen.weights.export import export_model
 from maxqwen.weights.random import random_weights
 
@@ -151,26 +151,19 @@ def lesson_sample(problem: WordProblem, tokenizer: Renderer, rng: random.Random)
     content = rng.choice([problem.question, f"{problem.question}\n\n{DEFAULT_INSTRUCTION}"])
     prompt = tokenizer.encode(tokenizer.render([{"role": "user", "content": content}]))
     tokens = np.array(prompt + tokenizer.encode(problem.lesson))
-    unused = np.zeros(len(tokens))
-    return Sample(tokens, np.arange(len(tokens)) >= len(prompt), unused, unused, unused)
-
-
-def imitation_loss(model: Model, batch: Batch) -> tuple[Array, tuple[dict[str, Array], None]]:
-    taught = batch.loss_weights > 0
-    logprobs, _ = token_logprobs(model(batch.tokens, batch.layout)[0], model.head, batch.targets, taught, 1.0)
-    return -logprobs.sum(), ({"tokens": taught.sum()}, None)
+    return Sample(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
 def teach(tokenizer: Renderer, numbers: list[Numbers], rng: random.Random) -> Model:
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
     shapes = place(Model(parse_architecture(CONFIG), Execution(remat="elementwise")), mesh, TRAINER_RULES)
     optimizer = OptimizerConfig(learning_rate=2e-3, schedule="cosine", warmup_fraction=0.05)
-    learner = Learner(shapes, mesh, imitation_loss, optimizer, STEPS)
+    learner = Learner(shapes, mesh, supervised_batch_loss, make_optimizer(optimizer, shapes, STEPS))
     learner.start(random_weights(shapes, seed=0))
     for step in range(1, STEPS + 1):
         samples = [lesson_sample(word_problem(numbers, rng), tokenizer, rng) for _ in range(2 * ROWS)]
         gradient = learner.accumulate(pack(samples, ROWS, ROW_LENGTH))
-        metrics = learner.update(gradient, float(gradient.sums["tokens"]))
+        metrics = learner.update(gradient, float(gradient.sums["trained"]))
         if step % 50 == 0:
             print(f"step {step}/{STEPS}  loss {metrics['loss']:.3f}", flush=True)
     return learner.model

@@ -6,10 +6,24 @@ if TYPE_CHECKING:
     from maxqwen.chat.reply import Reply
     from maxqwen.envs.grading import grade
     from maxqwen.envs.protocol import Environment, StepResult
+    from maxqwen.rl.train import RLTrainer
     from maxqwen.serve.sampler import Sampler, load_sampler
+    from maxqwen.sft.train import SFTTrainer
+    from maxqwen.train.loss import Tokens
     from maxqwen.weights.load import load_model
 
-__all__ = ["Environment", "Reply", "Sampler", "StepResult", "grade", "load_model", "load_sampler"]
+__all__ = [
+    "Environment",
+    "RLTrainer",
+    "Reply",
+    "SFTTrainer",
+    "Sampler",
+    "StepResult",
+    "Tokens",
+    "grade",
+    "load_model",
+    "load_sampler",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -26,6 +40,12 @@ def __getattr__(name: str) -> Any:
             from maxqwen.weights import load as home
         case "Sampler" | "load_sampler":
             from maxqwen.serve import sampler as home
+        case "RLTrainer":
+            from maxqwen.rl import train as home
+        case "SFTTrainer":
+            from maxqwen.sft import train as home
+        case "Tokens":
+            from maxqwen.train import loss as home
         case _:
             raise AttributeError(f"module 'maxqwen' has no attribute {name!r}")
     return getattr(home, name)

@@ -61,7 +61,12 @@ def random_groups(prompt_lengths, completion_lengths, seed=0):
         tokens = np.concatenate([prompt, rng.integers(VOCAB, size=length)])
         sampled = np.arange(len(tokens)) >= len(prompt)
         # Advantages of one sign: with both, A_log's gradient cancels so far that one ulp in the weights moves it 3e-4.
-        return Sample(tokens, sampled / length, sampled * -5.0, sampled * abs(rng.normal()), sampled - 1)
+        signals = {
+            "sampler_logprobs": sampled * -5.0,
+            "advantages": sampled * abs(rng.normal()),
+            "versions": sampled - 1,
+        }
+        return Sample(tokens, sampled / length, signals)
 
     prompts = [rng.integers(VOCAB, size=length) for length in prompt_lengths]
     return [[sample(prompt, length) for length in completion_lengths] for prompt in prompts]

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import ml_dtypes  # noqa: F401 (lets NumPy read bf16)
 from safetensors.numpy import load_file, save_file
 
@@ -48,3 +49,10 @@ def two_layers(folder):
 def checksum(reply, task):
     """A reward that varies within a group whatever the model writes, for weights that could earn no other."""
     return sum(reply.encode()) % 1009 / 1009
+
+
+def fitted(trainer):
+    """Trains to the end, and returns the trained model on the host."""
+    with trainer:
+        trainer.fit()
+        return jax.device_get(trainer.model)

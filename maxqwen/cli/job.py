@@ -51,6 +51,7 @@ def _watch_sigterm() -> Iterator[Callable[[], bool]]:
 
 
 def main() -> None:
+    """Trains with the config on the command line, and exits with the code that makes xpk restart after a signal."""
     parser = argparse.ArgumentParser(description="Runs a job that `maxqwen submit` made.")
     parser.add_argument("config", help="the resolved config, in base64")
     parser.add_argument("--pathways", action="store_true")
@@ -61,15 +62,12 @@ def main() -> None:
     if arguments.pathways:
         _connect_pathways()
 
-    from maxqwen.distributed import hosts
-    from maxqwen.distributed.compilation import configure_jax
-    from maxqwen.rl.train import train
+    from maxqwen.cli.training import fit
+    from maxqwen.rl.train import RLTrainer
 
-    configure_jax()
     with _watch_sigterm() as terminated:
         try:
-            with hosts.joined():
-                train(config)
+            fit(RLTrainer(config))
         except (RunError, OSError) as error:
             # Another host may be the one that got the signal.
             if not (terminated() or isinstance(error, Stopped)):

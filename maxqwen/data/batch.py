@@ -1,13 +1,13 @@
 """Samples, and the packer that lays them out in batches of one shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 # Attention on GPU needs a bound on the samples in a row, and takes one cuDNN call for up to this many.
 FEW_PER_ROW = 15
@@ -24,6 +24,7 @@ class Layout:
 
     @property
     def live(self) -> Array:
+        """Which places hold a token, and not padding."""
         return self.segment_ids != 0
 
 
@@ -36,21 +37,30 @@ def segment_positions(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
 
 @dataclass(frozen=True)
 class Sample:
-    """One sequence. Every array has an entry for each token, which is about predicting that token."""
+    """One sequence. Every array has an entry for each token, which is about predicting that token.
+
+    `signals` are whatever else a loss needs, by name. The packer carries them all and reads none but `versions`: the
+    version of the weights that sampled each token, or -1 for a token that was given.
+    """
 
     tokens: np.ndarray
     loss_weights: np.ndarray  # 0 for tokens that are not trained on
-    sampler_logprobs: np.ndarray
-    advantages: np.ndarray
-    versions: np.ndarray  # of the policy that sampled the token; -1 if none did
+    signals: Mapping[str, np.ndarray] = field(default_factory=dict)
     experts: np.ndarray | None = None  # [tokens, layers, k]: where the sampler routed the token as an input
 
+    @property
+    def scored(self) -> np.ndarray:
+        """Which tokens need a log-prob. A sampled one does even if it is not trained on, for the parity check."""
+        return self.signals["versions"] >= 0 if "versions" in self.signals else self.loss_weights > 0
+
     def __getitem__(self, span: slice) -> "Sample":
-        return Sample(**{name: array[span] for name, array in vars(self).items() if array is not None})
+        signals = {name: values[span] for name, values in self.signals.items()}
+        experts = None if self.experts is None else self.experts[span]
+        return Sample(self.tokens[span], self.loss_weights[span], signals, experts)
 
 
 class Prefixes(NamedTuple):
-    """One sequence a row, padded on the right."""
+    """Prompts that several rows continue: one a row, padded on the right."""
 
     tokens: Int[Any, "P T"]
     layout: Layout
@@ -58,18 +68,21 @@ class Prefixes(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Packed rows. The four arrays after `targets` are shifted as it is: entry t is about the token after t."""
+    """Packed rows. `loss_weights`, `scored` and `signals` are shifted as `targets` is: entry t is about token t + 1."""
 
     tokens: Int[Any, "B T"]
     layout: Layout
     targets: Int[Any, "B T"]
     loss_weights: Float[Any, "B T"]
-    sampler_logprobs: Float[Any, "B T"]
-    advantages: Float[Any, "B T"]
-    versions: Int[Any, "B T"]
+    scored: Bool[Any, "B T"]
+    signals: dict[str, Any]
     experts: Int[Any, "B T layers k"] | None = None  # not shifted
     # If there are P of these, each is continued by the next B / P rows, which hold one sample each.
     prefixes: Prefixes | None = None
+
+    def with_signals(self, **signals: Any) -> "Batch":
+        """The same batch with these signals added or replaced."""
+        return self._replace(signals=self.signals | signals)
 
 
 def pack(samples: Sequence[Sample], rows: int, row_length: int, most_per_row: int = FEW_PER_ROW) -> list[Batch]:
@@ -97,20 +110,25 @@ def fit_rows(samples: Sequence[Sample], row_length: int, most_per_row: int) -> l
 
 
 def lay_out(packed: Sequence[Sequence[Sample]], rows: int, row_length: int, most_per_row: int) -> list[Batch]:
+    """Host batches from rows that `fit_rows` has filled."""
     return [_fill(packed[at : at + rows], (rows, row_length), most_per_row + 1) for at in range(0, len(packed), rows)]
 
 
 def pack_groups(
     groups: Sequence[Sequence[Sample]], groups_per_batch: int, prefix_length: int, row_length: int, group_size: int = 0
 ) -> list[Batch]:
-    """Batches that hold each group's prompt once, but for its last token, which predicts a sampled one."""
-    batches, group_size = [], group_size or max(map(len, groups))
+    """Batches that hold each group's prompt once, but for its last token, which predicts a scored one."""
+    group_size = group_size or max(map(len, groups))
+    batches = []
     for at in range(0, len(groups), groups_per_batch):
-        prompts, rows, starts = [], [], np.zeros((groups_per_batch, group_size), np.int32)
+        prompts = []
+        rows = []
+        starts = np.zeros((groups_per_batch, group_size), np.int32)
         for number, group in enumerate(groups[at : at + groups_per_batch]):
-            shared = starts[number] = int(np.argmax(group[0].versions >= 0)) - 1
+            shared = int(np.argmax(group[0].scored)) - 1
             if any(not np.array_equal(sample.tokens[:shared], group[0].tokens[:shared]) for sample in group):
                 raise ValueError("the samples of a group do not start with the same prompt")
+            starts[number] = shared
             prompts.append([group[0][: shared + 1]])
             rows += [[sample[shared:]] for sample in group] + [[]] * (group_size - len(group))
         prefixes = _fill(prompts, (groups_per_batch, prefix_length), max_segments=2)
@@ -121,21 +139,32 @@ def pack_groups(
 
 
 def _fill(rows: Sequence[Sequence[Sample]], shape: tuple[int, int], max_segments: int) -> Batch:
-    tokens, segment_ids, positions, targets, versions = np.zeros((5, *shape), np.int32)
-    loss_weights, sampler_logprobs, advantages = np.zeros((3, *shape), np.float32)
-    routed = rows[0][0].experts
-    experts = None if routed is None else np.zeros((*shape, *routed.shape[1:]), routed.dtype)
-    for row, samples in enumerate(rows):
-        start = 0
-        for segment, sample in enumerate(samples, 1):
-            size = len(sample.tokens) - 1
-            span = (row, slice(start, start + size))
-            tokens[span], targets[span] = sample.tokens[:-1], sample.tokens[1:]
-            segment_ids[span], positions[span] = segment, np.arange(size)
-            loss_weights[span], sampler_logprobs[span] = sample.loss_weights[1:], sample.sampler_logprobs[1:]
-            advantages[span], versions[span] = sample.advantages[1:], sample.versions[1:]
-            if experts is not None and sample.experts is not None:
-                experts[span] = sample.experts[:-1]
-            start += size
-    layout = Layout(segment_ids, positions, max_segments)
-    return Batch(tokens, layout, targets, loss_weights, sampler_logprobs, advantages, versions, experts)
+    def lay(values_of: Callable[[int, Sample], Any], dtype: Any, extra: tuple[int, ...] = ()) -> np.ndarray:
+        array = np.zeros(shape + extra, dtype)
+        for row, samples in enumerate(rows):
+            start = 0
+            for segment, sample in enumerate(samples, 1):
+                end = start + len(sample.tokens) - 1
+                array[row, start:end] = values_of(segment, sample)
+                start = end
+        return array
+
+    def signal(name: str) -> np.ndarray:
+        is_float = any(sample.signals[name].dtype.kind == "f" for samples in rows for sample in samples)
+        return lay(lambda _, sample: sample.signals[name][1:], np.float32 if is_float else np.int32)
+
+    first = rows[0][0]
+    experts = None
+    if first.experts is not None:
+        experts = lay(lambda _, sample: np.asarray(sample.experts)[:-1], first.experts.dtype, first.experts.shape[1:])
+    segment_ids = lay(lambda segment, _: segment, np.int32)
+    positions = lay(lambda _, sample: np.arange(len(sample.tokens) - 1), np.int32)
+    return Batch(
+        tokens=lay(lambda _, sample: sample.tokens[:-1], np.int32),
+        layout=Layout(segment_ids, positions, max_segments),
+        targets=lay(lambda _, sample: sample.tokens[1:], np.int32),
+        loss_weights=lay(lambda _, sample: sample.loss_weights[1:], np.float32),
+        scored=lay(lambda _, sample: sample.scored[1:], bool),
+        signals={name: signal(name) for name in first.signals},
+        experts=experts,
+    )

@@ -1,6 +1,6 @@
 """Direct weight sync: cast, unstack and reshard the trainer's weights, then hand them to the engine."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -16,7 +16,20 @@ from maxqwen.model import Model
 
 
 def to_compute_dtype(model: Model) -> Model:
+    """The weights, rounded as the sampler stores them."""
     return map_weights(lambda _, weight: weight[...].astype(storage_dtype(weight, model.execution.dtype)), model)
+
+
+def snapshot(model: Model) -> Model:
+    """A rounded copy of what trains, which outlasts updates. It shares the frozen weights."""
+    trained, frozen = lora.split(model)
+    shardings, structure = jax.tree.flatten(shardings_of(trained))
+    return lora.join(_rounding_program(structure, tuple(shardings))(trained), frozen)
+
+
+@lru_cache(maxsize=4)
+def _rounding_program(structure: Any, shardings: tuple[NamedSharding, ...]) -> Any:
+    return jax.jit(to_compute_dtype, out_shardings=structure.unflatten(shardings))
 
 
 def _as_sampled(model: Model) -> dict[str, jax.Array]:
@@ -36,8 +49,11 @@ def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
 
 
 class WeightSync:
+    """Moves weights from the trainer's layout to an engine's, by way of the `staging` mesh."""
+
     def __init__(self, staging: Mesh, engine: Engine) -> None:
-        self._engine, self._staging = engine, staging
+        self._engine = engine
+        self._staging = staging
         self._shapes, self._frozen_shapes = lora.split(engine.shapes)
         self._frozen: Model | None = None
         self.program = self._program_for(self._shapes)
@@ -81,7 +97,8 @@ class WeightSync:
         return lora.join(self._move(self.program, trained, self._shapes), self._frozen)
 
     def _move(self, program: Any, model: Model | None, shapes: Model) -> Model:
-        mesh, weights = self._engine.mesh, shapes if model is None else program(model)
+        mesh = self._engine.mesh
+        weights = shapes if model is None else program(model)
         if hosts.count() > 1 and mesh.size < jax.device_count():
             # A receive that is posted early would hold up the sampler's devices.
             hosts.gather(jax.block_until_ready(weights) is None)
@@ -94,7 +111,8 @@ class WeightSync:
 
     def _to_other_hosts(self, staged: Model, shapes: Model) -> Model:
         """Between hosts, jax moves only between meshes of one shape. So each takes as many replicas as both have."""
-        sources, targets = self._staging.devices, self._engine.mesh.devices
+        sources = self._staging.devices
+        targets = self._engine.mesh.devices
         parts = []
         for first in range(0, len(targets), len(sources)):
             target = Mesh(targets[first : first + len(sources)], AXES)

@@ -13,6 +13,8 @@ from maxqwen.envs.factory import describe_failure
 
 
 class Outcome(NamedTuple):
+    """What a call returned, or why it failed."""
+
     value: Any
     failure: str | None
 
@@ -23,13 +25,15 @@ class _Call(NamedTuple):
 
 
 class Calls:
-    """A thread cannot be stopped, so a late one is left behind and no longer counts as a worker.
+    """A pool of threads for users' code.
 
+    A thread cannot be stopped, so a late one is left behind and no longer counts as a worker.
     With no workers, calls run at once on the caller's thread and may raise: that is for our own code.
     """
 
     def __init__(self, workers: int, timeout: float) -> None:
-        self._workers, self._timeout = workers, timeout
+        self._workers = workers
+        self._timeout = timeout
         self._waiting: deque[_Call] = deque()
         self._deadlines: dict[_Call, float] = {}
         self._finished: queue.SimpleQueue[tuple[_Call, Outcome]] = queue.SimpleQueue()
@@ -37,7 +41,7 @@ class Calls:
         self.pending = 0
 
     def add(self, function: Callable[[], Any], then: Callable[[Outcome], None]) -> None:
-        """`then` is called on the thread that polls."""
+        """Starts the call when a worker is free. `then` gets its outcome, on the thread that polls."""
         if not self._workers:
             return then(Outcome(function(), None))
         self.pending += 1
@@ -52,10 +56,12 @@ class Calls:
         with contextlib.suppress(queue.Empty):
             while True:
                 call, outcome = self._finished.get(timeout=wait)
-                self.pending, wait = self.pending - 1, 0
+                self.pending -= 1
+                wait = 0
                 call.then(outcome)
 
     def cancel(self) -> None:
+        """Drops the calls that have not started."""
         with self._lock:
             self._waiting.clear()
 

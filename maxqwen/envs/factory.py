@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -17,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from maxqwen.chat.reply import Message, Reply
-from maxqwen.config.schema import Config, RewardConfig
+from maxqwen.config.schema import DataConfig, RewardConfig
+from maxqwen.config.sources import GIVEN_PREFIX
 from maxqwen.data.columns import Problem
 from maxqwen.envs.grading import Grade, grade
 from maxqwen.envs.protocol import StepResult
@@ -27,14 +29,23 @@ _RESERVED_NAMES = ("mean", "std", "uniform_groups")
 
 
 class Environments:
-    def __init__(self, config: Config) -> None:
-        self._instruction, self._reward = config.data.instruction, config.reward
-        self._code = _load(config.environment.name) if config.environment.name else None
+    """Makes an environment for each episode, from `code` or else from what `name` names. Neither means maths."""
+
+    def __init__(
+        self, name: str | None, data: DataConfig, reward: RewardConfig, code: Callable[..., Any] | None = None
+    ) -> None:
+        self._instruction = data.instruction
+        self._reward = reward
+        self._code = code
+        if code is not None:
+            _check_signature(code, "environment")
+        elif name:
+            self._code = _load(name)
         self.is_builtin = self._code is None
         # Then a prompt costs nothing to make, and has no effect on anything.
-        self.asks_questions = not inspect.isclass(self._code)
-        if config.data.prompt and not self.asks_questions:
-            raise UserError(f"data.prompt has no use with {config.environment.name}, whose reset writes the prompt")
+        self.asks_questions = not inspect.isclass(_unwrapped(self._code))
+        if data.prompt and not self.asks_questions:
+            raise UserError(f"data.prompt has no use with {name}, whose reset writes the prompt")
 
     def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, Sequence[Message]]:
         """The environment of a new episode, and its first messages. `keep` gets it before a reset that may fail."""
@@ -47,7 +58,13 @@ class Environments:
         return environment, _checked_messages(_awaited(environment.reset(task)), "reset")
 
 
+def name_in_settings(environment: Callable[..., Any] | str) -> str:
+    """What `environment.name` records of an environment that was given in Python."""
+    return environment if isinstance(environment, str) else GIVEN_PREFIX + _name_of(environment)
+
+
 def checked_step(environment: Any, reply: Reply) -> StepResult:
+    """Calls the environment's `step`, and refuses a result that could not be trained on or logged."""
     result = _awaited(environment.step(reply))
     if not isinstance(result, StepResult):
         raise TypeError(f"step returned {type(result).__name__}, not maxqwen.StepResult")
@@ -62,6 +79,7 @@ def checked_step(environment: Any, reply: Reply) -> StepResult:
 
 
 def close(environment: Any) -> None:
+    """Calls the environment's `close`."""
     _awaited(environment.close())
 
 
@@ -75,12 +93,15 @@ def describe_failure(error: BaseException) -> str:
 
 class _Maths:
     def __init__(self, problem: Problem, config: RewardConfig) -> None:
-        self._gold, self._others, self._config = problem.answer, problem.other_answers, config
+        self._gold = problem.answer
+        self._others = problem.other_answers
+        self._config = config
         self.tools = problem.tools
 
     def step(self, reply: Reply) -> StepResult:
         # A reply that was cut off has no last answer: its "18" may be the start of "180".
-        result, config = Grade(correct=False, formatted=False, answer=None), self._config
+        result = Grade(correct=False, formatted=False, answer=None)
+        config = self._config
         if not reply.truncated:
             prefilled = reply.reasoning_prefilled
             for gold in (self._gold, *self._others):
@@ -93,13 +114,19 @@ class _Maths:
 
 class _Judged:
     def __init__(self, function: Callable[..., Any], task: Any, tools: Any) -> None:
-        self._function, self._task = function, task
+        self._function = function
+        self._task = task
         self.tools = tools
 
     def step(self, reply: Reply) -> StepResult:
         rewards = _awaited(self._function(reply, self._task))
-        name = getattr(self._function, "__name__", "reward")
+        name = _name_of(self._function)
         return StepResult(rewards=rewards if isinstance(rewards, Mapping) else {name: rewards})
+
+
+def _name_of(code: Any) -> str:
+    name = getattr(_unwrapped(code), "__name__", "")
+    return name if name.isidentifier() else "reward"
 
 
 def _awaited(value: Any) -> Any:
@@ -114,6 +141,11 @@ def _checked_messages(messages: Any, source: str) -> list[Message]:
 
 
 def _load(spec: str) -> Callable[..., Any]:
+    if spec.startswith(GIVEN_PREFIX):
+        raise UserError(
+            f"environment.name={spec} stands for code that was passed from Python, and a run does not store it. Set "
+            "environment.name to file.py:name, or pass it to the trainer again as environment="
+        )
     where, _, name = spec.rpartition(":")
     if where.endswith(".py") and not Path(where).expanduser().is_file():
         raise UserError(f"environment.name: {where}: no such file")
@@ -125,14 +157,23 @@ def _load(spec: str) -> Callable[..., Any]:
     if not callable(code):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UserError(f"environment.name: {where} has no class or function {name}. It has: {', '.join(own)}")
-    if inspect.isclass(code):
-        fits = _takes(code, 0) and all(hasattr(code, method) for method in ("reset", "step"))
-        wanted = "a class needs reset(task), step(reply) and a constructor without arguments"
-    else:
-        fits, wanted = _takes(code, 2), "a reward function takes (reply, task)"
-    if not fits:
-        raise UserError(f"environment.name={spec}: {wanted}")
+    _check_signature(code, f"environment.name={spec}")
     return code
+
+
+def _check_signature(code: Any, given_as: str) -> None:
+    kind = _unwrapped(code)
+    if inspect.isclass(kind):
+        if not (_takes(code, 0) and hasattr(kind, "reset") and hasattr(kind, "step")):
+            raise UserError(f"{given_as}: a class needs reset(task), step(reply) and a constructor without arguments")
+    elif hasattr(code, "reset") and hasattr(code, "step"):
+        raise UserError(f"{given_as}: give the class and not an instance of it, since each episode needs its own")
+    elif not _takes(code, 2):
+        raise UserError(f"{given_as}: a reward function takes (reply, task)")
+
+
+def _unwrapped(code: Any) -> Any:
+    return code.func if isinstance(code, functools.partial) else code
 
 
 def _takes(code: Callable[..., Any], arguments: int) -> bool:
@@ -154,6 +195,7 @@ def _import_file(path: Path) -> Any:
     # Last, so that it can import the files beside it and none of them hides a library.
     sys.path.append(str(path.resolve().parent))
     spec: Any = importlib.util.spec_from_file_location(f"_environment_{path.stem}", path)
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module

@@ -9,15 +9,26 @@ from maxqwen.chat.reply import Message, Reply
 
 @dataclass(frozen=True)
 class StepResult:
-    messages: Sequence[Message] = ()  # what the model sees next: user or tool messages
-    rewards: Mapping[str, float] = field(default_factory=dict)  # added up over turns, and logged by name
+    """An environment's answer to a reply.
+
+    `rewards` are added up over the turns, and logged by name. Unless the episode is `done`, `messages` are the user or
+    tool messages that the model sees next. `info` is shown with the samples, and `info["correct"]` gives an accuracy.
+    """
+
+    messages: Sequence[Message] = ()
+    rewards: Mapping[str, float] = field(default_factory=dict)
     done: bool = True
-    info: Mapping[str, Any] = field(default_factory=dict)  # shown with the samples, and no part of the reward
+    info: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Environment(Protocol):
-    """Each episode gets an instance of its own. Either method may be `async`."""
+    """What a task of several turns implements. Each episode gets an instance of its own.
 
-    def reset(self, task: Any) -> Sequence[Message]: ...
+    Either method may be `async`, and so may a `close` method, which is called when the episode ends.
+    """
 
-    def step(self, reply: Reply) -> StepResult: ...
+    def reset(self, task: Any) -> Sequence[Message]:
+        """Returns the first messages of an episode. `task` is a row of the data."""
+
+    def step(self, reply: Reply) -> StepResult:
+        """Answers one reply of the model."""

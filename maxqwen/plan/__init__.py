@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.model import configured_model
 from maxqwen.plan import compiler
@@ -15,48 +14,44 @@ from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
 from maxqwen.train.memory import parameter_count, total_bytes
 from maxqwen.train.starting_point import starting_point
+from maxqwen.train.workload import Workload
 
 
 def make_plan(
-    config: Config,
-    target: Target,
-    *,
-    use_compiler: bool = False,
-    price_per_chip_hour: float | None = None,
-    prompt_tokens: float | None = None,
+    workload: Workload, target: Target, *, use_compiler: bool = False, price_per_chip_hour: float | None = None
 ) -> Plan:
-    """Prompts are taken to average half their limit, unless `prompt_tokens` gives their mean."""
+    """The memory and the roofline on the target and, if the workload does not fit, settings with which it does."""
     if use_compiler:
         compiler.check_can_compile(target)
-    model = configured_model(config, starting_point(config).architecture, target.platform)
-    prompt_tokens = prompt_tokens or config.data.max_prompt_tokens / 2
-    needs = total_bytes(model, config)
+    model = configured_model(workload.config, starting_point(workload.config).architecture, target.platform)
+    needs = total_bytes(model, workload)
     even = {"shared": Footprint("update", {kind: needs[kind] // target.chips for kind in KINDS})}
-    sizes = parameter_count(model), active_parameters(model), prompt_tokens
-    plan = Plan(config, target, *sizes, {}, even, "lower bound", {}, price_per_chip_hour)
+    sizes = parameter_count(model), active_parameters(model)
+    plan = Plan(workload, target, *sizes, {}, even, "lower bound", {}, price_per_chip_hour)
     margin = 1.0
     try:
-        layout = lay_out(config, model, target.chips, prompt_tokens)
+        layout = lay_out(workload, model, target.chips)
     except UserError as error:
         if plan.fits:  # Then the mesh is the only thing wrong.
             raise
         plan = replace(plan, refusal=f"Also, {error}.")
     else:
-        estimate = plan = replace(
+        plan = replace(
             plan,
-            meshes={"trainer": dict(layout.trainer.shape), "sampler": dict(layout.sampler.shape)},
+            meshes={role: dict(mesh.shape) for role, mesh in layout.meshes._asdict().items() if mesh is not None},
             memory=footprints(layout, estimate_working_bytes(layout)),
             memory_source="estimate",
             phases=step_phases(layout, target.chip) if target.chip.flops else {},
         )
         if use_compiler:
+            estimated_peak = plan.peak_bytes_per_chip
             plan = _by_the_compiler(plan, layout)
             # What the estimate missed here, it would miss in a suggestion too.
             peak = max(plan.peak_bytes_per_chip, target.chip.hbm_bytes if plan.refusal else 0)
-            margin = max(1, peak / estimate.peak_bytes_per_chip)
+            margin = max(1, peak / estimated_peak)
     if plan.fits:
         return plan
-    return replace(plan, suggestions=tuple(find_remedies(config, model, target, prompt_tokens, margin)))
+    return replace(plan, suggestions=tuple(find_remedies(workload, model, target, margin)))
 
 
 def _by_the_compiler(plan: Plan, layout: RunLayout) -> Plan:

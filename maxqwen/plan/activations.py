@@ -5,46 +5,58 @@ from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.distributed.mesh import batch_shards, exchange_shards
+from maxqwen.engine import Capacity
 from maxqwen.engine.runner import FORK_WIDTH
 from maxqwen.ops.logprobs import KEPT_TILES, TILE_TOKENS
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.roofline import weights_used
-from maxqwen.train.memory import cache_bytes, resident_bytes
+from maxqwen.train.memory import cache_bytes
 
 _FP32 = 4
 
 
 def estimate_working_bytes(layout: RunLayout) -> dict[str, int]:
-    """The update and the reference are left out: the gradient needs more than either."""
-    config, model, sampler = layout.config, layout.model, layout.sampler
-    shape, size, shards = model.architecture, jnp.dtype(model.execution.dtype).itemsize, batch_shards(sampler)
-    training, sampling = resident_bytes(model, config, layout.trainer, sampler)
-    prompt = config.data.max_prompt_tokens
-    staging = cache_bytes(model, sampler, layout.prefill_rows * shards, prompt)
-    chunk = layout.prefill_rows * min(config.rollout.prefill_chunk, prompt)
-    # Split weights are gathered outside the loop over tokens, so all of them at once.
-    gathered = weights_used(model, sampler) * size if sampler.shape["fsdp"] > 1 else 0
-    logits = layout.slots * shape.vocab_size // sampler.shape["tensor"] * _FP32
+    """By program. The update and the scorer are left out, since the gradient needs more than either."""
+    execution = layout.model.execution
+    size = jnp.dtype(execution.dtype).itemsize
+    weights = layout.resident[0]["weights"]
     # The compiler casts the whole stack of weights at once, ahead of the loop over layers.
-    rounded = training["weights"] * size / _FP32 if size < _FP32 else 0
-    kept = min(layout.pass_tokens, KEPT_TILES * TILE_TOKENS) if config.trainer.remat == "elementwise" else 0
-    softmax = kept * shape.vocab_size // layout.trainer.shape["tensor"] * size
-    working = {
-        # A pass's own gradient is whole before it is added to the step's. The kept softmax is gone by then.
-        "gradient": max(training["weights"], softmax) + rounded + _activations(layout, size),
-        # Over several chips, the weights are gathered as stacks and then copied out layer by layer.
-        "sync": sampling["engine"] * min(2, layout.trainer.size),
-        "prefill": staging + chunk * max(_layer_widths(shape, sampler)) * _FP32,
-        "fork": staging + cache_bytes(model, sampler, FORK_WIDTH * shards, prompt),
-        "decode": gathered + 3 * logits,
-    }
+    rounded = weights * size / _FP32 if size < _FP32 else 0
+    kept = min(layout.pass_tokens, KEPT_TILES * TILE_TOKENS) if layout.workload.config.trainer.remat != "full" else 0
+    softmax = kept * layout.model.architecture.vocab_size // layout.meshes.trainer.shape["tensor"] * size
+    # A pass's own gradient is whole before it is added to the step's. The kept softmax is gone by then.
+    working = {"gradient": max(weights, softmax) + rounded + _activations(layout, size)}
+    if layout.workload.sampler:
+        working |= _sampling(layout, layout.workload.sampler.capacity, size)
     return {name: int(needs) for name, needs in working.items()}
 
 
+def _sampling(layout: RunLayout, capacity: Capacity, size: int) -> dict[str, float]:
+    model = layout.model
+    sampler = layout.meshes.sampler
+    shards = batch_shards(sampler)
+    prompt = capacity.max_prompt_tokens
+    staging = cache_bytes(model, sampler, layout.prefill_rows * shards, prompt)
+    chunk = layout.prefill_rows * min(capacity.prefill_chunk, prompt)
+    # Split weights are gathered outside the loop over tokens, so all of them at once.
+    gathered = weights_used(model, sampler) * size if sampler.shape["fsdp"] > 1 else 0
+    logits = layout.slots * model.architecture.vocab_size // sampler.shape["tensor"] * _FP32
+    return {
+        # Over several chips, the weights are gathered as stacks and then copied out layer by layer.
+        "sync": layout.resident[1]["engine"] * min(2, layout.meshes.trainer.size),
+        "prefill": staging + chunk * max(_layer_widths(model.architecture, sampler)) * _FP32,
+        "fork": staging + cache_bytes(model, sampler, FORK_WIDTH * shards, prompt),
+        "decode": gathered + 3 * logits,
+    }
+
+
 def _activations(layout: RunLayout, size: int) -> float:
-    shape, mesh, tokens = layout.model.architecture, layout.trainer, layout.pass_tokens
-    widths, depth = _layer_widths(shape, mesh), len(shape.layer_types)
-    saved = depth * shape.hidden_size + (sum(widths) if layout.config.trainer.remat == "elementwise" else 0)
+    shape = layout.model.architecture
+    mesh = layout.meshes.trainer
+    tokens = layout.pass_tokens
+    widths = _layer_widths(shape, mesh)
+    depth = len(shape.layer_types)
+    saved = depth * shape.hidden_size + (sum(widths) if layout.workload.config.trainer.remat == "elementwise" else 0)
     vocabulary = shape.vocab_size // mesh.shape["tensor"]
     # The gathered head and a tile of logits, each with its gradient. The head's is summed in FP32, then rounded.
     head = vocabulary * (shape.hidden_size * (2 * size + _FP32) + min(tokens, TILE_TOKENS) * (size + _FP32))
@@ -56,7 +68,8 @@ def _activations(layout: RunLayout, size: int) -> float:
 
 def _layer_widths(shape: Architecture, mesh: AbstractMesh) -> list[float]:
     """The numbers that each layer's matmuls put out for a token, on one chip."""
-    attention, gdn = shape.attention, shape.gdn
+    attention = shape.attention
+    gdn = shape.gdn
     recurrent = gdn.conv_channels + gdn.value_heads * gdn.value_size if gdn else 0
     heads = ((1 + attention.gated) * attention.heads + 2 * attention.kv_heads) * attention.head_size
     whole = shape.hidden_size + (2 * shape.moe.expert_width * _expert_rows(shape, mesh) if shape.moe else 0)

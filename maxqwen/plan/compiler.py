@@ -11,10 +11,10 @@ from jax.stages import Compiled, Lowered
 
 from maxqwen.errors import UserError
 from maxqwen.plan.footprint import SAMPLER_PROGRAMS
-from maxqwen.plan.layout import RunLayout, quietly
+from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.targets import Target
-from maxqwen.rl.placement import Placement, Programs
-from maxqwen.train.memory import resident_bytes
+from maxqwen.train.placement import place
+from maxqwen.train.programs import Programs
 
 # Without these, libtpu asks a cloud metadata server what it is running on, and reports its uptime.
 _OFFLINE = {
@@ -31,7 +31,7 @@ _OFFLINE = {
 _ARGUMENTS = {
     "gradient": ("frozen", "weights", "gradient"),
     "update": ("weights", "optimiser", "gradient"),
-    "reference": ("frozen", "reference"),
+    "score": ("frozen", "reference", "weights"),
     "sync": ("weights",),
     "prefill": ("frozen", "engine"),
     "fork": ("caches",),
@@ -40,6 +40,7 @@ _ARGUMENTS = {
 
 
 def check_can_compile(target: Target) -> None:
+    """Refuses a target that there is no compiler for on this machine."""
     if target.platform != "tpu":
         raise UserError(f"--compile is for TPU targets: the GPU compiler needs a real {target.chip.name}")
     if find_spec("libtpu") is None:
@@ -47,6 +48,7 @@ def check_can_compile(target: Target) -> None:
 
 
 def compile_only_devices(target: Target) -> Sequence[Any]:
+    """Devices that can be compiled for, and not run on."""
     check_can_compile(target)
     os.environ.update(_OFFLINE)
     # libtpu describes whole hosts only.
@@ -55,14 +57,14 @@ def compile_only_devices(target: Target) -> Sequence[Any]:
 
 
 def lower_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Lowered]]:
-    with quietly():
-        placement = Placement(layout.config, layout.model, compile_only_devices(target))
-        # Two stop ids, as Qwen has; which they are changes no program's size.
-        programs = Programs(layout.config, placement, layout.prompt_tokens, (0, 1), str)
-    return programs.lower()
+    """The run's programs, by name, lowered for the target's chips."""
+    placement = place(layout.workload, layout.model, compile_only_devices(target))
+    # Two stop ids, as Qwen has; which they are changes no program's size.
+    return Programs(layout.workload, layout.model, placement, (0, 1), str).lower()
 
 
 def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Compiled]]:
+    """The run's programs, by name, compiled one at a time."""
     for name, lowered in lower_programs(layout, target):
         logging.info("Compiling %s for %s", name, target.name)
         yield name, lowered.compile()
@@ -70,8 +72,10 @@ def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, C
 
 def compiled_working_bytes(layout: RunLayout, programs: Iterable[tuple[str, Compiled]]) -> dict[str, int]:
     """What each program needs beyond the resident arrays, with the code of all that share its chips."""
-    training, sampling = resident_bytes(layout.model, layout.config, layout.trainer, layout.sampler)
-    resident, working, code = training | sampling, {}, {}
+    training, sampling = layout.resident
+    resident = training | sampling
+    working = {}
+    code = {}
     for name, program in programs:
         sizes: Any = program.memory_analysis()
         # Batches, and the padding of arrays to whole tiles.
@@ -80,6 +84,6 @@ def compiled_working_bytes(layout: RunLayout, programs: Iterable[tuple[str, Comp
         code[name] = sizes.generated_code_size_in_bytes
 
     def together(one: str, other: str) -> bool:
-        return layout.shares_chips or (one in SAMPLER_PROGRAMS) == (other in SAMPLER_PROGRAMS)
+        return layout.workload.shares_devices or (one in SAMPLER_PROGRAMS) == (other in SAMPLER_PROGRAMS)
 
     return {name: size + sum(code[other] for other in code if together(name, other)) for name, size in working.items()}

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from maxqwen.plan.layout import RunLayout
-from maxqwen.train.memory import Bytes, resident_bytes
+from maxqwen.train.memory import Bytes
 
 # The rest is left to the runtime and to fragmentation.
 USABLE_FRACTION = 0.9
 KINDS = ("frozen", "weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
-TRAINER_PROGRAMS = ("gradient", "update", "reference", "sync")
+TRAINER_PROGRAMS = ("gradient", "update", "score", "sync")
 SAMPLER_PROGRAMS = ("prefill", "fork", "decode")
 # The gradient is freed after each update.
 _HOLD_THE_GRADIENT = ("gradient", "update")
@@ -25,13 +25,14 @@ class Footprint:
 
     @property
     def total(self) -> int:
+        """In bytes."""
         return sum(self.by_kind.values())
 
 
 def footprints(layout: RunLayout, working: Mapping[str, int]) -> dict[str, Footprint]:
-    """By the chips' role. `working` is what each program needs beyond the resident arrays."""
-    training, sampling = resident_bytes(layout.model, layout.config, layout.trainer, layout.sampler)
-    if layout.shares_chips:
+    """The footprint of each role that a chip can have. `working` is what each program adds to what is resident."""
+    training, sampling = layout.resident
+    if layout.workload.shares_devices:
         return {"shared": _fullest(training + sampling, TRAINER_PROGRAMS + SAMPLER_PROGRAMS, working)}
     return {
         "trainer": _fullest(training, TRAINER_PROGRAMS, working),

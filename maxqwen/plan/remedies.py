@@ -1,11 +1,11 @@
 """Searches for settings, and for a larger slice, with which a run would fit. Each is checked by the estimate."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
 
-from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.plan.activations import estimate_working_bytes
@@ -13,32 +13,34 @@ from maxqwen.plan.footprint import USABLE_FRACTION, footprints
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import Target, sizes_of
 from maxqwen.train.memory import total_bytes
+from maxqwen.train.workload import Workload
 
 Settings = dict[str, Any]  # by dotted key
 
 
-def find_remedies(config: Config, model: Model, target: Target, prompt_tokens: float, margin: float = 1) -> list[str]:
+def find_remedies(workload: Workload, model: Model, target: Target, margin: float = 1) -> list[str]:
     """Arguments to add to the command. Estimates are multiplied by `margin`."""
-    here = fitting_settings(config, model, target, prompt_tokens, margin)
+    here = fitting_settings(workload, model, target, margin)
     remedies = [as_arguments(here)] if here else []
     for size in (size for size in sizes_of(target.chip) if size.chips > target.chips):
-        if (there := fitting_settings(config, model, size, prompt_tokens, margin)) is not None:
+        if (there := fitting_settings(workload, model, size, margin)) is not None:
             return [*remedies, f"{as_arguments(there)} --target {size.name}".strip()]
     return remedies
 
 
-def fitting_settings(
-    config: Config, model: Model, target: Target, prompt_tokens: float, margin: float = 1
-) -> Settings | None:
+def fitting_settings(workload: Workload, model: Model, target: Target, margin: float = 1) -> Settings | None:
     """Takes the change that helps most until the run fits. None of them changes what is learned."""
     limit = USABLE_FRACTION * target.chip.hbm_bytes
-    needs = total_bytes(model, config)
+    needs = total_bytes(model, workload)
     if needs.total() - needs["caches"] > limit * target.chips:
         return None
 
+    def changed(settings: Settings) -> Workload:
+        return replace(workload, config=_changed(workload.config, settings))
+
     def excess(settings: Settings) -> float:
         try:
-            layout = lay_out(_changed(config, settings), model, target.chips, prompt_tokens)
+            layout = lay_out(changed(settings), model, target.chips)
         except UserError:
             return float("inf")
         roles = footprints(layout, estimate_working_bytes(layout))
@@ -47,12 +49,13 @@ def fitting_settings(
     chosen: Settings = {}
     least = excess(chosen)
     while least:
-        trials = [chosen | change for change in _changes(_changed(config, chosen), model, target.chips)]
+        trials = [chosen | change for change in _changes(changed(chosen), model, target.chips)]
         # Of the trials that fit, the first is the mildest.
         lowest, index = min((excess(trial), index) for index, trial in enumerate(trials))
         if lowest >= least:
             return None
-        chosen, least = trials[index], lowest
+        chosen = trials[index]
+        least = lowest
     for key in list(chosen):
         if not excess(without := {other: value for other, value in chosen.items() if other != key}):
             chosen = without
@@ -60,18 +63,25 @@ def fitting_settings(
 
 
 def as_arguments(settings: Settings) -> str:
+    """The settings as they are typed on a command line."""
     return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
 
 
-def _changes(config: Config, model: Model, chips: int) -> Iterator[Settings]:
+def _changes(workload: Workload, model: Model, chips: int) -> Iterator[Settings]:
     def mesh(key: str, rest: str, **sizes: int) -> Settings:
         sizes = {"data": 1, "fsdp": 1, "expert": 1, "tensor": 1, rest: -1} | sizes
         return {f"{key}.{axis}": size for axis, size in sizes.items()}
 
     powers = [2**power for power in range(min(chips, 64).bit_length())]
     expert_sizes = powers if model.architecture.moe else [1]
-    yield {"trainer.rows_per_device": max(1, config.trainer.rows_per_device // 2), "trainer.share_prompts": False}
+    config = workload.config
+    fewer_rows = {"trainer.rows_per_device": max(1, config.trainer.rows_per_device // 2)}
+    yield fewer_rows | ({"trainer.share_prompts": False} if workload.sampler else {})
     yield {"trainer.remat": "full"}
+    if not workload.sampler:
+        yield from (mesh("mesh", "fsdp", expert=size) for size in expert_sizes)
+        yield from (mesh("mesh", "fsdp", context=size) for size in powers)
+        return
     yield {"rollout.slots": max(1, config.slots // 2)}
     yield from (mesh("rollout.mesh", "data", tensor=size) for size in powers)
     yield from (mesh("rollout.mesh", "data", expert=size, tensor=config.rollout.mesh.tensor) for size in expert_sizes)

@@ -3,20 +3,21 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from maxqwen.config.schema import Config
 from maxqwen.distributed.devices import GIB
 from maxqwen.plan.footprint import KINDS, USABLE_FRACTION, Footprint
-from maxqwen.plan.roofline import ASSUMPTIONS, Phase
+from maxqwen.plan.roofline import Phase, assumptions
 from maxqwen.plan.targets import Target
+from maxqwen.train.workload import Workload
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
+    """What a run would need on a target, and whether it fits."""
+
+    workload: Workload
     target: Target
     parameters: int
     active_parameters: int
-    prompt_tokens: float
     meshes: dict[str, dict[str, int]]  # empty if the config's cannot be laid over the chips
     memory: dict[str, Footprint]  # by the chips' role
     memory_source: str  # "estimate", "compiler" or "lower bound"
@@ -27,18 +28,22 @@ class Plan:
 
     @property
     def peak_bytes_per_chip(self) -> int:
+        """On the fullest chip."""
         return max(footprint.total for footprint in self.memory.values())
 
     @property
     def fits(self) -> bool:
+        """Whether the peak leaves the runtime its share of the memory."""
         return not self.refusal and self.peak_bytes_per_chip <= USABLE_FRACTION * self.target.chip.hbm_bytes
 
     def roofline(self) -> dict[str, Any] | None:
+        """The time and the cost at published peaks; None for a chip that has none."""
         if not self.phases:
             return None
         seconds = sum(phase.seconds for phase in self.phases.values())
-        hours = seconds * self.config.steps / 3600
-        chip_hours, price = hours * self.target.chips, self.price_per_chip_hour
+        hours = seconds * self.workload.config.steps / 3600
+        chip_hours = hours * self.target.chips
+        price = self.price_per_chip_hour
         return {
             "phases": {name: asdict(phase) for name, phase in self.phases.items()},
             "flops_per_step": sum(phase.flops for phase in self.phases.values()),
@@ -46,12 +51,14 @@ class Plan:
             "hours": hours,
             "chip_hours": chip_hours,
             "cost": None if price is None else price * chip_hours,
-            "assumptions": [*ASSUMPTIONS, f"prompts average {self.prompt_tokens:.0f} tokens"],
+            "assumptions": assumptions(self.workload),
         }
 
     def as_json(self) -> dict[str, Any]:
+        """What `maxqwen plan --json` prints."""
         return {
             "fits": self.fits,
+            "training": self.workload.name.lower(),
             "target": self.target.name,
             "chips": self.target.chips,
             "parameters": self.parameters,
@@ -74,7 +81,8 @@ class Plan:
         chip = self.target.chip
         active = f", {self.active_parameters:,} active" if self.active_parameters < self.parameters else ""
         lines = [
-            f"Model    {self.config.model.path}: {self.parameters:,} parameters{active}",
+            f"Training {self.workload.name}",
+            f"Model    {self.workload.config.model.path}: {self.parameters:,} parameters{active}",
             f"Target   {self.target.name}: {self.target.chips} × {chip.name}, {chip.hbm_bytes / GIB:,.0f} GiB each",
         ]
         for role, sizes in self.meshes.items():
@@ -83,7 +91,8 @@ class Plan:
         return lines
 
     def _memory(self) -> list[str]:
-        roles, hbm = self.memory.values(), self.target.chip.hbm_bytes
+        roles = self.memory.values()
+        hbm = self.target.chip.hbm_bytes
         rows = {f"GiB a chip ({self.memory_source})": list(self.memory)}
         rows |= {f"  {kind}": [f"{each.by_kind[kind] / GIB:,.2f}" for each in roles] for kind in KINDS}
         rows["  peak"] = [f"{each.total / GIB:,.2f}" for each in roles]
@@ -94,7 +103,8 @@ class Plan:
     def _time(self) -> list[str]:
         if not (roofline := self.roofline()):
             return []
-        chip, price = self.target.chip, self.price_per_chip_hour
+        chip = self.target.chip
+        price = self.price_per_chip_hour
         cost = "; --price-per-chip-hour gives the cost"
         if price is not None:
             cost = f", which cost {roofline['cost']:,.2f} at {price:g} each"
@@ -105,7 +115,7 @@ class Plan:
                 for name, phase in self.phases.items()
             ),
             f"  {'a step':9}{roofline['flops_per_step'] / 1e12:10,.1f} TFLOP {roofline['seconds_per_step']:9.3f} s",
-            f"  {self.config.steps:,} steps: {roofline['hours']:,.2f} hours, "
+            f"  {self.workload.config.steps:,} steps: {roofline['hours']:,.2f} hours, "
             f"{roofline['chip_hours']:,.1f} chip-hours{cost}",
             f"  Published peaks of one {chip.name}: {chip.flops / 1e12:,.0f} TFLOP/s in bf16, "
             f"memory {chip.hbm_bandwidth / 1e9:,.0f} GB/s, links {chip.link_bandwidth / 1e9:,.0f} GB/s each way",

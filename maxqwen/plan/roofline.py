@@ -13,39 +13,37 @@ from maxqwen.layers.weight import named_weights
 from maxqwen.model import Model
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.targets import Chip
-from maxqwen.train.memory import parameter_count, resident_bytes
-
-ASSUMPTIONS = (
-    "every chip runs at its vendor's published peak, and arithmetic, memory and links overlap perfectly",
-    "every completion runs to rollout.max_new_tokens, and tokens spread evenly over the experts",
-    "a decode step reads its whole cache; links carry only the trainer's weights, its gradients and the sync",
-    "phases take turns; loading, compiling, grading, evaluation, checkpoints and latency cost nothing",
-)
+from maxqwen.train.memory import parameter_count
+from maxqwen.train.workload import Workload
 
 
 @dataclass(frozen=True)
 class Phase:
+    """One part of a step, at the chips' peak speed."""
+
     flops: float  # over all chips
     seconds: float
     bound: str  # "compute", "memory" or "links"
 
 
 def expert_parameters(model: Model) -> int:
+    """The parameters of the routed experts."""
     return sum(
         weight.size for name, weight in named_weights(model).items() if ".experts." in name and not is_adapter(name)
     )
 
 
 def active_parameters(model: Model) -> int:
-    """Those that one token uses, counting the whole embedding as model names do."""
+    """The parameters that one token uses, counting the whole embedding as model names do."""
     moe = model.architecture.moe
     idle = expert_parameters(model) * (moe.experts - moe.top_k) // moe.experts if moe else 0
     return parameter_count(model) - idle
 
 
 def forward_flops(model: Model, context: float) -> float:
-    """For a token that attends to `context` others. The delta rule counts as its recurrence: three products."""
-    shape, gdn = model.architecture, model.architecture.gdn
+    """The FLOPs of a token that attends to `context` others. The delta rule counts as three products."""
+    shape = model.architecture
+    gdn = shape.gdn
     looked_up = 0 if shape.tied_embeddings else shape.vocab_size * shape.hidden_size
     recurrent = 6 * gdn.value_heads * gdn.key_size * gdn.value_size if gdn else 0
     attention = 4 * shape.attention.heads * shape.attention.head_size * context
@@ -53,12 +51,29 @@ def forward_flops(model: Model, context: float) -> float:
     return 2 * (active_parameters(model) - looked_up) + mixing
 
 
+def assumptions(workload: Workload) -> list[str]:
+    """What the roofline takes for granted, as clauses."""
+    peaks = "every chip runs at its vendor's published peak, and arithmetic, memory and links overlap perfectly"
+    free = "phases take turns; loading, compiling, grading, evaluation, checkpoints and latency cost nothing"
+    if not workload.sampler:
+        return [peaks, "every row is one full sequence, and tokens spread evenly over the experts", free]
+    return [
+        peaks,
+        "every completion runs to rollout.max_new_tokens, and tokens spread evenly over the experts",
+        "a decode step reads its whole cache; links carry only the trainer's weights, its gradients and the sync",
+        free,
+        f"prompts average {workload.sampler.prompt_tokens:.0f} tokens",
+    ]
+
+
 def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
-    config, model, trainer, sampler = layout.config, layout.model, layout.trainer, layout.sampler
-    rl, prompt, completion = config.rl, layout.prompt_tokens, config.rollout.max_new_tokens
-    samples, per_token = rl.prompts_per_step * rl.group_size, forward_flops(model, (prompt + completion) / 2)
-    training, sampling = resident_bytes(model, config, trainer, sampler)
-    size = jnp.dtype(model.execution.dtype).itemsize
+    """The phases of a step, in order: training and, if the workload samples, the rollout before and the sync after."""
+    workload = layout.workload
+    trainer, sampler = layout.meshes
+    training, sampling = layout.resident
+    size = jnp.dtype(layout.model.execution.dtype).itemsize
+    tokens, length = workload.step_tokens(layout.shares_prompts)
+    per_token = forward_flops(layout.model, length / 2)
 
     def phase(chips: int, flops: float, memory: float, links: float) -> Phase:
         seconds = {
@@ -69,22 +84,25 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
         bound = max(seconds, key=seconds.__getitem__)
         return Phase(flops, seconds[bound], bound)
 
-    sampled = rl.prompts_per_step * prompt + samples * completion
-    decode_steps = math.ceil(samples / (layout.slots * batch_shards(sampler))) * completion
-    decode_bytes = decode_steps * (_weights_read(layout) * size + sampling["caches"])
-
-    tokens = sampled if layout.shares_prompts else samples * (prompt + completion)
-    passes = math.ceil(tokens / (layout.pass_tokens * batch_shards(trainer)))
+    passes = math.ceil(tokens / (layout.pass_tokens * batch_shards(trainer) * trainer.shape["context"]))
     # Forward and backward, which is twice the work; the forward pass again if it is recomputed; the reference's.
-    forwards = rl.updates_per_step * (4 if config.trainer.remat == "full" else 3) + bool(rl.kl_beta)
-    used = weights_used(model, trainer) * size
+    forwards = workload.updates_per_step * (4 if workload.config.trainer.remat == "full" else 3)
+    forwards += workload.has_reference
+    used = weights_used(layout.model, trainer) * size
     gathered = max(0, used - training["frozen"] - training["weights"] * size / 4)
     # An update reads the gradient, and reads and writes the weights and both moments.
-    trainer_bytes = passes * forwards * used + rl.updates_per_step * 7 * training["weights"]
-    arriving = max(0, sampling["engine"] - layout.shares_chips * training["weights"] * size / 4)
+    trainer_bytes = passes * forwards * used + workload.updates_per_step * 7 * training["weights"]
+    train = phase(trainer.size, forwards * tokens * per_token, trainer_bytes, passes * forwards * gathered)
+    needs = workload.sampler
+    if not needs:
+        return {"train": train}
+    sampled, _ = workload.step_tokens(shares_prompts=True)
+    waves = math.ceil(needs.completions / (layout.slots * batch_shards(sampler)))
+    decode_bytes = waves * needs.capacity.max_new_tokens * (_weights_read(layout) * size + sampling["caches"])
+    arriving = max(0, sampling["engine"] - workload.shares_devices * training["weights"] * size / 4)
     return {
         "rollout": phase(sampler.size, sampled * per_token, decode_bytes, 0),
-        "train": phase(trainer.size, forwards * tokens * per_token, trainer_bytes, passes * forwards * gathered),
+        "train": train,
         "sync": phase(trainer.size, 0, training["weights"] + sampling["engine"], arriving),
     }
 
@@ -98,5 +116,7 @@ def weights_used(model: Model, mesh: AbstractMesh, share_of_experts: float = 1) 
 
 def _weights_read(layout: RunLayout) -> float:
     """In one decode step, which skips the experts that no token chose."""
-    moe, tokens = layout.model.architecture.moe, layout.slots * layout.sampler.shape["expert"]
-    return weights_used(layout.model, layout.sampler, 1 - (1 - moe.top_k / moe.experts) ** tokens if moe else 0)
+    moe = layout.model.architecture.moe
+    sampler = layout.meshes.sampler
+    tokens = layout.slots * sampler.shape["expert"]
+    return weights_used(layout.model, sampler, 1 - (1 - moe.top_k / moe.experts) ** tokens if moe else 0)

@@ -74,19 +74,20 @@ def parse_target(name: str) -> Target:
 
 
 def local_target() -> Target:
+    """The devices of this machine."""
     devices = jax.devices()
-    device, count = devices[0], len(devices)
+    device = devices[0]
     chip = next((CHIPS[name] for kind, name in _KINDS.items() if kind in device.device_kind), None)
     if chip is None:
         size = host_bytes() // jax.local_device_count() if device.platform == "cpu" else device_bytes(device)
         if size == math.inf:
             raise UserError(f"this machine's {device.device_kind} does not report its memory; name a --target")
         chip = Chip(device.device_kind, device.platform, int(size))
-    return Target("this machine", chip, count)
+    return Target("this machine", chip, len(devices))
 
 
 def sizes_of(chip: Chip) -> list[Target]:
-    """Smallest first."""
+    """The targets that are made of this chip, smallest first."""
     return [_target(chip, count) for count in _TOPOLOGIES.get(chip.name, _GPU_COUNTS) if chip.name in CHIPS]
 
 

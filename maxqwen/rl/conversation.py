@@ -59,8 +59,9 @@ def _sample(prompt: Sequence[int], completion: Completion, earlier: Sample | Non
     experts = np.concatenate([*completion.experts, completion.experts[-1][-1:]]) if completion.experts else None
     if earlier:
         known = len(earlier.tokens)
-        logprobs[:known] = earlier.sampler_logprobs
-        versions[:known] = earlier.versions
+        logprobs[:known] = earlier.signals["sampler_logprobs"]
+        versions[:known] = earlier.signals["versions"]
         if experts is not None and earlier.experts is not None:
             experts[: known - 1] = earlier.experts[:-1]
-    return Sample(tokens, (versions >= 0).astype(np.float32), logprobs, np.zeros_like(logprobs), versions, experts)
+    signals = {"sampler_logprobs": logprobs, "versions": versions}
+    return Sample(tokens, (versions >= 0).astype(np.float32), signals, experts)

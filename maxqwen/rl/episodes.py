@@ -1,26 +1,28 @@
-"""Finished episodes: what is trained on, and what is logged."""
+"""Episodes, and what is logged about them."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from absl import logging
 
+from maxqwen.chat.reply import Reply
 from maxqwen.config.redaction import masked
-from maxqwen.config.schema import Config
 from maxqwen.data.batch import Sample
+from maxqwen.envs.protocol import StepResult
 from maxqwen.errors import RunError
-from maxqwen.rl.objectives import OBJECTIVES
 
 
 class EpisodesFailed(RunError):
-    """Most of them did. Every host raises this at the same point."""
+    """Most episodes of a step or an evaluation failed. Every host raises this at the same point."""
 
 
 @dataclass
 class Episode:
+    """One attempt at a problem, of one or more turns."""
+
     origin: str
     prompt: str = ""
     transcript: list[str] = field(default_factory=list)  # the replies, and between them what the environment said
@@ -34,10 +36,24 @@ class Episode:
 
     @property
     def reward(self) -> float:
+        """The sum of its rewards."""
         return sum(self.rewards.values())
 
+    def add_reply(self, reply: Reply, tokens: int) -> None:
+        """Records a turn of the model's."""
+        self.transcript.append(str(reply))
+        self.lengths.append(tokens)
+        self.truncated |= reply.truncated
+
+    def add_result(self, result: StepResult) -> None:
+        """Records the environment's answer to a turn."""
+        for name, reward in result.rewards.items():
+            self.rewards[name] = self.rewards.get(name, 0) + reward
+        self.info |= result.info
+        self.transcript += [f"[{message['role']}] {message['content']}" for message in result.messages]
+
     def record(self) -> dict[str, Any]:
-        """For samples.jsonl, TensorBoard and `maxqwen eval --completions`, with secrets masked."""
+        """The episode as JSON, for the logs and `maxqwen eval --completions`, with secrets masked."""
         texts = {"origin": self.origin, "prompt": self.prompt, "completion": "\n".join(self.transcript)}
         results = {"reward": self.reward, "truncated": self.truncated}
         info = {name: value for name, value in self.info.items() if name not in texts}
@@ -48,11 +64,13 @@ Group = list[Episode]
 
 
 def survivors(groups: Sequence[Group]) -> list[Group]:
+    """The groups without their failed episodes. A group that has none left is dropped."""
     kept = ([episode for episode in group if not episode.failure] for group in groups)
     return [group for group in kept if group]
 
 
 def is_uniform(group: Group) -> bool:
+    """Whether all its rewards are equal, so that it teaches nothing."""
     return len({episode.reward for episode in group if not episode.failure}) < 2
 
 
@@ -72,25 +90,6 @@ def check_failures(groups: Sequence[Group]) -> None:
     logging.warning("%s.", summary)
 
 
-def training_samples(groups: Sequence[Group], config: Config) -> tuple[list[list[Sample]], int]:
-    """Each group's samples, with their advantages and loss weights, and what the summed loss is divided by."""
-    objective, groups = OBJECTIVES[config.rl.objective], survivors(groups)
-    episodes = [episode for group in groups for episode in group]
-    lengths = np.array([0 if config.rl.mask_truncated and e.truncated else sum(e.lengths) for e in episodes])
-    weights, count = objective.weights(lengths, config.rollout.max_new_tokens)
-    next_weight, trained = iter(weights), []
-    for group in groups:
-        advantages = objective.advantages(np.array([e.reward for e in group])) if len(group) > 1 else [0.0]
-        trained.append(
-            [
-                replace(sample, loss_weights=sample.loss_weights * weight, advantages=sample.loss_weights * advantage)
-                for episode, advantage, weight in zip(group, advantages, next_weight, strict=False)
-                for sample in episode.samples
-            ]
-        )
-    return trained, count
-
-
 def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """What training and evaluation both log. Failed episodes are in no mean."""
     episodes = [episode for group in survivors(groups) for episode in group]
@@ -108,7 +107,7 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Over the episodes that did not fail, and NaN if there are none."""
+    """The mean of each reward over the episodes that did not fail. It is NaN if there are none."""
     episodes = [episode for group in survivors(groups) for episode in group]
     rewards = [episode.reward for episode in episodes] or [np.nan]
     names = dict.fromkeys(name for episode in episodes for name in episode.rewards)

@@ -1,27 +1,54 @@
 """Scores on held-out problems: the mean reward, and accuracy where episodes get a yes or a no."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import EvalConfig, RolloutConfig
 from maxqwen.data.problems import ProblemSet
-from maxqwen.engine import Sampling
-from maxqwen.rl.collect import Collector
+from maxqwen.engine import Engine, Sampling
 from maxqwen.rl.episodes import Episode, Group, check_failures, episode_metrics, reward_metrics, survivors
+from maxqwen.rl.play import play
+from maxqwen.rl.tasks import Tasks
+from maxqwen.train.report import Report
 
 _EVALUATION_STREAM = 1
 
 
-def evaluate(collector: Collector, sets: Iterable[ProblemSet], config: Config) -> dict[str, list[Group]]:
-    """Every evaluation uses the same draws, so that its changes come from the weights."""
-    samples, temperature, rollout = config.eval.samples, config.eval.temperature, config.rollout
+def evaluate(
+    engine: Engine,
+    tasks: Tasks,
+    sets: Iterable[ProblemSet],
+    config: EvalConfig,
+    rollout: RolloutConfig,
+    seed: int,
+    *,
+    cancelled: threading.Event | None = None,
+) -> dict[str, list[Group]]:
+    """Each set's episodes. Every evaluation uses the same random numbers, so that its changes come from the weights."""
+    temperature = config.temperature
     if temperature is None:
-        temperature = rollout.temperature if samples > 1 else 0.0
+        temperature = rollout.temperature if config.samples > 1 else 0.0
     sampling = Sampling(rollout.max_new_tokens, temperature, rollout.top_k, rollout.top_p, rollout.stop)
-    seed = (config.seed, _EVALUATION_STREAM, 0)
-    return {each.name: collector.collect(each.problems, samples, sampling, seed, train=False) for each in sets}
+    seeds = (seed, _EVALUATION_STREAM, 0)
+    return {
+        each.name: play(
+            engine, tasks, each.problems, config.samples, sampling, seeds, cancelled=cancelled, keep_samples=False
+        )
+        for each in sets
+    }
+
+
+def evaluation_report(results: Mapping[str, Sequence[Group]]) -> Report:
+    """What a run logs of an evaluation: every set's scores, and its first few episodes."""
+    metrics: dict[str, float] = {}
+    samples = {}
+    for name, groups in results.items():
+        metrics |= evaluation_metrics(name, groups)
+        samples[f"samples/eval/{name}"] = [group[0].record() for group in groups[:4]]
+    return Report(metrics, samples)
 
 
 def evaluation_metrics(name: str, groups: Sequence[Group]) -> dict[str, float]:

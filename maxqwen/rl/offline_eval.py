@@ -18,7 +18,6 @@ from maxqwen.engine.lockstep import LockstepEngine
 from maxqwen.engine.native import NativeEngine
 from maxqwen.errors import UserError
 from maxqwen.model import configured_model
-from maxqwen.rl.collect import Collector
 from maxqwen.rl.episodes import Group
 from maxqwen.rl.evaluate import evaluate
 from maxqwen.rl.sets import SetLoader
@@ -74,7 +73,7 @@ def episode_records(results: Sequence[Results], names: Sequence[str]) -> list[Ma
 
 def _prepare(config: Config, name: str, saved: SavedModel) -> _Candidate:
     renderer = load_renderer(saved.origin.tokenizer)
-    tasks = Tasks(config, renderer, saved.origin.architecture.vocab_size)
+    tasks = Tasks(config.data, config.environment, config.reward, renderer, saved.origin.architecture.vocab_size)
     sets = SetLoader(config.data, tasks, config.eval.limit).evaluation_sets(config.data.revision)
     return _Candidate(name, saved, renderer, tasks, list(sets.values()))
 
@@ -98,7 +97,7 @@ def _play(config: Config, candidate: _Candidate, sets: Sequence[ProblemSet]) -> 
     logging.info("Scoring %s", candidate.saved.description)
     native.load(weights, step)
     engine: Engine = LockstepEngine(native) if hosts.count() > 1 else native
-    return evaluate(Collector(engine, candidate.tasks, config.environment), sets, config)
+    return evaluate(engine, candidate.tasks, sets, config.eval, config.rollout, config.seed)
 
 
 def _build_engine(config: Config, candidate: _Candidate, problems: int) -> NativeEngine:

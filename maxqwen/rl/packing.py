@@ -3,37 +3,57 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from absl import logging
-
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import RLConfig, TrainerConfig
 from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, pack, pack_groups
 
-Packer = Callable[[Sequence[Sequence[Sample]]], list[Batch]]
+
+class Packer(NamedTuple):
+    """A way to turn groups of samples into batches of one shape, and a sentence that says which."""
+
+    pack: Callable[[Sequence[Sequence[Sample]]], list[Batch]]
+    description: str
 
 
-def choose_packer(config: Config, shards: int, mean_prompt_tokens: float) -> Packer:
+def choose_packer(
+    trainer: TrainerConfig,
+    rl: RLConfig,
+    shards: int,
+    *,
+    prompt_limit: int,
+    completion_limit: int,
+    row_length: int,
+    mean_prompt: float,
+    can_share: bool,
+) -> Packer:
     """Packing repeats each prompt. Sharing does not, but pads every completion to the length limit."""
-    rl, trainer = config.rl, config.trainer
-    prefix, row = (math.ceil(n / 64) * 64 for n in (config.data.max_prompt_tokens, config.rollout.max_new_tokens))
-    group_tokens, budget = prefix + rl.group_size * row, trainer.rows_per_device * config.row_length
-    groups_per_shard, samples = math.ceil(rl.prompts_per_step / shards), rl.prompts_per_step * rl.group_size
+    prefix_length = math.ceil(prompt_limit / 64) * 64
+    completion_length = math.ceil(completion_limit / 64) * 64
+    group_tokens = prefix_length + rl.group_size * completion_length
+    budget = trainer.rows_per_device * row_length
+    groups_per_shard = math.ceil(rl.prompts_per_step / shards)
+    samples = rl.prompts_per_step * rl.group_size
     share = trainer.share_prompts
-    if share is None and config.mesh.context == 1:
+    if share is None:
         # Completions are taken to run to half their limit.
-        packed_tokens = samples * (mean_prompt_tokens + config.rollout.max_new_tokens / 2) / shards
-        share = config.is_single_turn and group_tokens <= budget and groups_per_shard * group_tokens < packed_tokens
+        packed_tokens = samples * (mean_prompt + completion_limit / 2) / shards
+        share = can_share and group_tokens <= budget and groups_per_shard * group_tokens < packed_tokens
     if share:
         passes = math.ceil(groups_per_shard / max(1, budget // group_tokens))
         count = shards * math.ceil(groups_per_shard / passes)
-        logging.info("A pass takes %d shared prompt(s) and their completions; a short one is padded", count)
-        return lambda groups: pack_groups(_by_prompt(groups), count, prefix, row, rl.group_size)
-    most_rows = math.ceil(samples / (config.row_length // config.longest_sample))
+        return Packer(
+            lambda groups: pack_groups(_by_prompt(groups), count, prefix_length, completion_length, rl.group_size),
+            f"A pass takes {count} shared prompt(s) and their completions; a short one is padded",
+        )
+    most_rows = math.ceil(samples / (row_length // (prompt_limit + completion_limit)))
     rows = shards * min(trainer.rows_per_device, math.ceil(most_rows / shards))
-    logging.info("A pass takes %d packed row(s) of %d tokens; a short one is padded", rows, config.row_length)
-    short_sample = mean_prompt_tokens + config.rollout.max_new_tokens / 8
-    most_per_row = max(FEW_PER_ROW, math.ceil(config.row_length / short_sample))
-    return lambda groups: pack([sample for group in groups for sample in group], rows, config.row_length, most_per_row)
+    short_sample = mean_prompt + completion_limit / 8
+    most_per_row = max(FEW_PER_ROW, math.ceil(row_length / short_sample))
+    return Packer(
+        lambda groups: pack([sample for group in groups for sample in group], rows, row_length, most_per_row),
+        f"A pass takes {rows} packed row(s) of {row_length} tokens; a short one is padded",
+    )
 
 
 def _by_prompt(groups: Sequence[Sequence[Sample]]) -> list[list[Sample]]:
@@ -41,5 +61,5 @@ def _by_prompt(groups: Sequence[Sequence[Sample]]) -> list[list[Sample]]:
     alike = defaultdict(list)
     for number, group in enumerate(groups):
         for sample in group:
-            alike[number, sample.tokens[sample.versions < 0].tobytes()].append(sample)
+            alike[number, sample.tokens[~sample.scored].tobytes()].append(sample)
     return list(alike.values())

@@ -1,4 +1,4 @@
-"""The sampler's side of the loop. With `rl.max_staleness` above 0 it has a thread, and runs ahead of the trainer."""
+"""The sampler's side of RL. With `rl.max_staleness` above 0 it has a thread, and runs ahead of the trainer."""
 
 import threading
 import time
@@ -10,92 +10,196 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxqwen.config.schema import RLConfig
+from maxqwen.data.order import PromptOrder
+from maxqwen.data.problems import ProblemSet
 from maxqwen.distributed import hosts
+from maxqwen.engine import Engine, Sampling
 from maxqwen.engine.checksums import Checksums, check_same_weights
-from maxqwen.errors import Cancelled, RunError
+from maxqwen.errors import Cancelled, RunError, Stopped
 from maxqwen.model import Model
-from maxqwen.rl.collect import Collector
-from maxqwen.rl.feed import Feed, Rollout
+from maxqwen.rl.draw import Rollout, draw_step
+from maxqwen.rl.episodes import Group
+from maxqwen.rl.play import play
+from maxqwen.rl.tasks import Tasks
+from maxqwen.train.timer import BusyClock
+
+_TRAINING_STREAM = 0
 
 
 class Published(NamedTuple):
+    """One version of the weights, on its way from the trainer to the engine."""
+
     version: int
     weights: Model  # as the engine takes them
-    witness: Model | None  # as the trainer scores with them
     checksums: Checksums  # from the trainer's own weights
+    snapshot: Model | None  # as the trainer scores with them, if the trainer will have moved on by then
 
 
 class Rollouts:
-    """Steps are sampled in order, each whole on the newest weights at its start. One thread uses the engine."""
+    """Samples the steps in order, each whole on the newest weights at its start. One thread uses the engine."""
 
-    def __init__(self, collector: Collector, feed: Feed, max_staleness: int, last_step: int) -> None:
-        self._engine, self._cancelled, self._feed = collector.engine, collector.cancelled, feed
-        self._max_staleness, self._last_step = max_staleness, last_step
+    def __init__(
+        self,
+        engine: Engine,
+        tasks: Tasks,
+        problems: ProblemSet,
+        config: RLConfig,
+        sampling: Sampling,
+        seed: int,
+        cancelled: threading.Event,
+    ) -> None:
+        self._engine = engine
+        self._tasks = tasks
+        self._problems = problems
+        self._config = config
+        self._sampling = sampling
+        self._seed = seed
+        self._cancelled = cancelled
+        self._order = PromptOrder(len(problems), seed)
+        self._has_thread = config.max_staleness > 0
         self._changed = threading.Condition()
         self._newest: Published | None = None
-        self._errand: tuple[Callable[[], Any], Future[Any]] | None = None
+        self._loaded_version = -1
+        self._side_job: tuple[Callable[[], Any], Future[Any]] | None = None
         self._ready: deque[Rollout] = deque()
         self._failure: BaseException | None = None
-        self._next_step, self._loaded = 1, -1
-        self._clock = _BusyClock()
+        self._clock = BusyClock()
 
     @contextmanager
-    def running(self, first_step: int) -> Iterator[None]:
-        self._next_step, self._failure = first_step, None
-        if not self._max_staleness:
+    def running(self, steps: range, position: int) -> Iterator[None]:
+        """Samples those steps while the block lasts, from that position in the data."""
+        self._next_step = steps.start
+        self._steps = steps
+        self._position = position
+        self._drawn_to = position
+        if not self._has_thread:
             yield
             return
         thread = threading.Thread(target=self._keep_working, name="rollouts", daemon=True)
         thread.start()
         try:
             yield
-        except BaseException:
-            if hosts.count() > 1:
-                raise  # The thread would wait for other hosts, which know nothing of this yet.
-            self._stop(thread)
+        except BaseException as error:
+            # After a fault the thread would wait for other hosts, which know nothing of it yet.
+            if hosts.count() == 1 or isinstance(error, Stopped):
+                self._stop(thread)
             raise
         self._stop(thread)
 
+    def next(self) -> Rollout:
+        """The next step's episodes. Without a thread, they are sampled now."""
+        if not self._has_thread:
+            assert self._newest
+            self._work(self._newest, is_side_job=False)
+        self._wait_for(lambda: bool(self._ready))
+        return self._ready.popleft()
+
     def publish(self, prepare: Callable[[], Published]) -> None:
+        """Gives the engine new weights. `prepare` makes them, once those that nobody needs have been freed."""
         with self._changed:
-            self._newest = None  # first, so that weights which nobody took are freed before the next are made
-        if not self._max_staleness:
+            self._newest = None
+        if not self._has_thread:
             self._engine.unload()
-            self._loaded = -1
+            self._loaded_version = -1
         published = prepare()
-        if not self._max_staleness:
+        if not self._has_thread:
             self._load(published)
         with self._changed:
             self._newest = published
             self._changed.notify_all()
-
-    def next(self) -> Rollout:
-        if not self._max_staleness:
-            assert self._newest
-            self._work(self._newest, errand=False)
-        self._wait_for(lambda: bool(self._ready))
-        return self._ready.popleft()
 
     def ready(self) -> list[Rollout]:
         """The later steps that are already sampled, on every host."""
         ready = list(self._ready)
         return ready[: min(hosts.gather(len(ready)))]
 
-    def with_newest[T](self, errand: Callable[[], T]) -> T:
-        """Runs `errand` with the newest weights in the engine, once the step that is being sampled is done."""
-        if not self._max_staleness:
+    def in_flight(self, trained: Rollout) -> list[str]:
+        """The problems that were drawn after those of `trained`. Only the leading host knows them."""
+        indices = self._order.take(trained.next_prompt, self._drawn_to - trained.next_prompt)
+        return [problem.origin for problem in self._problems.pick(indices)]
+
+    def with_newest[T](self, job: Callable[[], T]) -> T:
+        """Runs `job` with the newest weights in the engine, once the step that is being sampled is done."""
+        if not self._has_thread:
             with self._clock.busy():
-                return errand()
+                return job()
         future: Future[T] = Future()
         with self._changed:
-            self._errand = errand, future
+            self._side_job = job, future
             self._changed.notify_all()
         self._wait_for(future.done)
         return future.result()
 
     def idle_share(self) -> float:
-        """The sampler's, since the last call."""
+        """The share of the time since the last call in which the sampler had nothing to do."""
         return self._clock.pop_idle_share()
+
+    def _work(self, published: Published, *, is_side_job: bool) -> None:
+        with self._clock.busy():
+            self._load(published)
+            if is_side_job and self._side_job:
+                job, future = self._side_job
+                self._side_job = None
+                future.set_result(job())
+            else:
+                self._ready.append(self._sample(published))
+        with self._changed:
+            self._changed.notify_all()
+
+    def _load(self, published: Published) -> None:
+        if published.version != self._loaded_version:
+            self._engine.load(published.weights, published.version)
+            check_same_weights(self._engine.checksums(), published.checksums, published.version)
+            self._loaded_version = published.version
+
+    def _sample(self, published: Published) -> Rollout:
+        start = time.perf_counter()
+        rollout = draw_step(self._play, self._next_step, self._position, self._config, self._sampling.max_new_tokens)
+        self._next_step += 1
+        self._position = rollout.next_prompt
+        rollout.version = published.version
+        rollout.snapshot = published.snapshot
+        rollout.metrics |= self._engine.metrics() | {"time/rollout": time.perf_counter() - start}
+        _check_versions(rollout)
+        return rollout
+
+    def _play(self, position: int, count: int, key: tuple[int, ...]) -> list[Group]:
+        problems = self._problems.pick(self._order.take(position, count))
+        self._drawn_to = position + count
+        seed = (self._seed, _TRAINING_STREAM, *key)
+        size = self._config.group_size
+        return play(self._engine, self._tasks, problems, size, self._sampling, seed, cancelled=self._cancelled)
+
+    # The rest is for the thread.
+
+    def _keep_working(self) -> None:
+        try:
+            while True:
+                self._work_when_hosts_agree()
+        except BaseException as error:
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
+
+    def _work_when_hosts_agree(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._cancelled.is_set() or self._has_work())
+            newest = self._newest
+            is_side_job = bool(self._side_job)
+        views = hosts.gather([self._cancelled.is_set(), newest and newest.version, is_side_job], "rollout")
+        if any(cancelled for cancelled, _, _ in views):
+            raise Cancelled
+        if newest and all(view == views[0] for view in views):
+            self._work(newest, is_side_job=is_side_job)
+        else:  # Hosts publish at slightly different moments.
+            time.sleep(0.005)
+
+    def _has_work(self) -> bool:
+        if not self._newest:
+            return False
+        is_fresh_enough = self._next_step - 1 - self._newest.version <= self._config.max_staleness
+        return bool(self._side_job) or (is_fresh_enough and self._next_step in self._steps)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         with self._changed:
@@ -104,96 +208,16 @@ class Rollouts:
             if self._failure and not condition():
                 raise self._failure
 
-    def _keep_working(self) -> None:
-        try:
-            while True:
-                self._work(*self._agree_on_work())
-        except BaseException as error:
-            with self._changed:
-                self._failure = error
-                self._changed.notify_all()
-
-    def _agree_on_work(self) -> tuple[Published, bool]:
-        def has_work() -> bool:
-            if not self._newest:
-                return False
-            fresh_enough = self._next_step - 1 - self._newest.version <= self._max_staleness
-            return bool(self._errand) or (fresh_enough and self._next_step <= self._last_step)
-
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._cancelled.is_set() or has_work())
-                newest, errand = self._newest, bool(self._errand)
-            views = hosts.gather([self._cancelled.is_set(), newest and newest.version, errand], "rollout")
-            if any(cancelled for cancelled, _, _ in views):
-                raise Cancelled
-            # Hosts publish at slightly different moments.
-            if newest and all(view == views[0] for view in views):
-                return newest, errand
-            time.sleep(0.005)
-
-    def _work(self, weights: Published, errand: bool) -> None:
-        with self._clock.busy():
-            self._load(weights)
-            if errand and self._errand:
-                (function, future), self._errand = self._errand, None
-                future.set_result(function())
-            else:
-                self._ready.append(self._sample(weights))
-        with self._changed:
-            self._changed.notify_all()
-
-    def _load(self, published: Published) -> None:
-        if published.version != self._loaded:
-            self._engine.load(published.weights, published.version)
-            check_same_weights(self._engine.checksums(), published.checksums, published.version)
-            self._loaded = published.version
-
-    def _sample(self, weights: Published) -> Rollout:
-        start = time.perf_counter()
-        rollout = self._feed.sample(self._next_step)
-        self._next_step += 1
-        rollout.version, rollout.witness = weights.version, weights.witness
-        rollout.metrics |= self._engine.metrics() | {"time/rollout": time.perf_counter() - start}
-        samples = (sample for group in rollout.groups for episode in group for sample in episode.samples)
-        versions = {int(version) for sample in samples for version in np.unique(sample.versions)}
-        if others := versions - {-1, weights.version}:
-            raise RunError(
-                f"the sampler used the weights of step {min(others)}, not {weights.version}: a sync was skipped"
-            )
-        return rollout
-
     def _stop(self, thread: threading.Thread) -> None:
         with self._changed:
             self._cancelled.set()
             self._changed.notify_all()
         # An engine that is waiting for a server does not hear of it.
         thread.join(timeout=30)
-        if not thread.is_alive():
-            self._cancelled.clear()
 
 
-class _BusyClock:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._seconds, self._is_busy, self._since = {True: 0.0, False: 0.0}, False, time.perf_counter()
-
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        self._switch(True)
-        try:
-            yield
-        finally:
-            self._switch(False)
-
-    def pop_idle_share(self) -> float:
-        self._switch(None)
-        with self._lock:
-            seconds, self._seconds = self._seconds, {True: 0.0, False: 0.0}
-        return seconds[False] / (sum(seconds.values()) or 1)
-
-    def _switch(self, is_busy: bool | None) -> None:
-        with self._lock:
-            now = time.perf_counter()
-            self._seconds[self._is_busy] += now - self._since
-            self._is_busy, self._since = self._is_busy if is_busy is None else is_busy, now
+def _check_versions(rollout: Rollout) -> None:
+    samples = (sample for group in rollout.groups for episode in group for sample in episode.samples)
+    versions = {int(version) for sample in samples for version in np.unique(sample.signals["versions"])}
+    if others := versions - {-1, rollout.version}:
+        raise RunError(f"the sampler used the weights of step {min(others)}, not {rollout.version}: a sync was skipped")

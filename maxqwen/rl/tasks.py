@@ -7,7 +7,7 @@ from typing import Any
 
 from maxqwen.chat import Renderer
 from maxqwen.chat.reply import Message
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import DataConfig, EnvironmentConfig, RewardConfig
 from maxqwen.data.columns import Problem
 from maxqwen.envs.calls import Calls, Outcome
 from maxqwen.envs.factory import Environments, close
@@ -16,35 +16,53 @@ from maxqwen.rl.conversation import Conversation, Prompt
 
 
 class Tasks:
-    def __init__(self, config: Config, tokenizer: Renderer, vocab_size: int) -> None:
-        self._config, self._data = config, config.data
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.environments = Environments(config)
+    """Starts episodes. `code` is the environment if it was given in Python, and not by its name."""
+
+    def __init__(
+        self,
+        data: DataConfig,
+        environment: EnvironmentConfig,
+        reward: RewardConfig,
+        renderer: Renderer,
+        vocab_size: int,
+        code: Callable[..., Any] | None = None,
+    ) -> None:
+        self.environments = Environments(environment.name, data, reward, code)
+        self.max_turns = environment.max_turns
+        self._data = data
+        self._config = environment
+        self._renderer = renderer
+        self._vocab_size = vocab_size
         # A group's episodes mostly open alike.
         self._opening = functools.lru_cache(maxsize=256)(self._render_opening)
 
+    def calls(self) -> Calls:
+        """A pool for the environments' calls. The built-in task needs no threads."""
+        return Calls(0 if self.environments.is_builtin else self._config.workers, self._config.timeout)
+
     def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, Conversation]:
+        """A new episode's environment and conversation. `keep` gets the environment before a reset that may fail."""
         environment, messages = self.environments.start(problem, keep)
         tools = getattr(environment, "tools", None)
-        render = functools.partial(self._tokenizer.render, thinking=self._data.thinking, tools=tools)
-        return environment, Conversation(
-            messages, self._opening(json.dumps([messages, tools])), render, self._tokenizer
-        )
+        render = functools.partial(self._renderer.render, thinking=self._data.thinking, tools=tools)
+        opening = self._opening(json.dumps([messages, tools]))
+        return environment, Conversation(messages, opening, render, self._renderer)
 
     def _render_opening(self, opening: str) -> Prompt:
         messages: list[Message]
         messages, tools = json.loads(opening)
-        text = self._tokenizer.render(messages, thinking=self._data.thinking, tools=tools)
-        return Prompt(text, tuple(self._tokenizer.encode(text)))
+        text = self._renderer.render(messages, thinking=self._data.thinking, tools=tools)
+        return Prompt(text, tuple(self._renderer.encode(text)))
 
     def is_too_long(self, prompt: Prompt) -> bool:
+        """Whether it is over `data.max_prompt_tokens`."""
         return len(prompt.tokens) > self._data.max_prompt_tokens
 
     def fault(self, prompt: Prompt, *, any_length: bool = False) -> str | None:
         """Why the engine could not take this prompt."""
         if not prompt.tokens:
-            return f"the chat template of {self._tokenizer.name} renders an empty prompt"
-        if misfit := self._tokenizer.misfit(max(prompt.tokens), self._vocab_size):
+            return f"the chat template of {self._renderer.name} renders an empty prompt"
+        if misfit := self._renderer.misfit(max(prompt.tokens), self._vocab_size):
             return misfit
         if self.is_too_long(prompt) and not any_length:
             return f"a prompt over data.max_prompt_tokens={self._data.max_prompt_tokens}"
@@ -62,7 +80,7 @@ class Tasks:
                     close(made[0])
 
         outcomes: list[Outcome] = []
-        calls = Calls(0 if self.environments.asks_questions else 1, self._config.environment.timeout)
+        calls = Calls(0 if self.environments.asks_questions else 1, self._config.timeout)
         calls.add(look, outcomes.append)
         while not outcomes:
             calls.poll(0.02)

@@ -1,102 +1,210 @@
-"""RL: sample, score, update, sync.    python -m maxqwen.rl.train CONFIG [key=value ...] [--dry-run]"""
+"""Reinforcement learning. `RLTrainer._train` is one step: sample, score, update, sync.
+
+`python -m maxqwen.rl.train CONFIG [key=value ...]` is the same as `maxqwen rl`.
+"""
 
 import runpy
 import sys
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import optax
 from absl import logging
 
-from maxqwen.config.resume import Provenance
+from maxqwen.chat import load_renderer
+from maxqwen.config.reader import ConfigSource, Overrides
+from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
-from maxqwen.rl.episodes import EpisodesFailed, training_samples
-from maxqwen.rl.evaluate import evaluation_metrics
-from maxqwen.rl.feed import Rollout
-from maxqwen.rl.job import Job
-from maxqwen.train.loop import Loop
-from maxqwen.train.recorder import check_hosts_agree, open_run, with_earlier_pins
+from maxqwen.data.batch import Batch
+from maxqwen.distributed import hosts
+from maxqwen.distributed.mesh import batch_shards
+from maxqwen.engine.lockstep import LockstepEngine
+from maxqwen.engine.sync import snapshot
+from maxqwen.envs.factory import name_in_settings
+from maxqwen.layers import lora
+from maxqwen.model import Model
+from maxqwen.rl.advantages import Advantage, training_samples
+from maxqwen.rl.draw import Rollout
+from maxqwen.rl.episodes import EpisodesFailed
+from maxqwen.rl.evaluate import evaluate, evaluation_report
+from maxqwen.rl.rollouts import Published, Rollouts
+from maxqwen.rl.sets import SetLoader
+from maxqwen.rl.tasks import Tasks
+from maxqwen.rl.update import check_parity, on_devices, update_policy
+from maxqwen.rl.workload import RLWorkload
+from maxqwen.train.identity import given_parts
+from maxqwen.train.loss import TokenLoss
 from maxqwen.train.report import Report
-from maxqwen.train.run_folder import check_free
+from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
+from maxqwen.train.trainer import Callback, DataFacts, Trainer
 
 
-def train(config: Config, provenance: Provenance | None = None) -> Job:
-    """Starts or resumes the run, with every setting as `config` has it. `settle` gives a command's two arguments."""
-    check_free(config.output_dir)
-    check_hosts_agree(config)
-    job = Job(with_earlier_pins(config))
-    with closing(job.engine), open_run(job.resolved_config(), job.mesh, lambda: job.identity, provenance) as run:
-        job.start(run.restore if run.done else None)
-        run.begin()
-        training = _Training(job, run.progress)
-        with job.rollouts.running(first_step=run.done + 1):
-            job.publish(run.done)
-            stopped = Loop(config, run, training).take_steps()
-        if stopped:
-            raise stopped
-        if config.steps:
-            run.export(job.origin, job.policy.learner.model if job.trains else None)
-    return job
+class RLTrainer(Trainer):
+    """Trains a model with GRPO or one of its kin. Use it in a `with` block, or call `close` when you are done.
 
+    Making one checks the settings and the data, compiles, and loads the weights. If `output_dir` holds checkpoints, it
+    resumes that run, and must be given the same Python objects again.
 
-def take_step(job: Job, step: int, timer: PhaseTimer) -> tuple[dict[str, float], Rollout]:
-    with timer("step"):
-        with timer("wait"):
-            rollout = job.rollouts.next()
-        metrics = {"rollout/staleness": float(step - 1 - rollout.version)}
-        with timer("train"):
-            # Also the steps that wait their turn, so that the old weights which vouch for them can be freed.
-            for each in [rollout, *job.rollouts.ready()]:
-                if each.witness is not None:
-                    samples, _ = training_samples(each.groups, job.config)
-                    each.metrics |= job.policy.compare(each.witness, samples, each.version)
-                    each.witness = None
-            if job.trains:
-                metrics |= job.policy.update(*training_samples(rollout.groups, job.config), version=step - 1)
-        with timer("sync"):
-            job.publish(version=step)
-    return rollout.metrics | metrics, rollout
+    - `config`: a YAML file, the name of a bundled recipe, or a dictionary of settings.
+    - `overrides`: a dictionary of the command line's dotted keys, such as `{"rl.group_size": 4}`.
+    - `train`, `eval`: a list of dictionaries, a `datasets.Dataset` or a source's name. They replace the `data` ones.
+    - `environment`: a reward function `(reply, task)`, or a class with `reset` and `step`.
+    - `advantage`: a function from a NumPy array of rewards, `[groups, group_size]`, to advantages of that shape.
+    - `loss`: a function from `Tokens` to a loss for each token. It replaces the objective's clipping and KL term.
+    - `optimizer`: an optax optimiser. Of the `optimizer` settings only `max_grad_norm` then applies.
+    - `callbacks`: functions `(step, metrics)` that are called after each step. One that returns True ends `fit`.
+    """
 
+    _command = "rl"
+    _shared_faults = (EpisodesFailed,)
+    _workload: RLWorkload
 
-class _Training:
-    shared_faults: tuple[type[Exception], ...] = (EpisodesFailed,)
+    def __init__(
+        self,
+        config: ConfigSource | Config = None,
+        overrides: Overrides | None = None,
+        *,
+        train: Any = None,
+        eval: Any = None,
+        environment: Callable[..., Any] | str | None = None,
+        advantage: Advantage | None = None,
+        loss: TokenLoss | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        self._environment = None if isinstance(environment, str) else environment
+        self._advantage = advantage
+        self._loss = loss
+        self._given_parts = given_parts(loss=loss, advantage=advantage)
+        self._reference: Model | None = None
+        more = {} if environment is None else {"environment.name": name_in_settings(environment)}
+        super().__init__(
+            config, overrides, train=train, eval=eval, optimizer=optimizer, callbacks=callbacks, more_settings=more
+        )
 
-    def __init__(self, job: Job, progress: Any) -> None:
-        self._job, self.stop = job, job.cancelled
-        self.learner = job.policy.learner if job.trains else None
-        names = [problems.name for problems in job.eval_sets.values()]
-        self.progress = progress or {"next_prompt": 0, "in_flight": [], "baselines": names}
-        job.feed.position = self.progress["next_prompt"]
-        if in_flight := self.progress["in_flight"]:
-            logging.info("%d prompts were in flight, from %s on. They are sampled again", len(in_flight), in_flight[0])
-        for name in names:
-            if name not in self.progress["baselines"]:
-                logging.warning("%s was added after step 0, so it has no baseline. `maxqwen eval` gives one.", name)
-
-    def step(self, step: int) -> Report:
-        job, timer = self._job, PhaseTimer()
-        job.rollouts.idle_share()  # Leaves out the evaluation and the save before this step.
-        metrics, rollout = take_step(job, step, timer)
-        self.progress = self.progress | {"next_prompt": rollout.next_prompt, "in_flight": job.feed.in_flight(rollout)}
+    def _train(self, step: int) -> tuple[Report, Any]:
+        rl = self._config.rl
+        timer = PhaseTimer()
+        self._rollouts.idle_share()  # Leaves out the evaluation and the save before this step.
+        with timer("step"):
+            with timer("wait"):
+                rollout = self._rollouts.next()
+            with timer("train"):
+                self._check_stale_samples(rollout)
+                metrics = rollout.metrics | {"rollout/staleness": float(step - 1 - rollout.version)}
+                if hosts.holds(self._learner.mesh):
+                    batches, count = self._batches(rollout)
+                    batches = on_devices(batches, self._scorer, self._reference, rl)
+                    metrics |= update_policy(self._learner, self._scorer, batches, count, rl, version=step - 1)
+            with timer("sync"):
+                self._rollouts.publish(lambda: self._weights_to_publish(version=step))
         metrics |= timer.pop()
-        metrics["time/sampler_idle_share"] = job.rollouts.idle_share()
+        metrics["time/sampler_idle_share"] = self._rollouts.idle_share()
         metrics["time/trainer_idle_share"] = metrics["time/wait"] / metrics["time/step"]
-        return Report(metrics, {"samples/train": [episode.record() for episode in rollout.groups[0]]})
+        report = Report(metrics, {"samples/train": [episode.record() for episode in rollout.groups[0]]})
+        in_flight = self._rollouts.in_flight(rollout)
+        return report, {"next_prompt": rollout.next_prompt, "in_flight": in_flight, "baselines": self._baselines}
 
-    def evaluate(self) -> Report:
-        if not self._job.eval_sets:
+    def _batches(self, rollout: Rollout) -> tuple[list[Batch], int]:
+        """The step's host batches, and what their summed loss is divided by."""
+        config = self._config
+        samples, count = training_samples(rollout.groups, config.rl, config.rollout.max_new_tokens, self._advantage)
+        return self._packer.pack(samples), count
+
+    def _check_stale_samples(self, rollout: Rollout) -> None:
+        """Also checks the steps that wait their turn, so that their snapshots can be freed. One pass will do."""
+        config = self._config
+        for each in [rollout, *self._rollouts.ready()]:
+            if each.snapshot is not None:
+                samples, _ = training_samples(each.groups, config.rl, config.rollout.max_new_tokens)
+                batch = self._packer.pack(samples)[0]
+                each.metrics |= check_parity(self._scorer, each.snapshot, batch, config.rl, each.version)
+                each.snapshot = None
+
+    def _weights_to_publish(self, version: int) -> Published:
+        sync = self._programs.sync
+        assert sync
+        model = self._local_model()
+        copy = snapshot(model) if model is not None and self._config.rl.max_staleness else None
+        weights = sync.prepare(model)
+        checksums = sync.checksums(model)
+        if self._workload.sampler.is_remote:
+            sync.check_prepared(weights, checksums, version)
+        return Published(version, weights, checksums, copy)
+
+    def _evaluate(self) -> Report:
+        if not self._eval_sets:
             return Report({}, {})
+        config = self._config
+        arguments = self._engine, self._tasks, self._eval_sets, config.eval, config.rollout, config.seed
         timer = PhaseTimer()
         with timer("eval"):
-            results = self._job.evaluate()
-        metrics: dict[str, float] = {}
-        samples = {}
-        for name, groups in results.items():
-            metrics |= evaluation_metrics(name, groups)
-            samples[f"samples/eval/{name}"] = [group[0].record() for group in groups[:4]]
-        return Report(metrics | timer.pop(), samples)
+            results = self._rollouts.with_newest(lambda: evaluate(*arguments, cancelled=self._interrupted))
+        return evaluation_report(results).joined(Report(timer.pop(), {}))
+
+    def _make_workload(self) -> RLWorkload:
+        workload = RLWorkload(self._config, self._loss)
+        if self._loss and self._config.rl.kl_beta and not workload.has_reference:
+            logging.info("Your loss does not read reference_logprobs, so it has no KL term whatever rl.kl_beta is")
+        return workload
+
+    def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
+        config = self._config
+        vocab_size = self._origin.architecture.vocab_size
+        self._tasks = Tasks(
+            config.data, config.environment, config.reward, self._renderer, vocab_size, self._environment
+        )
+        loader = SetLoader(config.data, self._tasks, config.eval.limit, given)
+        self._train_set, prompt_tokens = loader.training_set()
+        eval_sets = loader.evaluation_sets(self._train_set.commit)
+        self._eval_sets = list(eval_sets.values())
+        self._workload = replace(self._workload, prompt_tokens=prompt_tokens)
+        self._packer = self._workload.packer(batch_shards(self._placement.trainer))
+        logging.info("%s", self._packer.description)
+        # The environment's name and not its code, since mending that and going on is what a failing one asks for.
+        environment = {"environment.name": (config.environment.name or "maths").rpartition(":")[2]}
+        commits = {source: problems.commit for source, problems in eval_sets.items()}
+        return DataFacts(self._train_set.commit, commits, loader.identity | environment | self._given_parts)
+
+    def _keep_reference(self, first: Model) -> None:
+        # Under LoRA it is the model with its adapters off, which takes no memory.
+        frozen = lora.split(first)[1]
+        self._reference = snapshot(first) if frozen is None or self._origin.continues_adapter else frozen
+
+    def _begin(self, progress: Any) -> None:
+        config = self._config
+        names = [problems.name for problems in self._eval_sets]
+        progress = progress or {"next_prompt": 0, "in_flight": [], "baselines": names}
+        self._baselines = progress["baselines"]
+        if in_flight := progress["in_flight"]:
+            logging.info("%d prompts were in flight, from %s on. They are sampled again", len(in_flight), in_flight[0])
+        for name in names:
+            if name not in self._baselines:
+                logging.warning("%s was added after step 0, so it has no baseline. `maxqwen eval` gives one.", name)
+        assert self._programs.engine
+        self._engine = LockstepEngine(self._programs.engine) if hosts.count() > 1 else self._programs.engine
+        sampling = self._workload.sampling
+        self._rollouts = Rollouts(
+            self._engine, self._tasks, self._train_set, config.rl, sampling, config.seed, self._interrupted
+        )
+        steps = range(self.steps_done + 1, config.steps + 1)
+        self._stack.enter_context(self._rollouts.running(steps, progress["next_prompt"]))
+        self._rollouts.publish(lambda: self._weights_to_publish(self.steps_done))
 
 
-if __name__ == "__main__":  # The same as `maxqwen rl`.
+def preview(config: Config) -> tuple[str, RLWorkload]:
+    """For a dry run: checks the training prompts as a run does, and returns the first and the workload."""
+    origin = starting_point(config)
+    renderer = load_renderer(origin.tokenizer)
+    tasks = Tasks(config.data, config.environment, config.reward, renderer, origin.architecture.vocab_size)
+    problems, prompt_tokens = SetLoader(config.data, tasks).training_set()
+    first = tasks.first_prompt(problems[0])
+    heading = f"# Prompt 1 of {len(problems):,} ({problems[0].origin}, {len(first.tokens)} tokens)"
+    return f"{heading}\n{printable(first.text)}", RLWorkload(config, prompt_tokens=prompt_tokens)
+
+
+if __name__ == "__main__":
     sys.argv.insert(1, "rl")
     runpy.run_module("maxqwen", run_name="__main__")

@@ -1,27 +1,35 @@
-"""Cross-entropy, as sums: the learner divides once, by the whole step's trained tokens."""
+"""SFT's loss: cross-entropy or the user's own, and beside it that of the multi-token prediction layer."""
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from maxqwen.data.batch import Batch
 from maxqwen.model import Model
 from maxqwen.ops.logprobs import token_logprobs
+from maxqwen.train.loss import TokenLoss, Tokens, summed_loss
+from maxqwen.train.scorer import score
 
 
-def cross_entropy(model: Model, batch: Batch, mtp_weight: float = 0) -> tuple[Array, tuple[dict[str, Array], None]]:
-    trained = batch.loss_weights > 0
-    kernels, remat = model.execution.kernels, model.execution.remat
-    hidden, routing = model.hidden_states(batch)
-    loss = -token_logprobs(hidden, model.head, batch.targets, trained, 1.0, remat, kernels)[0].sum()
-    sums = {"trained": trained.sum()} | ({"load": routing.load} if routing else {})
+def cross_entropy(tokens: Tokens) -> Float[Array, "B T"]:
+    """The default loss."""
+    return -tokens.logprobs
+
+
+def supervised_batch_loss(
+    model: Model, batch: Batch, mtp_weight: float = 0, loss: TokenLoss = cross_entropy
+) -> tuple[Array, tuple[dict[str, Array], None]]:
+    """The batch's summed loss, and its sums for the metrics."""
+    scores = score(model, batch)
+    total, sums = summed_loss(loss, scores, batch)
     if mtp_weight:
         segments = batch.layout.segment_ids
-        wanted = _next(trained) & (_next(segments) == segments)
-        states = model.mtp_states(hidden, batch)
+        wanted = _next(batch.scored) & (_next(segments) == segments)
+        states = model.mtp_states(scores.hidden, batch)
+        kernels = model.execution.kernels
         logprobs, _ = token_logprobs(states, model.head, _next(batch.targets), wanted, 1.0, backend=kernels)
         sums |= {"mtp_loss": -logprobs.sum(), "mtp_trained": wanted.sum()}
-        loss += mtp_weight * sums["mtp_loss"]
-    return loss, (sums, None)
+        total += mtp_weight * sums["mtp_loss"]
+    return total, (sums, None)
 
 
 def _next(x: Array) -> Array:

@@ -6,25 +6,32 @@ import numpy as np
 
 from maxqwen.chat import Renderer
 from maxqwen.chat.turns import Span, TurnEncoder
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import SFTConfig
 from maxqwen.data.batch import Sample
 from maxqwen.data.conversations import Conversation
 from maxqwen.data.corpus import Corpus
 from maxqwen.errors import UserError
 
 # Of a set's first conversations, and again of its longest, this much is tokenized before the run starts.
-_CHECKED_BYTES, _CHECKED_AT_LEAST = 500_000, 4
+_CHECKED_BYTES = 500_000
+_CHECKED_AT_LEAST = 4
 
 
 class Encoded(NamedTuple):
+    """A conversation's samples, and whether it was too long for a row."""
+
     samples: list[Sample]
     too_long: bool
 
 
 class Encoder:
-    def __init__(self, config: Config, tokenizer: Renderer, vocab_size: int) -> None:
-        self._sft, self._tokenizer, self._vocab_size = config.sft, tokenizer, vocab_size
-        self._turns = TurnEncoder(tokenizer, config.data.thinking)
+    """Renders and tokenizes conversations, with a loss weight of 1 on the assistant's tokens."""
+
+    def __init__(self, config: SFTConfig, thinking: bool | None, renderer: Renderer, vocab_size: int) -> None:
+        self._sft = config
+        self._renderer = renderer
+        self._vocab_size = vocab_size
+        self._turns = TurnEncoder(renderer, thinking)
 
     def __call__(self, conversation: Conversation) -> Encoded:
         try:
@@ -34,7 +41,8 @@ class Encoder:
 
     def check(self, corpus: Corpus) -> None:
         """Tokenizing a large set whole would delay the run, so this tries the rows likeliest to be refused."""
-        sizes, chosen = corpus.sizes(), set[int]()
+        sizes = corpus.sizes()
+        chosen: set[int] = set()
         for order in (np.arange(len(sizes)), np.argsort(-sizes)):
             count = max(_CHECKED_AT_LEAST, int(np.searchsorted(sizes[order].cumsum(), _CHECKED_BYTES)))
             chosen.update(order[:count].tolist())
@@ -44,15 +52,15 @@ class Encoder:
 
     def _sample(self, spans: list[Span]) -> Sample:
         tokens = np.concatenate([np.array(span.tokens, np.int32) for span in spans])
-        if misfit := self._tokenizer.misfit(tokens.max(), self._vocab_size):
+        if misfit := self._renderer.misfit(tokens.max(), self._vocab_size):
             raise UserError(misfit)
         weights = np.repeat([span.trained for span in spans], [len(span.tokens) for span in spans])
-        zeros, unsampled = np.broadcast_to(np.float32(0), len(tokens)), np.broadcast_to(np.int32(-1), len(tokens))
-        return Sample(tokens, weights, zeros, zeros, unsampled)
+        return Sample(tokens, weights)
 
     def _fit(self, samples: list[Sample]) -> Encoded:
         # The last token is only a target, and takes no room.
-        limit, longest = self._sft.sequence_length, max(len(sample.tokens) for sample in samples) - 1
+        limit = self._sft.sequence_length
+        longest = max(len(sample.tokens) for sample in samples) - 1
         if longest <= limit:
             return Encoded(samples, False)
         if self._sft.long_rows == "error":
@@ -65,4 +73,5 @@ class Encoder:
 
 
 def nothing_fits(corpus: Corpus, length: int) -> UserError:
+    """The refusal of a set that gives no sample."""
     return UserError(f"{corpus.spec}: every conversation is too long for sft.sequence_length={length}; raise that")

@@ -44,13 +44,13 @@ def open_sets(
             )
         rows = [(corpus[index].origin, key) for index, key in enumerate(columns.question_keys) if key]
         report_overlap(spec, rows, data.train, trained.question_keys)
-        sets[name] = Stream(corpus, encoder, config, rows_per_pass)
+        sets[name] = Stream(corpus, encoder, config.sft, config.seed, rows_per_pass)
 
     def format_1() -> Corpus:
         columns = Format1Columns(data.question_column, data.answer_column)
         return Corpus(data.train, columns, split="train", revision=train.commit, given=given)
 
-    return Stream(train, encoder, config, rows_per_pass, format_1), sets
+    return Stream(train, encoder, config.sft, config.seed, rows_per_pass, format_1), sets
 
 
 def _open(

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -10,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import SFTConfig
 from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, fit_rows, lay_out
 from maxqwen.data.corpus import Corpus
 from maxqwen.data.order import PromptOrder
 from maxqwen.sft.samples import Encoder, nothing_fits
 
 # A window's last row is half empty on average, so one of about this many rows wastes 1%.
-_WINDOW_ROWS, _BYTES_PER_TOKEN = 64, 4
+_WINDOW_ROWS = 64
+_BYTES_PER_TOKEN = 4
 # Attention needs a bound on the samples in a row, which is reached only if they are shorter than this.
 _SHORT_SAMPLE = 32
 _FORMAT = 2
@@ -43,34 +43,40 @@ class Position(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One step's batches."""
+
     batches: list[Batch]
     position: Position  # after it
     metrics: dict[str, float]
 
 
 class Stream:
-    """`format_1` reads the corpus as the digest of a run of that format covers it."""
+    """A corpus as packed rows. `format_1` reads it as the digest in a run folder of that format covers it."""
 
     def __init__(
         self,
         corpus: Corpus,
         encoder: Encoder,
-        config: Config,
+        config: SFTConfig,
+        seed: int,
         rows_per_pass: int,
         format_1: Callable[[], Corpus] | None = None,
     ) -> None:
         self._format_1 = format_1
-        self.corpus, self._encoder, self._rows_per_pass = corpus, encoder, rows_per_pass
-        self._sft, self._seed = config.sft, config.seed
-        self._order = PromptOrder(len(corpus), config.seed)
-        self._most_per_row = max(FEW_PER_ROW, config.sft.sequence_length // _SHORT_SAMPLE)
+        self.corpus = corpus
+        self._encoder = encoder
+        self._rows_per_pass = rows_per_pass
+        self._sft = config
+        self._seed = seed
+        self._order = PromptOrder(len(corpus), seed)
+        self._most_per_row = most_per_row(config.sequence_length)
         self._window_digest = functools.cache(lambda *window: corpus.digest(self._shuffled(*window)))
-        window_bytes = _WINDOW_ROWS * _BYTES_PER_TOKEN * config.sft.sequence_length
+        window_bytes = _WINDOW_ROWS * _BYTES_PER_TOKEN * config.sequence_length
         # A window also has at least that many conversations, however long they are.
         self.start = Position(max(1, min(int(corpus.sizes().sum()) // window_bytes, len(corpus) // _WINDOW_ROWS)))
 
     def steps(self, start: Position) -> Generator[Step]:
-        """Endless, and the same from any position that an earlier stream has reached."""
+        """The steps without end. They are the same from any position that an earlier stream has reached."""
         rows: list[Row] = []
         with closing(self._rows(start)) as stream:
             for row, position, epochs in stream:
@@ -92,11 +98,11 @@ class Stream:
         return _ahead(lambda number: self._pack(self._span(count, number)), 0, count)
 
     def batches(self, rows: Sequence[Row]) -> list[Batch]:
-        """One for each pass."""
+        """The rows in batches, one for each pass."""
         return lay_out(rows, self._rows_per_pass, self._sft.sequence_length, self._most_per_row)
 
     def digest(self, position: Position) -> str:
-        """Of the conversations met so far. The others may be mended without changing the run's past."""
+        """A digest of the conversations met so far. The others may be mended without changing the run's past."""
         met = range(min(position.window + 1, position.windows))
         if position.format == 1 and self._format_1:
             stored = self._format_1()
@@ -140,7 +146,8 @@ class Stream:
         return Window([rows[at] for at in order], too_long)
 
     def _pack(self, indices: Sequence[int]) -> Window:
-        samples, too_long = [], []
+        samples = []
+        too_long = []
         for conversation in map(self.corpus.__getitem__, indices):
             encoded = self._encoder(conversation)
             samples += encoded.samples
@@ -148,10 +155,9 @@ class Stream:
         return Window(fit_rows(samples, self._sft.sequence_length, self._most_per_row), too_long)
 
 
-def rows_per_pass(config: Config, shards: int) -> int:
-    """As few passes as `trainer.rows_per_device` allows, with as little padding as they allow."""
-    each = math.ceil(config.sft.rows_per_step / shards)
-    return shards * math.ceil(each / math.ceil(each / config.trainer.rows_per_device))
+def most_per_row(row_length: int) -> int:
+    """The bound on the samples in a row, which attention needs."""
+    return max(FEW_PER_ROW, row_length // _SHORT_SAMPLE)
 
 
 def _ahead(make: Callable[[int], Window], start: int, stop: int) -> Generator[Window]:

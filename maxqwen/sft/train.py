@@ -1,88 +1,172 @@
-"""SFT: tokenize, pack, update.    python -m maxqwen.sft.train CONFIG [key=value ...] [--dry-run]"""
+"""Supervised fine-tuning. `SFTTrainer._train` is one step: take packed rows, and update.
 
+`python -m maxqwen.sft.train CONFIG [key=value ...]` is the same as `maxqwen sft`.
+"""
+
+import itertools
 import runpy
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import optax
 from absl import logging
 
-from maxqwen.config.resume import Provenance
+from maxqwen.chat import Renderer, load_renderer
+from maxqwen.config.reader import ConfigSource, Overrides
+from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
+from maxqwen.data.batch import Sample
+from maxqwen.distributed.mesh import batch_shards, fetch, put, row_sharding
 from maxqwen.errors import UserError
-from maxqwen.sft.job import Job
-from maxqwen.sft.stream import Position, Step
-from maxqwen.train.identity import different_run
-from maxqwen.train.learner import Learner
-from maxqwen.train.loop import Loop, check_stop
-from maxqwen.train.recorder import Run, check_hosts_agree, open_run, with_earlier_pins
+from maxqwen.sft.loss import cross_entropy
+from maxqwen.sft.samples import nothing_fits
+from maxqwen.sft.sets import SkippingEncoder, open_sets
+from maxqwen.sft.stream import Position, Stream
+from maxqwen.sft.workload import SFTWorkload
+from maxqwen.train.identity import different_run, given_parts
+from maxqwen.train.loss import TokenLoss, loss_metrics
 from maxqwen.train.report import Report
-from maxqwen.train.run_folder import check_free
+from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
+from maxqwen.train.trainer import Callback, DataFacts, Trainer
 
 
-def train(config: Config, provenance: Provenance | None = None) -> Job:
-    """Starts or resumes the run, with every setting as `config` has it. `settle` gives a command's two arguments."""
-    check_free(config.output_dir)
-    check_hosts_agree(config)
-    job = Job(with_earlier_pins(config))
-    with open_run(job.resolved_config(), job.mesh, lambda: job.identity, provenance) as run:
-        position = _saved_position(job, run) if run.done else job.train_set.start
-        job.start(run.restore if run.done else None)
-        run.begin()
-        with closing(job.train_set.steps(position)) as data:
-            if stopped := Loop(config, run, _Training(job, data)).take_steps():
-                raise stopped
-        if config.steps:
-            run.export(job.origin, job.learner.model)
-    return job
+class SFTTrainer(Trainer):
+    """Fine-tunes a model on conversations. Use it in a `with` block, or call `close` when you are done.
 
+    Its arguments are those of `RLTrainer`, and the rows of `train` and `eval` are conversations. A `loss` replaces the
+    cross-entropy in training, while an evaluation always reports the cross-entropy.
+    """
 
-class _Training:
-    shared_faults: tuple[type[Exception], ...] = (UserError,)  # Every host reads every conversation.
+    _command = "sft"
+    _shared_faults = (UserError,)  # Every host reads every conversation.
+    _workload: SFTWorkload
 
-    def __init__(self, job: Job, data: Iterator[Step]) -> None:
-        self._job, self._data, self.stop = job, data, threading.Event()
-        self.learner: Learner | None = job.learner
-        self.progress: Any = None
+    def __init__(
+        self,
+        config: ConfigSource | Config = None,
+        overrides: Overrides | None = None,
+        *,
+        train: Any = None,
+        eval: Any = None,
+        loss: TokenLoss | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        self._loss = loss or cross_entropy
+        self._given_parts = given_parts(loss=loss)
+        super().__init__(
+            config, overrides, train=train, eval=eval, optimizer=optimizer, callbacks=callbacks, more_settings={}
+        )
 
-    def step(self, step: int) -> Report:
+    def _train(self, step: int) -> tuple[Report, Any]:
         timer = PhaseTimer()
         with timer("step"):
             try:
                 with timer("wait"):
-                    batches, position, metrics = next(self._data)
+                    batches, position, metrics = next(self._steps)
             except UserError as error:
                 if step > 1:
                     error.add_note("A resume allows a row mended in place, or a new sft.long_rows.")
                 raise
-            metrics |= self._job.update(batches)
-        self.progress = {"position": position._asdict(), "digest": self._job.train_set.digest(position)}
+            gradient = self._learner.accumulate(put(batch, row_sharding(self._learner.mesh)) for batch in batches)
+            sums = gradient.sums
+            metrics |= loss_metrics(sums) | self._learner.update(gradient, float(sums["trained"]))
         metrics |= timer.pop()
-        return Report(metrics | {"trainer/tokens_per_second": metrics["trainer/tokens"] / metrics["time/step"]}, {})
+        metrics["trainer/trained_tokens"] = int(sums["trained"])
+        metrics["trainer/tokens_per_second"] = metrics["trainer/tokens"] / metrics["time/step"]
+        if count := int(sums.get("mtp_trained", 0)):
+            metrics |= {"mtp/loss": float(sums["mtp_loss"] / count), "mtp/trained_tokens": count}
+        return Report(metrics, {}), {"position": position._asdict(), "digest": self._train_set.digest(position)}
 
-    def evaluate(self) -> Report:
+    def _evaluate(self) -> Report:
         metrics: dict[str, float] = {}
         timer = PhaseTimer()
-        for name, stream in self._job.eval_sets.items():
+        for name, stream in self._eval_sets.items():
             with timer("eval"):
-                results = self._job.validate(stream, partial(check_stop, self.stop))
-            if results["long_rows"]:
-                logging.info("%d conversations of %s are too long", results["long_rows"], name)
-            metrics |= {f"eval/{name}/{key}": value for key, value in results.items()}
+                loss, long_rows = self._validate(stream)
+            if long_rows:
+                logging.info("%d conversations of %s are too long", long_rows, name)
+            metrics |= {f"eval/{name}/loss": loss, f"eval/{name}/long_rows": long_rows}
         return Report(metrics | timer.pop(), {})
 
+    def _validate(self, stream: Stream) -> tuple[float, int]:
+        """The mean cross-entropy of the set's trained tokens, and how many of its conversations are too long."""
+        model = self._learner.model
+        total = 0.0
+        tokens = 0
+        long_rows = 0
+        for window in stream.once():
+            long_rows += len(window.too_long)
+            logprobs = []
+            for batch in stream.batches(window.rows):
+                self._check_interrupted()
+                logprobs.append(self._scorer(model, put(batch, row_sharding(self._scorer.mesh))))
+                tokens += int(batch.scored.sum())
+            total -= float(np.sum(fetch(logprobs), dtype=np.float64))
+        if not tokens:
+            raise nothing_fits(stream.corpus, self._config.sft.sequence_length)
+        return total / tokens, long_rows
 
-def _saved_position(job: Job, run: Run) -> Position:
-    position = Position(**run.progress["position"])
-    if job.train_set.digest(position) != run.progress["digest"]:
-        raise different_run(run.folder, ["conversations that it has read from data.train have changed"])
-    return position
+    def _make_workload(self) -> SFTWorkload:
+        return SFTWorkload(self._config, self._loss)
+
+    def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
+        config = self._config
+        if config.sft.mtp_weight and config.lora.rank:
+            logging.info("The MTP layer gets no adapters: it stays as it is, and its loss trains the others'")
+        rows = config.sft.rows_per_step
+        rows_per_pass = self._workload.rows_per_pass(batch_shards(self._placement.trainer))
+        logging.info(
+            "A step takes %d row(s) of %d tokens, %d in a pass", rows, config.sft.sequence_length, rows_per_pass
+        )
+        if empty := -rows % rows_per_pass:
+            logging.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
+        encoder = SkippingEncoder(
+            config.sft, config.data.thinking, self._renderer, self._origin.architecture.vocab_size
+        )
+        self._train_set, self._eval_sets = open_sets(config, encoder, rows_per_pass, given=given)
+        self._workload = replace(self._workload, validates=bool(self._eval_sets))
+        corpus = self._train_set.corpus
+        identity = {"data.train": f"{len(corpus)} conversations", "data.prompt": config.data.prompt}
+        commits = {each.corpus.spec: each.corpus.commit for each in self._eval_sets.values()}
+        return DataFacts(corpus.commit, commits, identity | self._given_parts)
+
+    def _begin(self, progress: Any) -> None:
+        position = Position(**progress["position"]) if progress else self._train_set.start
+        if progress and self._train_set.digest(position) != progress["digest"]:
+            raise different_run(self._recorder.folder, ["conversations that it has read from data.train have changed"])
+        self._steps = self._stack.enter_context(closing(self._train_set.steps(position)))
 
 
-if __name__ == "__main__":  # The same as `maxqwen sft`.
+def preview(config: Config) -> tuple[str, SFTWorkload]:
+    """For a dry run: checks the sets as a run does, and returns the first conversation as trained, and the workload."""
+    origin = starting_point(config)
+    renderer = load_renderer(origin.tokenizer)
+    encoder = SkippingEncoder(config.sft, config.data.thinking, renderer, origin.architecture.vocab_size)
+    train_set, eval_sets = open_sets(config, encoder, 1)
+    corpus = train_set.corpus
+    for index in range(len(corpus)):
+        if samples := encoder(corpus[index]).samples:
+            lines = [f"# Conversation {index + 1} of {len(corpus):,} ({corpus[index].origin}); the loss covers ⟦this⟧"]
+            for sample in samples:
+                lines.append(f"## {len(sample.tokens)} tokens, {sample.loss_weights.sum()} trained")
+                lines.append(printable(marked(sample, renderer)))
+            return "\n".join(lines), SFTWorkload(config, validates=bool(eval_sets))
+    raise nothing_fits(corpus, config.sft.sequence_length)
+
+
+def marked(sample: Sample, renderer: Renderer) -> str:
+    """The sample's text, with what is trained on in ⟦brackets⟧."""
+    runs = itertools.groupby(zip(sample.tokens, sample.loss_weights, strict=True), lambda pair: pair[1])
+    texts = ((trained, renderer.decode(token for token, _ in run)) for trained, run in runs)
+    return "".join(f"⟦{text}⟧" if trained else text for trained, text in texts)
+
+
+if __name__ == "__main__":
     sys.argv.insert(1, "sft")
     runpy.run_module("maxqwen", run_name="__main__")

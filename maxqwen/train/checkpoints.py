@@ -1,5 +1,6 @@
 """A run's Orbax checkpoints. Each holds the learner's state and a JSON record, with checksums of both."""
 
+import itertools
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -31,6 +33,8 @@ _UNFINISHED = ocp.path.step.TMP_DIR_SUFFIX
 
 
 class Checkpoints:
+    """The checkpoints of one run. `steps` lists the whole ones, oldest first."""
+
     def __init__(self, run_folder: Path, mesh: Mesh | None = None) -> None:
         """Reading is safe beside a run in progress. On many hosts, those with a part of `mesh` act together."""
         self.folder = epath.Path(run_folder if files.is_remote(run_folder) else run_folder.resolve()) / "checkpoints"
@@ -44,8 +48,10 @@ class Checkpoints:
         self._orbax = ocp.Checkpointer(handler, multiprocessing_options=among)
         self.steps = saved_steps(run_folder)
 
-    def save(self, step: int, state: dict[str, Any], record: dict[str, Any], keep: int | None) -> None:
-        """`record` is JSON. Older checkpoints go only once this one is whole, until `keep` are left; None keeps all."""
+    def save(
+        self, step: int, state: dict[str, Any], record: dict[str, Any], keep: int | None, best: int | None = None
+    ) -> None:
+        """Writes `state` and the JSON `record`. Then all go but the step `best` and the `keep` newest; None is all."""
         record = {"format": FORMAT, **record, "state_checksums": _checksums(state)}
         run = ocp.args.JsonSave(record | {"checksum": _json_checksum(record)})
         if hosts.count() > 1:  # Orbax refuses device arrays that one host of several has alone.
@@ -63,18 +69,19 @@ class Checkpoints:
                 f"earlier ones are whole. {_cause(error)}"
             ) from None
         steps = [*self.steps, step]
-        older, self.steps = (steps[:-keep], steps[-keep:]) if keep else ([], steps)
-        for old in older if hosts.leads() else ():
+        self.steps = _preserved(steps, keep, best)
+        for old in sorted(set(steps) - set(self.steps)) if hosts.leads() else ():
             self._remove(self.folder / str(old))
 
     @bucket.errors()
     def remove_unfinished(self) -> None:
-        """What a killed run left. For the run that holds the folder."""
+        """Deletes what a killed save left. Only the run that holds the folder may call it."""
         for path in self._listing() if hosts.leads() else ():
             if _UNFINISHED in path.name or (path.name.isdecimal() and not is_whole(path)):
                 path.rmtree()
 
     def record(self, step: int) -> dict[str, Any]:
+        """The JSON part of a checkpoint."""
         with self._reading(step, lambda _: ["run/metadata"]):
             record = read_record(self.folder / str(step))
             if record.pop("checksum") != _json_checksum(record):
@@ -137,6 +144,14 @@ class Checkpoints:
                 then = f"Move the folder {step} out of {self.folder} to continue from step {earlier[-1]}"
             where = " or ".join(str(path / name) for name in suspects(error))
             raise UserError(f"{path} is damaged, in {where} ({_cause(error)}). {then}") from None
+
+
+def _preserved(steps: list[int], keep: int | None, best: int | None) -> list[int]:
+    """Orbax chooses. Its manager is not used to delete, since a kill there leaves half a checkpoint under its name."""
+    policies = ocp.checkpoint_managers
+    policy = policies.AnyPreservationPolicy([policies.LatestN(keep), policies.CustomSteps([best] if best else [])])
+    infos = [SimpleNamespace(step=step) for step in steps]
+    return list(itertools.compress(steps, policy.should_preserve(infos, context=policies.PreservationContext())))
 
 
 def _damaged_files(checkpoint: epath.Path, error: Exception) -> list[str]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from maxqwen.chat import TOKENIZER_FILES
 from maxqwen.config.schema import Config, ModelConfig
@@ -12,6 +12,7 @@ from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.storage import files
 from maxqwen.train.run_folder import has_checkpoints, run_path
+from maxqwen.train.workload import Workload
 from maxqwen.weights.base import search_exports
 from maxqwen.weights.fingerprint import is_sample
 from maxqwen.weights.origin import SAMPLE, WEIGHTS, Origin, flatten
@@ -19,35 +20,38 @@ from maxqwen.weights.origin import SAMPLE, WEIGHTS, Origin, flatten
 # Recorded for `maxqwen export`. It may change, as it does when a run moves to other hardware.
 PRECISION = "the precision"
 _KIND = "the kind of training"
-_FIXED_SETTINGS = {
-    "RL": (
-        *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),
-        *("rl.objective", "rl.clip", "rl.clip_high", "rl.kl_beta", "rl.importance_cap", "rl.second_moment"),
-        *("rl.overlong_tokens", "rl.mask_truncated", "rl.prompts_per_step", "rl.updates_per_step"),
-    ),
-    "SFT": ("seed", "data.thinking", "sft.sequence_length", "sft.mtp_weight"),
-}
+# The parts of a run that can be given in Python. Code cannot be compared, but a part must not appear or vanish.
+BUILT_IN = dict.fromkeys(["the loss", "the advantage", "the optimizer"], "built in")
 
 
-def describe_run(kind: Literal["RL", "SFT"], config: Config, origin: Origin, shapes: Model) -> dict[str, Any]:
-    """As JSON, under the names that a refusal shows. The caller adds its data.
+def describe_run(workload: Workload, origin: Origin, shapes: Model) -> dict[str, Any]:
+    """The run's identity, as JSON under the names that a refusal shows. The caller adds its data.
 
     If the run began from an export that has since been set aside, `origin` is first pointed at that one.
     """
+    config = workload.config
     folder = run_path(config.output_dir)
-    origin.keep_in(folder)
     weights = newest_identity(folder).get(WEIGHTS) if config.model.init == "pretrained" else None
     if shards := search_exports(config.model.path, weights, folder):
         origin.read_from(shards)
     origin.check(shapes)
     settings = _settings(config)
     return (
-        {_KIND: kind, PRECISION: shapes.execution.dtype}
+        {_KIND: workload.name, PRECISION: shapes.execution.dtype}
         | origin.describe()
         | {"the tokenizer or its chat template": _tokenizer_digest(origin)}
         | {"lora": config.lora.summary}
-        | {key: settings[key] for key in _FIXED_SETTINGS[kind]}
+        | {key: settings[key] for key in workload.fixed_settings}
+        | BUILT_IN
     )
+
+
+def given_parts(**parts: object) -> dict[str, str]:
+    """The entries of the identity for the functions that a trainer was given."""
+    for name, part in parts.items():
+        if part is not None and not callable(part):
+            raise UserError(f"{name} must be a function, not {part!r}")
+    return {f"the {name}": "given in Python" for name, part in parts.items() if part is not None}
 
 
 def newest_identity(folder: Path) -> dict[str, Any]:
@@ -64,25 +68,25 @@ def newest_identity(folder: Path) -> dict[str, Any]:
 
 
 def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    """A setting that is newer than the run had its default. Anything else that was not saved cannot be compared."""
+    """Refuses a resume that changes the identity.
+
+    A setting that is newer than the run had its default. Anything else that was not saved cannot be compared.
+    """
     if saved[_KIND] != now[_KIND]:
         raise different_run(folder, _changes({_KIND: saved[_KIND]}, now))
     defaults = _settings(Config(output_dir=".", model=ModelConfig(path=".")))
     fixed = {key: value for key, value in now.items() if key not in (PRECISION, SAMPLE)}
     if SAMPLE in now and is_sample(saved[WEIGHTS]):
         fixed[WEIGHTS] = now[SAMPLE]
-    if changes := _changes(defaults | saved, fixed):
+    if changes := _changes(defaults | BUILT_IN | saved, fixed):
         raise different_run(folder, changes)
 
 
 def different_run(folder: Path, changes: Iterable[str]) -> UserError:
+    """The refusal to resume a run after these changes."""
     return UserError(
         f"{folder} holds a different run: {'; '.join(changes)}. Undo that to resume, or set another output_dir"
     )
-
-
-def changed_settings(before: Config, now: Config) -> list[str]:
-    return _changes(_settings(before), _settings(now))
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
-"""FP32 master weights and AdamW. Gradients are summed over any number of batches and divided once."""
+"""FP32 master weights and their optimiser. Gradients are summed over any number of batches and divided once."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,121 +9,154 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
-from maxqwen.config.schema import OptimizerConfig
 from maxqwen.distributed.mesh import lower, put
 from maxqwen.errors import RunError
 from maxqwen.layers import lora
-from maxqwen.layers.weight import MATRICES, map_weights, named_weights, shardings_of, with_weights
+from maxqwen.layers.weight import named_weights, shardings_of, with_weights
 from maxqwen.model import Model
+from maxqwen.train.optimizer import Optimizer, restored_state, stored_state
 
 # (model, batch) -> (the batch's summed loss, (more sums by name, anything that the caller wants back))
-Loss = Callable[[Model, Any], tuple[jax.Array, tuple[dict[str, jax.Array], Any]]]
+type BatchLoss = Callable[[Model, Any], tuple[jax.Array, tuple[dict[str, jax.Array], Any]]]
 
 # Programs take these, since the device would wait while Python walks a model's modules.
-Weights = dict[str, jax.Array]
+type Weights = dict[str, jax.Array]
 
 
 class Gradient(NamedTuple):
+    """The result of `Learner.accumulate`."""
+
     total: Weights
-    sums: dict[str, np.ndarray]  # over all batches, "loss" among them
+    sums: dict[str, Any]  # over all batches, "loss" among them
     outputs: list[Any]  # one for each batch
 
 
 class Learner:
-    def __init__(self, shapes: Model, mesh: Mesh, loss: Loss, config: OptimizerConfig, total_updates: int) -> None:
+    """Holds the weights in training. It is built from shapes, and takes no memory until `start` or `restore`."""
+
+    def __init__(self, shapes: Model, mesh: Mesh, loss: BatchLoss, optimizer: Optimizer) -> None:
         self.mesh = mesh
-        self._trained_shapes, self._frozen_shapes = shapes, _ = lora.split(shapes)
-        self._shapes = named = named_weights(shapes)
         self.frozen: Model | None = None  # under LoRA, the model with its adapters off
-        self._rate = partial(learning_rate, config, total_updates)
-        layout, scalar = named_weights(shardings_of(shapes)), NamedSharding(mesh, P())
-        moments_layout = optax.ScaleByAdamState(scalar, layout, layout)
-        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, named), out_shardings=layout)
-        self.accumulate_program = jax.jit(
-            partial(_accumulate, loss, shapes), donate_argnums=2, out_shardings=(layout, scalar, None)
+        self.dtype = shapes.execution.dtype
+        self.updates = 0
+        self._optimizer = optimizer
+        self._trained_shapes, self._frozen_shapes = lora.split(shapes)
+        self._shapes = named_weights(self._trained_shapes)
+        self._replicated = NamedSharding(mesh, P())
+        self._state_shapes = self._placed(jax.eval_shape(optimizer.transformation.init, self._shapes))
+        layout = named_weights(shardings_of(self._trained_shapes))
+        state_layout = jax.tree.map(lambda shape: shape.sharding, self._state_shapes)
+        self._zeros = jax.jit(partial(optax.tree.zeros_like, self._shapes), out_shardings=layout)
+        self._first_state = jax.jit(optimizer.transformation.init, out_shardings=state_layout)
+        self._accumulate = jax.jit(
+            partial(_accumulate, loss, self._trained_shapes),
+            donate_argnums=2,
+            out_shardings=(layout, self._replicated, None),
         )
-        self.update_program = jax.jit(
-            partial(_update, config, shapes), donate_argnums=(0, 1), out_shardings=(layout, moments_layout, scalar)
+        self._update = jax.jit(
+            partial(_update, optimizer), donate_argnums=(0, 1), out_shardings=(layout, state_layout, self._replicated)
         )
-        self._count_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=scalar)
 
     def lower(self, batch: Any) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""
-        shapes, state, number = self._shapes, self.state_shapes(), np.float32(1)
-        moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
-        yield "gradient", lower(self.accumulate_program, self.mesh, shapes, self._frozen_shapes, shapes, batch)
-        yield "update", lower(self.update_program, self.mesh, shapes, moments, shapes, number, number)
+        shapes = self._shapes
+        yield "gradient", lower(self._accumulate, self.mesh, shapes, self._frozen_shapes, shapes, batch)
+        yield "update", lower(self._update, self.mesh, shapes, self._state_shapes, shapes, *self._scalars(1))
 
     def start(self, model: Model) -> None:
         """Takes the model over: its buffers are donated to the first update."""
-        with jax.set_mesh(self.mesh):
-            count = put(np.zeros((), np.int32), NamedSharding(self.mesh, P()))
-            self.moments = optax.ScaleByAdamState(count, self._zeros(), self._zeros())
         trained, self.frozen = lora.split(model)
         self._trained = named_weights(trained)
+        with jax.set_mesh(self.mesh):
+            self.optimizer_state = self._first_state(self._trained)
 
     @property
     def model(self) -> Model:
+        """The current weights. The next update invalidates them."""
         return lora.join(with_weights(self._trained_shapes, self._trained), self.frozen)
 
     def accumulate(self, batches: Iterable[Any]) -> Gradient:
-        sums, outputs = [], []
+        """The gradient of the loss, summed over the batches."""
+        sums = []
+        outputs = []
         with jax.set_mesh(self.mesh):
             total = self._zeros()
             for batch in batches:
-                total, batch_sums, output = self.accumulate_program(self._trained, self.frozen, total, batch)
+                total, batch_sums, output = self._accumulate(self._trained, self.frozen, total, batch)
                 sums.append(batch_sums)
                 outputs.append(output)
-        self.moments.count.copy_to_host_async()  # for `update`
         # Waiting here raises a failed pass's error before an update can consume the weights.
         added = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *jax.device_get(sums))
         return Gradient(total, added, outputs)
 
     def update(self, gradient: Gradient, count: float) -> dict[str, float]:
-        """One step on the summed loss over `count`."""
-        rate = self._rate(int(self.moments.count))
+        """Takes one step of the optimiser on the summed loss over `count`, and returns its metrics."""
+        scalars = self._scalars(count)
+        self.updates += 1  # First, so that an interrupt never leaves new weights under the old number.
         with jax.set_mesh(self.mesh):
-            self._trained, self.moments, norm = self.update_program(
-                self._trained, self.moments, gradient.total, np.float32(count), np.float32(rate)
+            self._trained, self.optimizer_state, results = self._update(
+                self._trained, self.optimizer_state, gradient.total, *scalars
             )
+        norm, share_of_peak = map(float, jax.device_get(results))
         if not np.isfinite(norm):
+            self.updates -= 1
             raise RunError(
                 f"the gradient's norm is {norm}, so the run stops without this update. Lower "
                 "optimizer.learning_rate; if the weights have already diverged, also move the newest checkpoint away"
             )
-        return {"loss": float(gradient.sums["loss"] / count), "grad_norm": float(norm), "learning_rate": rate}
-
-    # What a checkpoint holds: plain dictionaries, so that the format does not follow optax's or flax's classes.
-    def state_shapes(self) -> dict[str, Any]:
-        return {"weights": self._shapes, "mu": self._shapes, "nu": self._shapes, "count": self._count_shape}
+        metrics = {"loss": float(gradient.sums["loss"] / count), "grad_norm": norm}
+        if self._optimizer.peak_rate is not None:
+            metrics["learning_rate"] = self._optimizer.peak_rate * share_of_peak
+        return metrics
 
     def state(self) -> dict[str, Any]:
-        return {"weights": self._trained, **self.moments._asdict()}
+        """What a checkpoint holds. Under LoRA the frozen weights are no part of it."""
+        count = put(np.array(self.updates, np.int32), self._replicated)
+        return {"weights": self._trained, **stored_state(self._optimizer, self.optimizer_state), "count": count}
+
+    def state_shapes(self) -> dict[str, Any]:
+        """The shapes and shardings that `restore` wants."""
+        stored = jax.eval_shape(partial(stored_state, self._optimizer), self._state_shapes)
+        return self._placed({"weights": self._shapes, **stored, "count": np.int32(0)})
 
     def restore(self, state: dict[str, Any], first: Model | None = None) -> None:
-        """A checkpoint holds only what trains. Under LoRA, the rest comes from the `first` model."""
+        """Continues from a `state`. Under LoRA, the frozen weights come from the `first` model."""
         self.frozen = lora.split(first)[1]
+        self.updates = int(state["count"])
         self._trained = state["weights"]
-        self.moments = optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
+        self.optimizer_state = restored_state(self._optimizer, self._state_shapes, state)
 
+    def describe_optimizer(self) -> str:
+        """Tells apart the optimisers whose states could not stand in for one another."""
+        if self._optimizer.peak_rate is not None:
+            return "built in"
+        states = re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(self._state_shapes)))
+        kinds = ", ".join(name for name in states if name != "EmptyState")
+        return f"given in Python, with {kinds or 'no state'}"
 
-def learning_rate(config: OptimizerConfig, total_updates: int, done: int) -> float:
-    """The rate of the update that follows `done` others. It is never 0, which would waste a step's samples."""
-    warmup = int(config.warmup_fraction * total_updates)
-    if done < warmup:
-        return config.learning_rate * (done + 1) / warmup
-    if config.schedule == "constant":
-        return config.learning_rate
-    return float(config.learning_rate * (1 + np.cos(np.pi * (done - warmup) / (total_updates - warmup))) / 2)
+    def _scalars(self, count: float) -> tuple[np.float32, np.int32, np.float32]:
+        rate = self._optimizer.peak_rate
+        return np.float32(count), np.int32(self.updates), np.float32(1 if rate is None else -rate)
+
+    def _placed(self, tree: Any) -> Any:
+        """An array that is named after a weight and has its shape is laid out as that is. The rest is replicated."""
+
+        def place(path: tuple[Any, ...], array: Any) -> jax.ShapeDtypeStruct:
+            key = str(getattr(path[-1], "key", "")) if path else ""
+            endings = (key.split(".", parts)[-1] for parts in range(key.count(".") + 1))
+            weight = next((self._shapes[name] for name in endings if name in self._shapes), None)
+            sharding = weight.sharding if weight is not None and weight.shape == array.shape else self._replicated
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(place, tree)
 
 
 def _accumulate(
-    loss: Loss, shapes: Model, trained: Weights, frozen: Model | None, total: Weights, batch: Any
+    loss: BatchLoss, shapes: Model, trained: Weights, frozen: Model | None, total: Weights, batch: Any
 ) -> tuple[Weights, dict[str, jax.Array], Any]:
     def of_trained(trained: Weights) -> Any:
         return loss(lora.join(with_weights(shapes, trained), frozen), batch)
@@ -132,22 +166,19 @@ def _accumulate(
 
 
 def _update(
-    config: OptimizerConfig,
-    shapes: Model,
+    optimizer: Optimizer,
     trained: Weights,
-    moments: optax.ScaleByAdamState,
+    state: optax.OptState,
     total: Weights,
     count: jax.Array,
-    rate: jax.Array,
-) -> tuple[Weights, optax.OptState, jax.Array]:
+    updates: jax.Array,
+    step_size: jax.Array,
+) -> tuple[Weights, optax.OptState, tuple[jax.Array, Any]]:
     norm = optax.tree.norm(total) / count
-    gradient = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm) / count, total)
-    direction, new_moments = optax.scale_by_adam(config.beta1, config.beta2).update(gradient, moments)
-
-    def step(name: str, weight: nnx.Param) -> jax.Array:
-        decay = config.weight_decay if weight.kind in MATRICES else 0
-        return trained[name] - rate * (direction[name] + decay * trained[name])
-
+    gradient = optax.tree.scale(jnp.minimum(1, optimizer.max_grad_norm / norm) / count, total)
+    direction, new_state = optimizer.transformation.update(gradient, state, trained)
+    share_of_peak = optimizer.schedule(updates)
+    new_weights = optax.apply_updates(trained, optax.tree.scale(step_size * share_of_peak, direction))
     # A gradient that is not finite changes nothing, so that the state before it can still be saved.
-    updated = named_weights(map_weights(step, shapes)), new_moments
-    return *jax.tree.map(partial(jnp.where, jnp.isfinite(norm)), updated, (trained, moments)), norm
+    if_finite = partial(jax.tree.map, partial(jnp.where, jnp.isfinite(norm)))
+    return if_finite(new_weights, trained), if_finite(new_state, state), (norm, share_of_peak)

@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 
 
 class Report(NamedTuple):
+    """Metrics by name, and episodes to show."""
+
     metrics: dict[str, float]
     samples: Mapping[str, Sequence[Mapping[str, Any]]]  # by their tag in TensorBoard
 
     def joined(self, other: "Report") -> "Report":
+        """Both reports as one."""
         return Report(self.metrics | other.metrics, {**self.samples, **other.samples})
 
     def json(self) -> dict[str, Any]:
+        """As a checkpoint stores it."""
         return {"metrics": numbers(self.metrics), "samples": plain(self.samples)}
 
 
 def numbers(values: Mapping[str, float]) -> dict[str, float]:
+    """The same values as Python's own numbers."""
     return {name: value if type(value) is int else float(value) for name, value in values.items()}
 
 

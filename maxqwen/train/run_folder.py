@@ -32,17 +32,18 @@ class NewerFormat(UserError):
 
 
 def run_path(output_dir: str) -> Path:
-    """For a bucket, etils' path of the same interface. Its `resolve` and `absolute` would make it a local one."""
+    """The folder as a path. A bucket's is etils', on which `resolve` and `absolute` must not be called."""
     return files.user_path(output_dir) if files.is_remote(output_dir) else Path(output_dir).expanduser()
 
 
 @bucket.errors()
 def has_checkpoints(folder: Path) -> bool:
+    """Whether a save has ever begun there."""
     return any(folder.glob("checkpoints/*"))
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Those of the whole checkpoints, in order."""
+    """The steps of the whole checkpoints, in order."""
     checkpoints = files.user_path(folder / "checkpoints")
     with files.reading(checkpoints):
         return (
@@ -56,6 +57,7 @@ def is_whole(checkpoint: Path) -> bool:
 
 
 def exclusive(folder: Path) -> AbstractContextManager[None]:
+    """Holds the folder against other runs while the block lasts."""
     return lease.hold(folder) if files.is_remote(folder) else _file_lock(folder)
 
 
@@ -72,7 +74,7 @@ def _file_lock(folder: Path) -> Iterator[None]:
 
 
 def check_free(output_dir: str) -> None:
-    """Call before the first use of a device, which the run that holds the folder would also hold."""
+    """Refuses a folder in use. Call it before the first use of a device, which the other run would also hold."""
     if not files.is_remote(output_dir):
         folder = run_path(output_dir)
         with suppress(OSError), (folder / ".lock").open() as lock:  # `exclusive` reports any other fault.
@@ -83,12 +85,14 @@ def _take(lock: IO[str], kind: int, folder: Path) -> None:
     try:
         fcntl.flock(lock, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise UserError(f"another run is writing to {folder}; wait for it, or set another output_dir") from None
+        raise UserError(
+            f"another run is writing to {folder}; wait for it, close its trainer, or set another output_dir"
+        ) from None
 
 
 @bucket.errors()
 def check_unused(folder: Path) -> None:
-    """A run with no checkpoint starts from nothing, which must not replace what someone may want."""
+    """Refuses to start a new run where it would replace something that someone may want."""
     products = {"export": "an export", "adapter": "an adapter", "exports": "earlier exports"}
     products |= {"config.json": "a model", "adapter_config.json": "an adapter"}
     for name, product in products.items():
@@ -120,7 +124,7 @@ def _has_saved(folder: Path, logged: int) -> bool:
 
 @bucket.errors()
 def last_logged_step(folder: Path) -> int:
-    """0 if there is none. A kill may have cut off the last line."""
+    """The last step in metrics.jsonl, or 0. A kill may have cut off the last line."""
     path = folder / "metrics.jsonl"
     for line in reversed(path.read_bytes().splitlines() if _is_file(path) else ()):
         with suppress(ValueError, KeyError, TypeError):
@@ -148,16 +152,18 @@ def keep_attempt(folder: Path, config: Config) -> None:
 
 
 def write_config(folder: Path, config: Config) -> None:
+    """Replaces config.yml in one move."""
     _write(folder / "config.yml", _config_text(config))
 
 
 def write_history(folder: Path, history: History) -> None:
-    """Call after `write_config`. A kill between the two then looks like an edit of config.yml, which is followed."""
+    """Writes the settings' history. Call it after `write_config`: a kill between them then looks like an edit."""
     _write(folder / HISTORY_FILE, json.dumps(history.model_dump(), indent=1).encode() + b"\n")
 
 
 @bucket.errors()
 def read_run_config(folder: Path) -> Config:
+    """The settings in a run's config.yml."""
     if not _is_file(folder / "config.yml"):
         raise UserError(f"{folder} is not a run's folder: it has no config.yml")
     try:
@@ -198,6 +204,7 @@ def keep_outdated_export(folder: Path) -> None:
 
 @bucket.errors()
 def mark_export_current(folder: Path) -> None:
+    """Undoes `mark_export_outdated`."""
     (folder / _OUTDATED).unlink(missing_ok=True)
 
 
@@ -230,7 +237,8 @@ def _move(source: Path, destination: Path, last: str = "") -> bool:
             source.rename(destination)
             return True
         # A bucket cannot rename. The copy is whole before the first deletion, which makes the source unloadable.
-        store, prefix = bucket.client(), str(source).removeprefix("gs://")
+        store = bucket.client()
+        prefix = str(source).removeprefix("gs://")
         parts = sorted((name.removeprefix(prefix) for name in store.find(prefix)), key=lambda part: part == f"/{last}")
         for part in parts:
             store.merge(f"{destination}{part}", [prefix + part])  # The store copies the one object by itself.

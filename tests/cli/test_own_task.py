@@ -8,7 +8,7 @@ from maxqwen.cli import evaluate, init
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.rl.job import Job
+from maxqwen.rl.train import preview
 from tests.runs import read_metrics, run
 
 
@@ -16,7 +16,7 @@ from tests.runs import read_metrics, run
 def test_init_writes_a_task_that_can_be_moved_and_never_overwrites(tmp_path, options):
     init.main([str(tmp_path / "first"), *options])
     folder = (tmp_path / "first").rename(tmp_path / "my task")
-    assert Job(read_config(Config, str(folder / "rl.yml"))).config.output_dir == f"{folder}/runs/rl"
+    assert preview(read_config(Config, str(folder / "rl.yml")))[1].config.output_dir == f"{folder}/runs/rl"
     assert read_config(Config, str(folder / "sft.yml")).data.train == f"{folder}/solutions_train.jsonl"
     (folder / "environment.py").unlink()
     (folder / "rl.yml").write_text("mine")

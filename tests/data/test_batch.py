@@ -9,7 +9,7 @@ from tests.models import random_groups
 
 def numbered(number, length):
     tokens = 1000 * number + np.arange(length)
-    return Sample(tokens, tokens + 0.25, tokens + 0.5, tokens + 0.75, tokens + 1)
+    return Sample(tokens, tokens + 0.25, {"any name": tokens + 0.5, "another": tokens + 1})
 
 
 @settings(derandomize=True, deadline=None)
@@ -21,7 +21,7 @@ def test_every_token_is_packed_once_beside_its_own_target(lengths, rows):
         ids, live = batch.layout.segment_ids, batch.layout.live
         assert batch.tokens.shape == (rows, 64) and live.any()
         assert ids.max() < batch.layout.max_segments
-        for array, offset in zip(batch[2:7], (0, 0.25, 0.5, 0.75, 1), strict=True):
+        for array, offset in zip((*batch[2:4], *batch.signals.values()), (0, 0.25, 0.5, 1), strict=True):
             np.testing.assert_array_equal(array, live * (batch.tokens + 1 + offset))
         np.testing.assert_array_equal(batch.layout.positions, batch.tokens % 1000)
         same_sample = np.diff(batch.tokens // 1000) == 0

@@ -44,7 +44,12 @@ def configured(train, eval=None, *overrides):
 
 
 def rl_loader(config, given):
-    return SetLoader(config.data, Tasks(config, tokenizer(TEMPLATE), 10**6), config.eval.limit, given=given)
+    return SetLoader(
+        config.data,
+        Tasks(config.data, config.environment, config.reward, tokenizer(TEMPLATE), 10**6),
+        config.eval.limit,
+        given=given,
+    )
 
 
 def rl(config, given):
@@ -55,7 +60,9 @@ def rl(config, given):
 
 
 def sft(config, given):
-    train, sets = open_sets(config, SkippingEncoder(config, tokenizer(TEMPLATE), 10**6), 1, given=given)
+    train, sets = open_sets(
+        config, SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6), 1, given=given
+    )
     content = [train.corpus[at][1:] for at in range(len(train.corpus))], train.digest(train.start._replace(format=2))
     return content, {name: [s.corpus[at].origin for at in range(len(s.corpus))] for name, s in sets.items()}
 
@@ -149,6 +156,8 @@ def test_a_dataset_is_read_where_it_is_and_its_tools_keep_their_own_arguments(tm
 
     rows = [row("city"), {"messages": None}, row("day")]
     config, given = configured(datasets.Dataset.from_list(rows))
-    corpus = open_sets(config, SkippingEncoder(config, tokenizer(TEMPLATE), 10**6), 1, given)[0].corpus
+    corpus = open_sets(config, SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6), 1, given)[
+        0
+    ].corpus
     assert corpus[1].origin == "train[2]" and corpus._file.tell() == 0
     assert sft(config, given) == sft(*configured(write_rows(tmp_path / "rows.jsonl", rows)))

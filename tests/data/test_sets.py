@@ -34,7 +34,11 @@ def settings(train, *overrides):
 
 def loader(*arguments):
     config = settings(*arguments)
-    return SetLoader(config.data, Tasks(config, tokenizer(TEMPLATE), 10**6), config.eval.limit)
+    return SetLoader(
+        config.data,
+        Tasks(config.data, config.environment, config.reward, tokenizer(TEMPLATE), 10**6),
+        config.eval.limit,
+    )
 
 
 def rl_identity(*arguments):
@@ -51,7 +55,7 @@ def rl_evaluation(*arguments):
 
 def sft_sets(*arguments):
     config = settings(*arguments)
-    return open_sets(config, SkippingEncoder(config, tokenizer(TEMPLATE), 10**6), 1)
+    return open_sets(config, SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6), 1)
 
 
 def sft_evaluation(*arguments):
@@ -104,7 +108,7 @@ def test_an_episode_opens_with_the_rows_messages_and_tools_and_takes_any_of_its_
     row = {"prompt": messages, "tools": [{"name": "look"}], "answers": ["3", "5"]}
     config = settings(path := write_rows(tmp_path / "a.jsonl", [row]), "data.instruction=Box it.")
     [problem], _ = loader(path).training_set()
-    text = Tasks(config, tokenizer(TEMPLATE), 10**6).first_prompt(problem).text
+    text = Tasks(config.data, config.environment, config.reward, tokenizer(TEMPLATE), 10**6).first_prompt(problem).text
     turns = "system\nSYSTEM", "user\nUSER\n\nBox it.", "assistant\nASSISTANT", "tool\nTOOL", "assistant\n"
     assert text == '[{"name": "look"}]<|im_start|>' + "<|im_end|><|im_start|>".join(turns)
     environment, _ = Environments(config).start(problem, print)

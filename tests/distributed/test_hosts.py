@@ -126,7 +126,7 @@ class Foreign:
 
 
 def test_hosts_exchange_arrays_and_our_dataclasses_and_nothing_else():
-    sample = Sample(*np.arange(10.0).reshape(5, 2), experts=np.ones((2, 0, 3), np.int16))
+    sample = Sample(np.arange(2), np.ones(2), {"versions": np.arange(2)}, experts=np.ones((2, 0, 3), np.int16))
     [copy, text] = decode(encode([sample, {1: "half \ud83d", 2: -(10**30)}]))
     assert repr(copy) == repr(sample) and text == {1: "half \ud83d", 2: -(10**30)}
     with pytest.raises(ValueError, match="hosts do not exchange"):

@@ -12,10 +12,18 @@ from maxqwen import Reply, StepResult
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.errors import RunError, UserError
-from maxqwen.rl.episodes import rollout_metrics, training_samples
+from maxqwen.rl import play as playing
+from maxqwen.rl.episodes import rollout_metrics
 from maxqwen.rl.evaluate import evaluation_metrics
-from maxqwen.rl.tasks import Tasks
-from tests.rl.scripted import ScriptedEngine, collector_for, config_with, play, sets_of, tokenizer_of
+from tests.rl.scripted import (
+    ScriptedEngine,
+    config_with,
+    play,
+    samples_of,
+    sets_of,
+    tasks_for,
+    tokenizer_of,
+)
 from tests.runs import QUICKSTART
 
 END = "<|im_end|>"
@@ -102,10 +110,10 @@ def test_three_turns_train_on_exactly_the_sampled_tokens(test_data, tmp_path, us
     assert all(word in tokenizer.decode(prompts[1]) for word in ("abacus", "x\n</think>", "RESULT"))
     assert "x\n</think>" not in tokenizer.decode(prompts[2]) and "b apples" in tokenizer.decode(prompts[2])
     by_turn = np.repeat([len(prompts[0]), len(prompts[1])], [len(turns[0]), len(turns[1])])
-    np.testing.assert_array_equal(first.sampler_logprobs[first.loss_weights > 0], -by_turn)
+    np.testing.assert_array_equal(first.signals["sampler_logprobs"][first.loss_weights > 0], -by_turn)
     np.testing.assert_array_equal(first.experts[:-1, 0, 0][first.loss_weights[1:] > 0], by_turn)
     assert episode.rewards == {"tool": 0.5, "correct": 1} and len({r.seed for r in engine.requests}) == 3
-    [samples], count = training_samples([[episode]], config_with())
+    [samples], count = samples_of([[episode]])
     assert count == 1 and sum(sample.loss_weights.sum() for sample in samples) == pytest.approx(1)
 
 
@@ -183,8 +191,10 @@ def test_a_failure_costs_its_episode_and_a_majority_stops_the_run(using, caplog,
     metrics = rollout_metrics(some)
     assert (metrics["rollout/failed"], metrics["reward/mean"]) == (2, 1) and "2 of 4 episodes failed" in caplog.text
     assert metrics["rollout/failed_share"] == 0.5
-    [samples], count = training_samples(some, config_with())
-    assert count == 2 and [s.advantages[-1] for s in samples] == pytest.approx([-(0.5**0.5), 0.5**0.5], rel=1e-5)
+    [samples], count = samples_of(some)
+    assert count == 2 and [s.signals["advantages"][-1] for s in samples] == pytest.approx(
+        [-(0.5**0.5), 0.5**0.5], rel=1e-5
+    )
     assert evaluation_metrics("set", groups("x0x1"))["eval/set/accuracy"] == 0.25
     with pytest.raises(RunError, match=f"3 of 4 episodes failed, most often with .*{cause}.*test:1"):
         rollout_metrics(groups("xxx2"))
@@ -235,7 +245,7 @@ def test_a_mistake_in_naming_the_code_is_explained(tmp_path, monkeypatch, code, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "task.py").write_text(code)
     with pytest.raises(UserError, match=message):
-        Tasks(config_with(f"environment.name={name}"), tokenizer_of(), 999)
+        tasks_for(config_with(f"environment.name={name}"))
 
 
 @pytest.mark.parametrize(
@@ -246,7 +256,7 @@ def test_the_manuals_examples_work(tmp_path, name, replies, rewards):
     page = (QUICKSTART.parents[1] / "docs/environments.md").read_text()
     (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     script, config = iter(replies), config_with(f"environment.name={tmp_path}/manual.py:{name}")
-    collector = collector_for(ScriptedEngine(lambda *_: f"</think>{next(script)}{END}"), config)
+    engine = ScriptedEngine(lambda *_: f"</think>{next(script)}{END}")
     problem = Problem("Where?", "", "test:1", {"capital": "Rome", "secret": 7})
-    [[episode]] = collector.collect([problem], 1, Sampling(9), (0,))
+    [[episode]] = playing.play(engine, tasks_for(config), [problem], 1, Sampling(9), (0,))
     assert episode.rewards == rewards

@@ -22,7 +22,7 @@ from tests.runs import read_metrics
 STORED = Path(__file__).parent / "format_1"
 KINDS = ("rl", "sft")
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["maxqwen.rl.train", "maxqwen.sft.train", "grain", "tensorboardX", __name__])
+_CONTEXT.set_forkserver_preload(["maxqwen.cli.training", "grain", "tensorboardX", __name__])
 _VARYING = ("time/", "compilations", "trainer/tokens_per_second")
 
 

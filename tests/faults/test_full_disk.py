@@ -28,7 +28,7 @@ def fill_it_again_and_again(kind, folder, whole):
         assert message in errors and "No space left on device" in errors, errors
         (run / "ballast").unlink()
 
-    fails("config.yml cannot be written", "maxqwen.train.recorder:Run.begin", 1, room=0)
+    fails("config.yml cannot be written", "maxqwen.train.recorder:Recorder.begin", 1, room=0)
     fails("step 4 could not be written", SAVE, 2, room=100)
     fails("cannot be written", "maxqwen.train.loggers.jsonl:JsonlLogger.__init__", 1, room=0)
     fails("step 4 could not be written", SAVE, 1, room=0)

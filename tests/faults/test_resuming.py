@@ -7,16 +7,15 @@ import sys
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from maxqwen.config.reader import read_config, read_request
+from maxqwen.cli import rl, sft
+from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.rl import train as rl
-from maxqwen.sft import train as sft
 from maxqwen.train import identity
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.export import export_run
-from maxqwen.train.recorder import settle
 from maxqwen.train.run_folder import has_current_export, read_run_config
+from maxqwen.train.settings import settle
 from tests.faults.support import KINDS, STORED, contents, outcome, saved_steps, train
 from tests.runs import read_metrics
 
@@ -110,7 +109,7 @@ def test_a_finished_run_refuses_another_rate(run, kind):
 @pytest.mark.parametrize("kind", ["sft"])
 def test_with_no_record_of_the_file_the_saved_settings_win_and_only_a_larger_steps_is_new(run, folder, caplog):
     edit(folder / "sft.yml", "1e-3", "5e-5")
-    config, _ = settle(read_request(Config, "sft.yml"))
+    config, _ = settle("sft", "sft.yml")
     assert (config.optimizer.learning_rate, config.lora.rank, config.steps) == (1e-3, 2, 6)
     assert "no record of what sft.yml said" in caplog.text and "file: optimizer.learning_rate\n" in caplog.text
     with pytest.raises(UserError, match=r"learning_rate was 0.001 and is 5e-05.*give them again"):
@@ -120,7 +119,7 @@ def test_with_no_record_of_the_file_the_saved_settings_win_and_only_a_larger_ste
 @pytest.mark.parametrize("kind", ["rl"])
 def test_with_no_record_a_path_that_is_gone_yields_to_the_files(run):
     edit(run / "config.yml", "name: reward.py", "name: /moved/away/reward.py")
-    assert settle(read_request(Config, "rl.yml"))[0].environment.name == "reward.py:checksum"
+    assert settle("rl", "rl.yml")[0].environment.name == "reward.py:checksum"
 
 
 @pytest.mark.parametrize("kind", ["rl"])

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from maxqwen.config.reader import read_request
-from maxqwen.config.schema import Config
+from maxqwen.cli import rl
 from maxqwen.errors import RunError, Stopped, UserError
-from maxqwen.rl import train as rl
-from maxqwen.train.recorder import preview, settle
 from maxqwen.train.run_folder import read_run_config
+from maxqwen.train.settings import settle, settle_for_dry_run
 from tests.faults.counting import count
 from tests.faults.support import KINDS, assert_same_outcome, contents, saved_steps, train
 
@@ -53,7 +51,7 @@ def edit(path, old, new):
 
 
 def settled(source, *overrides):
-    return settle(read_request(Config, source, overrides))[0]
+    return settle("rl", source, overrides)[0]
 
 
 def rates():
@@ -164,7 +162,7 @@ def test_the_last_evaluation_may_take_other_settings_but_not_another_rate():
 
 
 def test_a_dry_run_goes_on_without_a_folder_that_it_cannot_reach(caplog):
-    assert preview(read_request(Config, "recipe.yml", ["output_dir=s3://lab/run"])).steps == 2
+    assert settle_for_dry_run("rl", "recipe.yml", ["output_dir=s3://lab/run"]).steps == 2
     assert "cannot tell whether a run would resume" in caplog.text
 
 

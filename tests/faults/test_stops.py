@@ -16,7 +16,7 @@ from tests.runs import read_metrics
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", KINDS)]
 
 GRADIENT = "maxqwen.train.learner:Learner.accumulate"
-EVALUATION = {"rl": "maxqwen.rl.job:Job.evaluate", "sft": "maxqwen.sft.job:Job.validate"}
+EVALUATION = {"rl": "maxqwen.rl.train:RLTrainer._evaluate", "sft": "maxqwen.sft.train:SFTTrainer._validate"}
 
 
 def fault(target, number, action, *arguments):

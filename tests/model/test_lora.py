@@ -17,12 +17,12 @@ from maxqwen.layers import lora
 from maxqwen.layers.weight import map_weights, named_weights, with_weights
 from maxqwen.model import Execution, Model, configured_model, placed_for_training
 from maxqwen.rl.conversation import _sample
-from maxqwen.rl.policy import Policy
+from maxqwen.rl.workload import RLWorkload
 from maxqwen.train import memory
 from maxqwen.train.saved import find_model
 from maxqwen.weights.origin import Origin
 from tests.models import GOLDENS, error, golden, load, mesh_of
-from tests.rl.test_policy import GROUPS, config_with, packed
+from tests.rl.test_update import GROUPS, Policy, config_with, packed
 
 LORA = LoRAConfig(rank=3, alpha=5)
 PARTS = {"attention": "self_attn", "gdn": "linear_attn", "mlp": "shared_expert.", "experts": ".experts."}
@@ -114,7 +114,7 @@ def test_engine_and_trainer_agree_and_only_adapters_train_or_move(trainer, sampl
     sync = WeightSync(staging_mesh(mesh, sampler_mesh), engine)
     config = config_with(rl={"max_logprob_gap": 1e-4}, optimizer={"learning_rate": 0.02})
     policy = Policy(shapes, mesh, config, packed(4))
-    policy.keep_reference(model)
+    policy.reference = lora.split(model)[1]
     policy.learner.start(model)
     before, heads = jax.device_get(named_weights(model)), []
     for version in range(2):
@@ -122,7 +122,8 @@ def test_engine_and_trainer_agree_and_only_adapters_train_or_move(trainer, sampl
         heads.append(engine._weights.head)
         request = Request(0, TOKENS[0, :9].tolist(), 4, Sampling(12, 0.8), (version,))
         samples = [_sample(request.prompt, completion, None) for completion in generate(engine, [request])[0]]
-        samples[0].advantages[:] = 1
+        for number, sample in enumerate(samples):
+            sample.signals["advantages"] = sample.loss_weights * (number == 0)
         assert policy.update([samples], 4, version)["policy/kl"] > 1e-3
     assert heads[0] is heads[1] and (heads[0] is first.head) == (sampler is None)
     changed = {n for n, now in named_weights(policy.learner.model).items() if not np.array_equal(now, before[n])}
@@ -139,7 +140,7 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
     def gradient(shapes, model):
         policy = Policy(shapes, mesh_of(), config, packed(8))
         policy.learner.start(model)
-        total = policy.learner.accumulate(policy._prepare(GROUPS)).total
+        total = policy.learner.accumulate(policy.batches(GROUPS)).total
         return jax.device_get(named_weights(with_weights(lora.split(shapes)[0], total).unrolled()))
 
     whole = load("merged", root=tmp_path)
@@ -155,7 +156,7 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
 def test_the_35b_keeps_one_copy_of_its_frozen_weights(test_data):
     config = read_config(Config, "qwen35_35b_gsm8k_lora")
     model = configured_model(config, read_architecture(test_data / "configs/Qwen3.5-35B-A3B/config.json"), "gpu")
-    needs = memory.total_bytes(model, config)
+    needs = memory.total_bytes(model, RLWorkload(config))
     assert memory.parameter_count(model) == 34_660_610_688 and needs["reference"] == 0
     assert needs["frozen"] == pytest.approx(2 * 34_660_610_688, rel=0.01) and needs.total() < 90 * 2**30
 

@@ -5,7 +5,8 @@ import numpy as np
 
 from maxqwen.config.schema import RLConfig
 from maxqwen.data.batch import Sample, pack
-from maxqwen.rl.objectives import OBJECTIVES, policy_loss
+from maxqwen.rl.objectives import OBJECTIVES
+from tests.rl.losses import policy_loss
 
 LIMIT, BETA = 12, 0.3
 REWARDS = np.array([[0, 1.1, 1, 0.1], [1, 0, 0, 1], [1.1, 1.1, 1.1, 1.1], [-3, 40, 2, 39], [0, 0.01, 0, 0.01]])
@@ -48,7 +49,11 @@ def ours(name, case, *, kl=False, importance=False):
         sampled = np.arange(len(places)) > row % 3
         sampler = case["sampler" if importance else "old"].ravel()[places]
         trained = sampled & mask.ravel()[places]
-        samples.append(Sample(places, trained * weights[row], sampler, sampled * advantages[row], sampled - 1))
+        samples.append(
+            Sample(
+                places, trained * weights[row], {"sampler_logprobs": sampler, "advantages": sampled * advantages[row]}
+            )
+        )
     batches = pack(samples, rows=4, row_length=32)
     assert len(batches) > 1 and max(batch.layout.segment_ids.max() for batch in batches) > 2
 

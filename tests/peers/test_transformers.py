@@ -12,14 +12,15 @@ import numpy as np
 import pytest
 
 import maxqwen
+from maxqwen.chat import load_renderer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config, ModelConfig
-from maxqwen.engine import Request, Sampling, generate
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.layers.weight import named_weights, with_weights
 from maxqwen.model import Execution
-from maxqwen.rl.train import train
-from maxqwen.sft.job import Job as SFTJob
+from maxqwen.sft.samples import Encoder
+from maxqwen.sft.sets import open_sets
+from maxqwen.storage.hub import resolve_model
 from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import find_model
 from maxqwen.train.starting_point import starting_point
@@ -29,7 +30,7 @@ from tests.model.test_lora import LORA, PARTS, TOKENS, origin_of
 from tests.model.test_lora import fresh as new_adapters
 from tests.model.test_lora import trained as trained_adapters
 from tests.models import GOLDENS, MODELS, error, golden, mesh_of, shapes_of
-from tests.runs import CHECKSUM, QUICKSTART, read_metrics, run
+from tests.runs import CHECKSUM, QUICKSTART, fitted, read_metrics, run
 from tests.weights.test_precision import release, stored_run
 
 pytestmark = pytest.mark.peers
@@ -67,10 +68,9 @@ def test_gradients(fresh, name):
 
 def test_an_export_gives_the_logits_of_the_trained_weights(tmp_path):
     overrides = [f"output_dir={tmp_path}/run", "steps=2", "data.eval=null", "optimizer.learning_rate=1e-3"]
-    job = train(read_config(Config, "quickstart", overrides))
+    trained = fitted(maxqwen.RLTrainer("quickstart", overrides))
     tokens = np.random.default_rng(0).integers(400, size=(1, 100))
     expected = transformers_run(tmp_path / "run/export", tmp_path, tokens=tokens)["logits"]
-    trained = jax.device_get(job.policy.learner.model)
     assert error(trained.logits(tokens), expected) < 1e-4
     assert error(maxqwen.load_model(QUICKSTART / "model").logits(tokens), expected) > 1e-2
 
@@ -160,20 +160,21 @@ def test_smollm2_matches_transformers_and_trains_on_gsm8k(test_data, tmp_path, o
     overrides += ["steps=2", "data.eval=null", "data.max_prompt_tokens=320", "rollout.max_new_tokens=64"]
     overrides += ["rl.prompts_per_step=2", "rl.group_size=2", "trainer.row_length=384", "trainer.rows_per_device=1"]
     # In so few tokens this model earns no real reward.
-    job = train(read_config(Config, "qwen35_0.8b_gsm8k", [*overrides, *CHECKSUM]))
+    trained = fitted(maxqwen.RLTrainer("qwen35_0.8b_gsm8k", [*overrides, *CHECKSUM]))
     rows = read_metrics(tmp_path / "run")[1:]
     assert len(rows) == 2 and all(row["grad_norm"] > 0 and row["policy/logprob_gap"] < 1e-3 for row in rows)
     assert len(read_run_config(tmp_path / "run").model.revision) == 40
 
     model = maxqwen.load_model(SMOLLM)
-    assert not np.array_equal(model.head, job.policy.learner.model.head)
+    assert not np.array_equal(model.head, trained.head)
     question = {"role": "user", "content": "A van holds 6 people. How many do 8 vans hold? Explain."}
-    prompt = job.tokenizer.encode(job.tokenizer.render([question]))
+    renderer = load_renderer(resolve_model(SMOLLM))
+    prompt = renderer.encode(renderer.render([question]))
     expected = transformers_run(SMOLLM, tmp_path, tokens=[prompt], new_tokens=48)
     assert error(model.logits([prompt]), expected["logits"]) < 1e-4
-    job.programs.sync(job.origin.weights(job.shapes), 0)
-    [[completion]] = generate(job.engine, [Request(0, prompt, 1, Sampling(48, temperature=0), (0,))])
-    assert completion.tokens == expected["greedy"].tolist() and len(completion.tokens) > 10
+    [[reply]] = maxqwen.load_sampler(SMOLLM).chat([[question]], max_new_tokens=48, temperature=0)
+    greedy = [token for token in expected["greedy"].tolist() if token not in renderer.stop_ids]
+    assert reply == renderer.decode(greedy) and len(greedy) > 10
 
 
 @pytest.mark.slow
@@ -185,7 +186,8 @@ def test_smollm2_follows_the_loss_of_transformers_in_sft(test_data, tmp_path, on
     run("quickstart_sft", *settings, module="maxqwen.sft.train", optimised=True)
     ours = [row["loss"] for row in read_metrics(tmp_path / "run") if "loss" in row]
 
-    stream = SFTJob(read_config(Config, "quickstart_sft", settings)).train_set
+    config = read_config(Config, "quickstart_sft", settings)
+    stream, _ = open_sets(config, Encoder(config.sft, None, load_renderer(resolve_model(SMOLLM)), 10**6), 1)
     steps = [step.batches[0] for step in islice(stream.steps(stream.start), 20)]
     rows = jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
     arrays = {"ids": rows.layout.segment_ids, "tokens": rows.tokens, "targets": rows.targets}

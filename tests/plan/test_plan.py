@@ -11,13 +11,14 @@ import pytest
 import yaml
 
 from maxqwen.cli import plan as command
+from maxqwen.cli import rl as train
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.plan import compiler, make_plan
 from maxqwen.plan.targets import CHIPS, Chip, Target, parse_target, sizes_of
-from maxqwen.rl import train
-from maxqwen.rl.job import Job
+from maxqwen.rl.train import RLTrainer
+from maxqwen.rl.workload import RLWorkload
 from tests import runs
 from tests.runs import QUICKSTART
 
@@ -29,9 +30,11 @@ def arguments_for(test_data, model, *more):
     return [RECIPES[model], f"model.path={test_data}/configs/Qwen3.5-{model}", *more]
 
 
-def plan_for(test_data, model, target, *overrides, **options):
+def plan_for(test_data, model, target, *overrides, prompt_tokens=None, **options):
     recipe, *overrides = arguments_for(test_data, model, *overrides)
-    return make_plan(read_config(Config, recipe, overrides), parse_target(target), **options)
+    return make_plan(
+        RLWorkload(read_config(Config, recipe, overrides), prompt_tokens=prompt_tokens), parse_target(target), **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,22 +92,21 @@ finally: assert not xla_bridge.backends_are_initialized()
     assert roofline["cost"] == pytest.approx(2 * 32 * 10 * roofline["seconds_per_step"] / 3600)
 
 
-def test_resident_bytes_are_those_of_the_real_arrays():
+def test_resident_bytes_are_those_of_the_real_arrays(tmp_path, monkeypatch):
     overrides = ["rl.kl_beta=0.1", "model.compute_dtype=bfloat16", "model.init=random", "rollout.slots=7"]
     overrides += ["mesh.expert=2", "rollout.device_fraction=0.5", "rollout.mesh.tensor=4", "data.eval=null"]
-    config = read_config(Config, "quickstart", overrides)
-    job = Job(config)
-    job._load_weights(None)
-    job.programs.sync(job.policy.learner.model, 0)
+    config = read_config(Config, "quickstart", [*overrides, f"output_dir={tmp_path}"])
+    monkeypatch.setattr("maxqwen.train.programs.Programs.lower", lambda _: ())
+    run = RLTrainer(config)
 
     def held(tree):
         return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
 
-    learner, memory = job.policy.learner, make_plan(config, Target("eight", Chip("cpu", "cpu", GIB), 8)).memory
+    learner, memory = run._learner, make_plan(RLWorkload(config), Target("eight", Chip("cpu", "cpu", GIB), 8)).memory
     trainer, sampler = memory["trainer"].by_kind, memory["sampler"].by_kind
-    assert (trainer["weights"], trainer["optimiser"]) == (held(learner.model), held(learner.moments[1:]))
-    assert trainer["reference"] == held(job.policy.reference)
-    assert (sampler["engine"], sampler["caches"]) == (held(job.engine._weights), held(job.engine.runner.cache))
+    assert (trainer["weights"], trainer["optimiser"]) == (held(learner.model), held(learner.optimizer_state[0][1:]))
+    assert trainer["reference"] == held(run._reference)
+    assert (sampler["engine"], sampler["caches"]) == (held(run._engine._weights), held(run._engine.runner.cache))
 
 
 def test_the_roofline_agrees_with_the_rules_of_thumb(test_data):
@@ -192,3 +194,32 @@ def test_the_other_recipes_pass_a_dry_run(test_data, capsys, recipe, model, targ
     sources = [f"model.path={test_data}/configs/{model}", f"model.tokenizer={QUICKSTART}/model"]
     train.main([recipe, *sources, f"data.train={QUICKSTART}/test.jsonl", "--dry-run", "--target", target])
     assert "Fits" in capsys.readouterr().out
+
+
+def test_sft_is_planned_as_sft(test_data, capsys):
+    def planned(*more):
+        model = f"model.path={test_data}/configs/Qwen3.5-4B"
+        command.main(["quickstart_sft", model, "trainer.remat=full", "--target", "b200", "--json", *more])
+        return json.loads(capsys.readouterr().out)
+
+    plan, parameters = planned(), 4_205_751_296
+    held = plan["memory"]["shared"]["by_kind"]
+    assert plan["training"] == "sft" and list(plan["meshes"]) == ["trainer"]
+    assert (held["weights"], held["optimiser"], held["engine"], held["caches"]) == (
+        4 * parameters,
+        8 * parameters,
+        0,
+        0,
+    )
+    assert plan["roofline"]["flops_per_step"] == pytest.approx(8 * parameters * 4 * 288, rel=0.03)
+    assert planned("--training", "rl")["memory"]["shared"]["by_kind"]["caches"] > 0
+
+
+def test_long_rows_that_do_not_fit_get_suggestions_that_do(test_data, capsys):
+    arguments = ["quickstart_sft", f"model.path={test_data}/configs/Qwen3.5-4B", "--json", "--target", "h100-8"]
+    arguments += ["sft.sequence_length=262144", "sft.rows_per_step=1"]
+    with pytest.raises(RunError, match="does not fit"):
+        command.main(arguments)
+    suggestion = json.loads(capsys.readouterr().out)["suggestions"][0]
+    assert "mesh.context" in suggestion and "rollout" not in suggestion
+    command.main([*arguments, *suggestion.split()])

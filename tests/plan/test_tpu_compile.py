@@ -18,6 +18,7 @@ from maxqwen.model import configured_model
 from maxqwen.plan import compiler
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
+from maxqwen.rl.workload import RLWorkload
 from tests.tpu_topology import NO_COMPILER
 
 # Recipe, model, the last layers kept, slice, overrides.
@@ -46,7 +47,7 @@ def planned(test_data, run):
     model = configured_model(
         config, replace(architecture, layer_types=architecture.layer_types[-(layers or 0) :]), "tpu"
     )
-    return lay_out(config, model, target.chips, config.data.max_prompt_tokens / 2), target
+    return lay_out(RLWorkload(config), model, target.chips), target
 
 
 def expected_kernels(layout):
@@ -55,7 +56,7 @@ def expected_kernels(layout):
     backward = {"gdn_backward", "splash_mha_dq", "splash_mha_dkv"} | {f"t{name}" for name in experts}
     kernels = {"gradient": forward | backward, "update": set(), "sync": set(), "fork": set()}
     kernels |= {"prefill": {"gdn_forward"} | experts, "decode": {"gdn_step", "decode_attention"} | experts}
-    return kernels | ({"reference": forward} if layout.config.rl.kl_beta else {})
+    return kernels | ({"score": forward} if layout.workload.config.rl.kl_beta else {})
 
 
 def moved_shapes(text):
@@ -67,7 +68,7 @@ def moved_shapes(text):
 def check_collectives(name, text, layout):
     shape, moved = layout.model.architecture, moved_shapes(text)
     vocabulary, hidden = shape.vocab_size, shape.hidden_size
-    if name in ("gradient", "reference"):
+    if name in ("gradient", "score"):
         assert any(sizes[-2:] == (vocabulary, hidden) for sizes in moved), (
             "FSDP gathers the head: is the pattern stale?"
         )
@@ -76,10 +77,10 @@ def check_collectives(name, text, layout):
             assert math.prod(sizes) < shape.moe.experts * shape.moe.expert_width * hidden, f"{name}: experts {sizes}"
         # The sampler cuts the vocabulary into blocks of 128.
         if vocabulary in sizes or sizes[-2:] == (vocabulary // 128, 128):
-            assert name in ("gradient", "reference", "sync") and hidden in sizes, f"{name}: logits or embedding {sizes}"
+            assert name in ("gradient", "score", "sync") and hidden in sizes, f"{name}: logits or embedding {sizes}"
         if name in ("prefill", "decode"):
             state = (shape.gdn.key_size, shape.gdn.value_size)
-            keys = {(n, shape.attention.head_size) for n in (layout.config.longest_sample, 256)}
+            keys = {(n, shape.attention.head_size) for n in (layout.workload.config.longest_sample, 256)}
             assert len(sizes) < 3 or sizes[-2:] not in {state, *keys}, f"{name}: cache {sizes}"
 
 
@@ -169,7 +170,7 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monke
         assert {kernel for kernel in kernels[name] if not any(each.startswith(kernel) for each in called)} == set(), (
             name
         )
-        mesh = layout.sampler if name in ("prefill", "decode") else layout.trainer
+        mesh = layout.meshes.sampler if name in ("prefill", "decode") else layout.meshes.trainer
         exchanges = mesh.shape["expert"] > 1 and "gmm" in kernels[name]
         assert (" ragged-all-to-all" in text) == exchanges, name
         check_collectives(name, text, layout)

@@ -16,7 +16,7 @@ from maxqwen.distributed.mesh import abstract_mesh, shaped_rows
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.layers.cache import empty_cache
 from maxqwen.model import Execution, Model, placed_for_training
-from maxqwen.sft.loss import cross_entropy
+from maxqwen.sft.loss import supervised_batch_loss
 from tests.models import random_groups
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def test_the_gradient(mesh):
     batch = shaped_rows(pack(random_groups([8], [8])[0], 2, 512)[0], mesh)
     model = placed_for_training(Model(TWO_LAYERS, BF16), mesh)
     kernels = ("gdn_forward", "gdn_backward", "splash", "gmm")
-    assert_lowers_with(kernels, jax.grad(cross_entropy, has_aux=True), model, batch)
+    assert_lowers_with(kernels, jax.grad(supervised_batch_loss, has_aux=True), model, batch)
 
 
 def test_a_decode_step(mesh):

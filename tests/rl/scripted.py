@@ -1,6 +1,7 @@
 """Episodes with an engine that says what a test tells it to."""
 
 import functools
+import threading
 
 import numpy as np
 
@@ -8,10 +9,14 @@ from maxqwen.chat import load_renderer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.data.columns import Problem
+from maxqwen.data.problems import load_problems
 from maxqwen.engine import Completion, Sampling
-from maxqwen.rl.collect import Collector
+from maxqwen.rl import play as playing
+from maxqwen.rl.advantages import training_samples
+from maxqwen.rl.rollouts import Published, Rollouts
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
+from maxqwen.rl.workload import RLWorkload
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
 
@@ -64,17 +69,41 @@ def config_with(*overrides):
     return read_config(Config, "quickstart", ["data.max_prompt_tokens=3000", "trainer.row_length=null", *overrides])
 
 
-def collector_for(engine, config):
-    return Collector(engine, Tasks(config, engine.tokenizer, 10**6), config.environment)
+def tasks_for(config, tokenizer=None, code=None):
+    return Tasks(config.data, config.environment, config.reward, tokenizer or tokenizer_of(), 10**6, code)
+
+
+def rollouts_for(engine, config):
+    problems, sampling = load_problems(config.data.train, split="train"), RLWorkload(config).sampling
+    return Rollouts(engine, tasks_for(config), problems, config.rl, sampling, config.seed, threading.Event())
+
+
+def publish(rollouts, version):
+    rollouts.publish(lambda: Published(version, None, {"version": version}, f"weights {version}"))
+
+
+def first_steps(reply, *overrides, steps=1):
+    """The rollouts of a run's first steps, and the engine."""
+    engine = ScriptedEngine(reply)
+    rollouts = rollouts_for(engine, config_with("rl.prompts_per_step=4", "rl.group_size=2", *overrides))
+    with rollouts.running(range(1, steps + 1), 0):
+        publish(rollouts, 0)
+        return [rollouts.next() for _ in range(steps)], engine
+
+
+def samples_of(groups, *overrides, advantage=None):
+    config = config_with(*overrides)
+    return training_samples(groups, config.rl, config.rollout.max_new_tokens, advantage)
 
 
 def sets_of(*overrides, tokenizer=None):
     config = config_with(*overrides)
-    return SetLoader(config.data, Tasks(config, tokenizer or tokenizer_of(), 10**6), config.eval.limit)
+    return SetLoader(config.data, tasks_for(config, tokenizer), config.eval.limit)
 
 
 def play(reply, *overrides, size=1, golds=("18",), tokenizer=None):
     """The groups, and the engine."""
     engine = ScriptedEngine(reply, tokenizer)
     problems = [Problem("How many?", gold, f"test:{n}", {"gold": gold}) for n, gold in enumerate(golds, 1)]
-    return collector_for(engine, config_with(*overrides)).collect(problems, size, Sampling(99), (0,)), engine
+    tasks = tasks_for(config_with(*overrides), engine.tokenizer)
+    return playing.play(engine, tasks, problems, size, Sampling(99), (0,)), engine

@@ -7,13 +7,26 @@ from maxqwen.config.reader import read_config, recipes_dir
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import keep_pins
 from maxqwen.errors import UserError
-from maxqwen.rl.job import Job
+from maxqwen.rl.train import RLTrainer
 from tests.models import GOLDENS
 from tests.runs import QUICKSTART, run
 
 
-def job(*overrides):
-    return Job(read_config(Config, "quickstart", overrides))
+class Checked(Exception):
+    """Ends a start once nothing but the folder and the weights is left to look at."""
+
+
+class CheckedOnly(RLTrainer):
+    def _build(self, given, optimizer):
+        super()._build(given, optimizer)
+        raise Checked(self)
+
+
+def job(*overrides, recipe="quickstart"):
+    try:
+        CheckedOnly(read_config(Config, recipe, overrides))
+    except Checked as checked:
+        return checked.args[0]
 
 
 def test_mistakes_exit_2_with_one_line_and_leave_no_folder(tmp_path):
@@ -55,7 +68,9 @@ def test_long_prompts_are_skipped_only_on_request_and_counted(tmp_path, caplog):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with pytest.raises(UserError, match=r"rows\.jsonl:2.*data\.long_prompts=skip"):
         job(f"data.train={tmp_path}/rows.jsonl")
-    assert job(f"data.train={tmp_path}/rows.jsonl", "data.long_prompts=skip").identity["data.train"].startswith("1 ")
+    assert (
+        job(f"data.train={tmp_path}/rows.jsonl", "data.long_prompts=skip")._data.identity["data.train"].startswith("1 ")
+    )
     assert "1 of 2 prompts are too long" in caplog.text
 
 
@@ -63,7 +78,7 @@ def test_a_model_too_large_is_refused_from_its_config_alone(tmp_path):
     config = json.loads((QUICKSTART / "model/config.json").read_text()) | {"hidden_size": 2**16, "num_experts": 2**14}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=r"parameters\) needs at least [\d,.]+ GiB.*Try more devices.*quickstart"):
-        Job(read_config(Config, "qwen35_35b_gsm8k", [f"model.path={tmp_path}"]))
+        job(f"model.path={tmp_path}", recipe="qwen35_35b_gsm8k")
 
 
 @pytest.mark.slow
@@ -74,13 +89,13 @@ def test_every_gsm8k_prompt_fits_the_recipes_limit(test_data, tmp_path, recipe):
     tmp_path.chmod(0o700)
     (tmp_path / "config.json").write_text(json.dumps(config))
     data = [f"data.train={test_data}/gsm8k/train.jsonl", f"data.eval={test_data}/gsm8k/test.jsonl"]
-    built = Job(read_config(Config, recipe, [f"model.path={tmp_path}", "model.init=random", *data]))
-    assert built.identity["data.train"].startswith("7473 ")
+    built = job(f"model.path={tmp_path}", "model.init=random", *data, recipe=recipe)
+    assert built._data.identity["data.train"].startswith("7473 ")
 
 
 def test_the_resolved_config_works_from_any_directory(monkeypatch):
     monkeypatch.chdir(QUICKSTART)
-    resolved = job("model.path=./model", "data.train=train.jsonl", "data.eval=null").resolved_config()
+    resolved = job("model.path=./model", "data.train=train.jsonl", "data.eval=null").config
     assert (resolved.model.path, resolved.data.train) == (f"{QUICKSTART}/model", f"{QUICKSTART}/train.jsonl")
 
 

@@ -8,19 +8,14 @@ import jax
 import numpy as np
 import pytest
 
-from maxqwen.config.reader import read_config
-from maxqwen.config.schema import Config
 from maxqwen.data.batch import pack
-from maxqwen.distributed.compilation import CompilationCounter
 from maxqwen.layers.lora import split
 from maxqwen.layers.weight import named_weights, with_weights
 from maxqwen.model import Model
 from maxqwen.ops.backends import chosen_backends
-from maxqwen.rl.episodes import training_samples
-from maxqwen.rl.job import Job
-from maxqwen.rl.policy import score
-from maxqwen.rl.train import take_step
-from maxqwen.train.timer import PhaseTimer
+from maxqwen.rl.rollouts import Rollouts
+from maxqwen.rl.train import RLTrainer
+from maxqwen.train.scorer import score
 from tests.runs import CHECKSUM
 
 GAP = 0.02
@@ -32,25 +27,25 @@ CASES = {
 }
 
 
-def errors_against_fp32(job, rollout):
+def errors_against_fp32(trainer, rollout):
     """Of the sampler, and of bf16 with no kernel and no cache. Only before the adapters have left zero."""
-    frozen, groups = job.policy.learner.frozen, training_samples(rollout.groups, job.config)[0]
-    weights, batches = named_weights(frozen), pack([group[0] for group in groups[:4]], 1, job.config.row_length)
-    scored = np.stack([batch.layout.live & (batch.versions >= 0) for batch in batches])
+    frozen, samples = split(trainer.model)[1], [group[0].samples[0] for group in rollout.groups[:4]]
+    weights, batches = named_weights(frozen), pack(samples, 1, trainer.config.row_length)
+    scored = np.stack([batch.scored for batch in batches])
 
     def plain(dtype):
         execution = replace(frozen.execution, dtype=dtype, kernels="xla", lora=None)
         model = with_weights(Model(frozen.architecture, execution, scanned=False), weights)
-        program = jax.jit(lambda model, batch: score(model, batch, 1.0, replay=True)[0])
+        program = jax.jit(lambda model, batch: score(model, batch, 1.0, replay=True).logprobs)
         return np.stack([program(model, batch) for batch in batches])
 
-    exact, sampled = plain("float32"), np.stack([batch.sampler_logprobs for batch in batches])
+    exact, sampled = plain("float32"), np.stack([batch.signals["sampler_logprobs"] for batch in batches])
     return [np.abs(other - exact)[scored].mean() for other in (sampled, plain("bfloat16"))]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
+def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, monkeypatch, case):
     recipe, model, layers, overrides, gib = CASES[case]
     gc.collect()
     if jax.devices()[0].memory_stats()["bytes_limit"] < gib * 2**30:
@@ -60,35 +55,30 @@ def test_grpo_steps_on_the_hopper_kernels(test_data, tmp_path, case):
     (tmp_path / "config.json").write_text(json.dumps(config))
     overrides = [*overrides, f"model.path={tmp_path}", "model.init=random", f"model.tokenizer={test_data}/tokenizer"]
     overrides += [f"data.train={test_data}/gsm8k/train.jsonl", "data.eval=null", "optimizer.warmup_fraction=0"]
-    job = Job(read_config(Config, recipe, [*overrides, *CHECKSUM]))
-    backends = chosen_backends(job.shapes.architecture, job.shapes.execution.dtype, job.config.model.kernels)
-    assert set(backends.values()) == {"gpu"}
-    job.start()
-    job.publish(0)
+    rollouts, next_rollout = [], Rollouts.next
+    monkeypatch.setattr(Rollouts, "next", lambda self: rollouts.append(next_rollout(self)) or rollouts[-1])
+    monkeypatch.setattr(RLTrainer, "save", lambda self: None)  # The disk may have no room for this state.
 
     @jax.jit
     def corners(model):
         return {name: weight[(slice(32),) * weight.ndim] for name, weight in named_weights(split(model)[0]).items()}
 
-    before, timer = jax.device_get(corners(job.policy.learner.model)), PhaseTimer()
-    steps, rollouts = [], []
-    with CompilationCounter() as compilations:
-        for step in (1, 2, 3):
-            metrics, rollout = take_step(job, step, timer)
-            steps.append(metrics | timer.pop() | {"compilations": compilations.pop()})
-            rollouts.append(rollout)
-            print(step, json.dumps(steps[-1]), flush=True)
-    print(f"peak {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB")
-    after = corners(job.policy.learner.model)
+    with RLTrainer(recipe, [*overrides, *CHECKSUM, f"output_dir={tmp_path}/run"]) as trainer:
+        architecture, execution = trainer.model.architecture, trainer.model.execution
+        assert set(chosen_backends(architecture, execution.dtype, execution.kernels).values()) == {"gpu"}
+        before = jax.device_get(corners(trainer.model))
+        steps = [trainer.step() for _ in range(3)]
+        print(*map(json.dumps, steps), sep="\n")
+        print(f"peak {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB")
+        after = corners(trainer.model)
+        limit = GAP
+        if trainer.config.lora.rank:
+            sampler, rounding = errors_against_fp32(trainer, rollouts[0])
+            print(f"from FP32: the sampler {sampler:.4f}, plain bf16 {rounding:.4f}")
+            assert sampler < 1.25 * rounding
+            # Forty random layers magnify rounding. Two programs that each err as plain bf16 differ by √2 times that.
+            limit = 2**0.5 * rounding
     assert [name for name in before if np.array_equal(after[name], before[name])] == []
     assert [metrics["compilations"] for metrics in steps[1:]] == [0, 0]
     assert all(metrics["grad_norm"] > 0 for metrics in steps)
-    gap = max(metrics["policy/logprob_gap"] for metrics in steps)
-    if job.config.lora.rank:
-        sampler, rounding = errors_against_fp32(job, rollouts[0])
-        print(f"from FP32: the sampler {sampler:.4f}, plain bf16 {rounding:.4f}")
-        assert sampler < 1.25 * rounding
-        # Forty random layers magnify rounding. Two programs that each err as plain bf16 does differ by √2 times that.
-        assert gap < 2**0.5 * rounding
-    else:
-        assert gap < GAP
+    assert max(metrics["policy/logprob_gap"] for metrics in steps) < limit

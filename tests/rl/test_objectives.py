@@ -6,7 +6,8 @@ import pytest
 
 from maxqwen.config.schema import RLConfig
 from maxqwen.data.batch import Sample, pack
-from maxqwen.rl.objectives import OBJECTIVES, length_penalty, policy_loss, second_moment_mask
+from maxqwen.rl.objectives import OBJECTIVES, length_penalty, second_moment_mask
+from tests.rl.losses import policy_loss
 
 KL, CAP, LIMIT, TAU = 0.3, 1.5, 40, 0.04
 RANGES = {"grpo": (0.8, 1.2), "dr_grpo": (0.8, 1.2), "dapo": (0.8, 1.28), "gspo": (1 - 3e-4, 1 + 4e-4), "cispo": (0, 5)}
@@ -82,19 +83,22 @@ def ours(name, parts=1, poison=0.0):
     samples = []
     for tokens, weight, advantage in zip(TOKENS, weights, ADVANTAGES, strict=True):
         tokens = np.append([0, 0], tokens)
-        samples.append(Sample(tokens, (tokens > 0) * weight, SAMPLER[tokens], (tokens > 0) * advantage, tokens))
+        signals = {"sampler_logprobs": SAMPLER[tokens], "advantages": (tokens > 0) * advantage}
+        samples.append(Sample(tokens, (tokens > 0) * weight, signals))
     batches = [batch for part in range(parts) for batch in pack(samples[part::parts], 10, 64)]
     if name == "m2po":
-        targets, advantages = np.stack([(batch.targets, batch.advantages) for batch in batches], 1)
+        targets, advantages = np.stack([(batch.targets, batch.signals["advantages"]) for batch in batches], 1)
         dropped = second_moment_mask((NOW - OLD)[targets.astype(int)], advantages, TAU)
-        batches = [b._replace(advantages=b.advantages * ~gone) for b, gone in zip(batches, dropped, strict=True)]
+        batches = [
+            b.with_signals(advantages=b.signals["advantages"] * ~gone) for b, gone in zip(batches, dropped, strict=True)
+        ]
 
     def loss(table, batch):
         now, old, reference, sampler = (
             jax.numpy.where(batch.targets > 0, jax.numpy.asarray(x)[batch.targets], poison)
             for x in (table, OLD, REFERENCE, SAMPLER)
         )
-        return policy_loss(now, old, reference, batch._replace(sampler_logprobs=sampler), config)[0] / count
+        return policy_loss(now, old, reference, batch.with_signals(sampler_logprobs=sampler), config)[0] / count
 
     program = jax.jit(jax.value_and_grad(loss))
     return jax.tree.map(lambda *terms: sum(terms), *(program(NOW, batch) for batch in batches))

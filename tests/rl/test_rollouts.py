@@ -5,25 +5,18 @@ import time
 
 import pytest
 
-from maxqwen.data.problems import load_problems
 from maxqwen.errors import RunError, UserError
-from maxqwen.rl.feed import Feed
-from maxqwen.rl.placement import check_settings
-from maxqwen.rl.rollouts import Published, Rollouts
-from tests.rl.scripted import ScriptedEngine, collector_for, config_with
+from maxqwen.rl.workload import RLWorkload
+from tests.rl.scripted import ScriptedEngine, config_with, first_steps, publish, rollouts_for
 
 STEPS = 12
+RUN = range(1, STEPS + 1), 0
 
 
 def build(staleness, reply=lambda *_: "<|im_end|>"):
-    config, engine = config_with("rl.prompts_per_step=2", "rl.group_size=2"), ScriptedEngine(reply)
-    collector = collector_for(engine, config)
-    feed = Feed(load_problems(config.data.train, split="train"), collector, config)
-    return Rollouts(collector, feed, staleness, STEPS), feed, engine
-
-
-def publish(rollouts, version):
-    rollouts.publish(lambda: Published(version, None, f"weights {version}", {"version": version}))
+    engine = ScriptedEngine(reply)
+    config = config_with("rl.prompts_per_step=2", "rl.group_size=2", f"rl.max_staleness={staleness}")
+    return rollouts_for(engine, config), engine
 
 
 def until(condition):
@@ -35,26 +28,26 @@ def until(condition):
 
 @pytest.mark.parametrize("staleness", [0, 1, 4])
 def test_a_fast_sampler_runs_ahead_to_the_limit_and_no_further(staleness):
-    rollouts, feed, _ = build(staleness)
+    rollouts, _ = build(staleness)
     origins = []
-    with rollouts.running(first_step=1):
+    with rollouts.running(*RUN):
         for step in range(1, STEPS + 1):
             publish(rollouts, step - 1)
             rollout, ahead = rollouts.next(), min(staleness, STEPS - step)
             until(lambda ahead=ahead: len(rollouts.ready()) == ahead)
             time.sleep(0.02)
-            assert len(rollouts.ready()) == ahead and len(feed.in_flight(rollout)) == 2 * ahead
-            assert rollout.version == max(0, step - 1 - staleness) and rollout.witness == f"weights {rollout.version}"
-            assert set(rollout.groups[0][0].samples[0].versions) == {-1, rollout.version}
+            assert len(rollouts.ready()) == ahead and len(rollouts.in_flight(rollout)) == 2 * ahead
+            assert rollout.version == max(0, step - 1 - staleness) and rollout.snapshot == f"weights {rollout.version}"
+            assert set(rollout.groups[0][0].samples[0].signals["versions"]) == {-1, rollout.version}
             origins += [group[0].origin for group in rollout.groups]
-    alone = build(0)[1]
-    assert origins == [group[0].origin for step in range(STEPS) for group in alone.sample(step).groups]
+    alone, _ = first_steps(lambda *_: "<|im_end|>", "rl.prompts_per_step=2", steps=STEPS)
+    assert origins == [group[0].origin for rollout in alone for group in rollout.groups]
 
 
 def test_a_slow_sampler_works_while_the_trainer_does_and_takes_the_newest_weights():
     permits = threading.Semaphore(0)
-    rollouts, _, engine = build(8, lambda *_: permits.acquire(timeout=20) and "<|im_end|>")
-    with rollouts.running(first_step=1):
+    rollouts, engine = build(8, lambda *_: permits.acquire(timeout=20) and "<|im_end|>")
+    with rollouts.running(*RUN):
         publish(rollouts, 0)
         permits.release(4)
         assert rollouts.next().version == 0
@@ -69,19 +62,19 @@ def test_a_slow_sampler_works_while_the_trainer_does_and_takes_the_newest_weight
 
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_an_engine_that_keeps_old_weights_stops_the_run(staleness):
-    rollouts, _, engine = build(staleness)
+    rollouts, engine = build(staleness)
     engine.unload = engine.load = lambda *_: None
     engine.checksums = list  # As a server does, which has only its answers to show.
-    with pytest.raises(RunError, match="weights of step 3, not 0: a sync was skipped"), rollouts.running(first_step=1):
+    with pytest.raises(RunError, match="weights of step 3, not 0: a sync was skipped"), rollouts.running(*RUN):
         publish(rollouts, 0)
         rollouts.next()
     assert "rollouts" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_leaving_does_not_wait_for_the_step_in_flight():
-    rollouts, _, engine = build(1)
+    rollouts, engine = build(1)
     engine.step = lambda: time.sleep(0.01) or []
-    with rollouts.running(first_step=1):
+    with rollouts.running(*RUN):
         publish(rollouts, 0)
         until(lambda: engine.requests)
         rollouts.idle_share()
@@ -91,17 +84,17 @@ def test_leaving_does_not_wait_for_the_step_in_flight():
 
 
 def test_overlap_on_a_shared_mesh_is_refused():
-    check_settings(config_with("rl.max_staleness=1"), devices=1)
-    check_settings(config_with("rl.max_staleness=1", "rollout.device_fraction=0.5"), devices=8)
+    RLWorkload(config_with("rl.max_staleness=1")).check(devices=1)
+    RLWorkload(config_with("rl.max_staleness=1", "rollout.device_fraction=0.5")).check(devices=8)
     with pytest.raises(UserError, match=r"Set rollout\.device_fraction"):
-        check_settings(config_with("rl.max_staleness=1"), devices=8)
+        RLWorkload(config_with("rl.max_staleness=1")).check(devices=8)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_nothing_is_sampled_from_weights_that_the_engine_did_not_take(staleness):
-    rollouts, _, engine = build(staleness)
+    rollouts, engine = build(staleness)
     engine.load = lambda weights, version: None
-    with pytest.raises(RunError, match="differ on the sampler's devices"), rollouts.running(first_step=1):
+    with pytest.raises(RunError, match="differ on the sampler's devices"), rollouts.running(*RUN):
         publish(rollouts, 0)
         rollouts.next()
     assert not engine.requests

@@ -8,10 +8,9 @@ from maxqwen.data.batch import pack_groups
 from maxqwen.engine import generate
 from maxqwen.layers.weight import map_weights
 from maxqwen.rl.conversation import _sample
-from maxqwen.rl.policy import Policy
 from tests.engine.test_native import build, requests
 from tests.models import load, mesh_of, shapes_of
-from tests.rl.test_policy import config_with, packed
+from tests.rl.test_update import Policy, config_with, packed
 
 
 def with_near_tied_routers(seed):
@@ -32,7 +31,9 @@ def sampled_groups():
 
     def sample(request, completion):
         plain = _sample(request.prompt, completion, None)
-        return dataclasses.replace(plain, advantages=plain.loss_weights * (completion.index - 1.5))
+        return dataclasses.replace(
+            plain, signals=plain.signals | {"advantages": plain.loss_weights * (completion.index - 1.5)}
+        )
 
     groups = zip(asked, generate(engine, asked), strict=True)
     return [[sample(request, completion) for completion in group] for request, group in groups]
@@ -42,7 +43,7 @@ def step(router_seed, replay, packer):
     config = config_with(rl={"kl_beta": 0, "routing_replay": replay}, rollout={"temperature": 1})
     policy = Policy(shapes_of("moe_vision"), mesh_of(), config, packer)
     policy.learner.start(with_near_tied_routers(router_seed))
-    return policy.update(sampled_groups(), 100, version=0), policy.learner.moments.mu["layers.0.mlp.gate.weight"]
+    return policy.update(sampled_groups(), 100, version=0), policy.learner.state()["mu"]["layers.0.mlp.gate.weight"]
 
 
 @pytest.mark.parametrize(

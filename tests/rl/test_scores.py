@@ -10,8 +10,7 @@ from maxqwen.rl.episodes import Episode, rollout_metrics
 from maxqwen.rl.evaluate import evaluation_metrics, scores
 from maxqwen.rl.score_report import table
 from maxqwen.train.loggers.terminal import TerminalLogger
-from tests.rl.scripted import play
-from tests.rl.test_collect import feed_with
+from tests.rl.scripted import first_steps, play
 
 END = "<|im_end|>"
 
@@ -110,6 +109,5 @@ def test_a_step_stops_if_the_groups_that_it_draws_again_fail():
     def reply(request, _):
         return ("x" if len(request.seed) > 4 else "y") + END
 
-    feed, _ = feed_with(reply, "rl.objective=dapo", f"environment.name={__name__}:fails_on_x")
     with pytest.raises(RunError, match="32 of 40 episodes failed"):
-        feed.sample(1)
+        first_steps(reply, "rl.objective=dapo", f"environment.name={__name__}:fails_on_x")

@@ -14,7 +14,7 @@ from maxqwen.config.schema import Config
 from maxqwen.engine.sync import WeightSync
 from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
-from maxqwen.rl.train import train
+from maxqwen.rl.train import RLTrainer
 from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
 from tests.models import load, shapes_of
@@ -112,7 +112,7 @@ def test_any_checkpoint_can_be_exported(six_steps, tmp_path):
 def test_resuming_as_another_run_is_refused_and_loses_nothing(six_steps, tmp_path, override, message):
     shutil.copytree(six_steps[0], tmp_path / "run")
     with pytest.raises(UserError, match=message):
-        train(configure(SMALL, tmp_path / "run", override))
+        RLTrainer(configure(SMALL, tmp_path / "run", override))
     for file in ("config.yml", "metrics.jsonl"):
         assert (tmp_path / "run" / file).read_bytes() == (six_steps[0] / file).read_bytes()
 
@@ -134,13 +134,13 @@ def test_an_evaluation_that_fails_saves_the_step_before_it(tmp_path):
 
 def test_a_folder_in_use_is_refused(tmp_path):
     with run_folder.exclusive(tmp_path), pytest.raises(UserError, match="another run is writing"):
-        train(configure(SMALL, tmp_path))
+        RLTrainer(configure(SMALL, tmp_path))
     (tmp_path / "config.yml").write_text("steps: 1")
     with pytest.raises(UserError, match="not written by a run"):
-        train(configure(SMALL, tmp_path))
+        RLTrainer(configure(SMALL, tmp_path))
     (tmp_path / "export").mkdir()
     with pytest.raises(UserError, match="holds an export but no checkpoint"):
-        train(configure(SMALL, tmp_path))
+        RLTrainer(configure(SMALL, tmp_path))
 
 
 @pytest.mark.slow
@@ -161,7 +161,7 @@ def test_a_skipped_sync_stops_the_run_even_if_it_is_reported_done(tmp_path, monk
     # One update at this rate moves the log-probs by far less than their limit.
     overrides = ["optimizer.learning_rate=3e-6", f"rl.max_staleness={staleness}", "steps=5"]
     with pytest.raises(RunError, match="differ on the sampler's devices"):
-        train(configure(RECIPE_35B, tmp_path, *overrides))
+        RLTrainer(configure(RECIPE_35B, tmp_path, *overrides)).fit()
     assert read_metrics(tmp_path)[-1]["step"] <= 1 + staleness
 
 

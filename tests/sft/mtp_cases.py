@@ -38,7 +38,7 @@ def documents(*lengths):
 
     def document(size):
         trained = (np.arange(size) % 7 > 1) | (size < 4)
-        return Sample(rng.integers(VOCAB, size=size), trained, *np.zeros((3, size), np.int32))
+        return Sample(rng.integers(VOCAB, size=size), trained)
 
     return [document(length + 1) for length in lengths]
 

@@ -8,7 +8,8 @@ from maxqwen.config.schema import Config
 from maxqwen.data.conversations import ChatColumns
 from maxqwen.data.corpus import Corpus
 from maxqwen.sft.samples import Encoder
-from maxqwen.sft.stream import Stream, rows_per_pass
+from maxqwen.sft.stream import Stream
+from maxqwen.sft.workload import SFTWorkload
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
 
@@ -34,9 +35,12 @@ def settings(*overrides):
 
 def encoder(*overrides, words=None):
     words = words or tokenizer()
-    return Encoder(settings(*overrides), words, words.vocab_size)
+    config = settings(*overrides)
+    return Encoder(config.sft, config.data.thinking, words, words.vocab_size)
 
 
 def stream(path, *overrides, words=None):
     config = settings(*overrides)
-    return Stream(corpus(path), encoder(*overrides, words=words), config, rows_per_pass(config, 1))
+    return Stream(
+        corpus(path), encoder(*overrides, words=words), config.sft, config.seed, SFTWorkload(config).rows_per_pass(1)
+    )

@@ -14,7 +14,7 @@ from maxqwen.errors import UserError
 from maxqwen.layers.weight import place, shardings_of
 from maxqwen.model import Execution, Model
 from maxqwen.ops import experts
-from maxqwen.sft.loss import cross_entropy
+from maxqwen.sft.loss import supervised_batch_loss
 from tests.models import GOLDENS, assert_weights_close, load, mesh_of
 from tests.sft.mtp_cases import documents, with_mtp
 
@@ -25,7 +25,7 @@ ROWS = [(96,), (12, 13, 13, 13, 8, 11, 11, 15), (22, 1, 2, 20), ()]
 
 
 def gradient(model, batch):
-    return jax.value_and_grad(cross_entropy, has_aux=True)(model, batch, 0.3)
+    return jax.value_and_grad(supervised_batch_loss, has_aux=True)(model, batch, 0.3)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_activation_memory_falls_nearly_in_proportion():
     def activations(shards):
         mesh = mesh_of(context=shards)
         shapes = place(Model(architecture, Execution()), mesh, TRAINER_RULES)
-        program = jax.jit(jax.grad(lambda *both: cross_entropy(*both)[0]), out_shardings=shardings_of(shapes))
+        program = jax.jit(jax.grad(lambda *both: supervised_batch_loss(*both)[0]), out_shardings=shardings_of(shapes))
         return lower(program, mesh, shapes, shaped_rows(batch, mesh)).compile().memory_analysis().temp_size_in_bytes
 
     whole, split = activations(1), activations(4)

@@ -1,7 +1,6 @@
 """The 128K recipes from shapes alone: compiled by the real TPU compiler, and lowered for CUDA. Nothing runs."""
 
 import re
-from functools import partial
 
 import jax
 import pytest
@@ -14,9 +13,11 @@ from maxqwen.data.batch import lay_out
 from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh, check_divides, shaped_rows
 from maxqwen.layers.weight import shardings_of
 from maxqwen.model import configured_model, placed_for_training
-from maxqwen.sft.footprint import resident_bytes
-from maxqwen.sft.loss import cross_entropy
-from maxqwen.train.learner import Learner
+from maxqwen.sft.loss import supervised_batch_loss
+from maxqwen.sft.workload import SFTWorkload
+from maxqwen.train.memory import resident_bytes
+from maxqwen.train.placement import Placement
+from maxqwen.train.programs import Programs
 from tests.plan.test_tpu_compile import moved_shapes
 from tests.sft.mtp_cases import documents
 from tests.tpu_topology import tpu_devices
@@ -36,13 +37,13 @@ def shapes_for(config, test_data, mesh):
 def test_the_recipe_compiles_for_v5p_32_and_fits(test_data, capfd):
     config = read_config(Config, "qwen35_35b_sft_128k", [])
     mesh = build_mesh(config.mesh, tpu_devices("v5p:2x2x4"))
-    shapes, batch = shapes_for(config, test_data, mesh)
-    loss = partial(cross_entropy, mtp_weight=config.sft.mtp_weight)
-    programs = {name: each.compile() for name, each in Learner(shapes, mesh, loss, config.optimizer, 1).lower(batch)}
+    shapes, _ = shapes_for(config, test_data, mesh)
+    workload, placement = SFTWorkload(config), Placement(mesh, None)
+    programs = {name: each.compile() for name, each in Programs(workload, shapes, placement, (), str).lower()}
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
     sizes = [program.memory_analysis() for program in programs.values()]
     working = max(each.temp_size_in_bytes for each in sizes) + sum(each.generated_code_size_in_bytes for each in sizes)
-    resident = resident_bytes(shapes, config, mesh).total()
+    resident = resident_bytes(shapes, workload, placement)[0].total()
     print(f"{resident / 2**30:.1f} GiB resident and {working / 2**30:.1f} working, on each chip")
     assert resident + working < 0.9 * V5P_BYTES
 
@@ -61,7 +62,7 @@ def test_the_mxfp8_variant_lowers_for_16_gpus(test_data, card, hopper):
     # Lowering needs 16 devices, but reads only their number.
     mesh = build_mesh(config.mesh, (jax.devices("cpu") * 16)[:16])
     shapes, batch = shapes_for(config, test_data, mesh)
-    gradient = jax.grad(lambda *both: cross_entropy(*both, config.sft.mtp_weight)[0])
+    gradient = jax.grad(lambda *both: supervised_batch_loss(*both, config.sft.mtp_weight)[0])
     cards = mesh.abstract_mesh.update(abstract_device=AbstractDevice(device_kind=card, num_cores=132, platform="cuda"))
     with jax.set_mesh(mesh), jax.sharding.use_abstract_mesh(cards):
         traced = jax.jit(gradient, out_shardings=shardings_of(shapes)).trace(shapes, batch)

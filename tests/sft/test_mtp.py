@@ -7,7 +7,7 @@ from maxqwen.config.schema import ModelConfig
 from maxqwen.data.batch import pack
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import map_weights, named_weights
-from maxqwen.sft.loss import cross_entropy
+from maxqwen.sft.loss import supervised_batch_loss
 from maxqwen.weights.origin import Origin
 from tests.kernels.backends import slow
 from tests.models import GOLDENS, load
@@ -19,8 +19,8 @@ LAYOUTS = {"mixed": ("moe_vision", "moe"), "fused": ("moe_vision", "moe_vision")
 
 @jax.jit
 def forward(model, batch):
-    with_weight, (sums, _) = cross_entropy(model, batch, 0.25)
-    return with_weight - cross_entropy(model, batch)[0], sums, model.hidden_states(batch)[0]
+    with_weight, (sums, _) = supervised_batch_loss(model, batch, 0.25)
+    return with_weight - supervised_batch_loss(model, batch)[0], sums, model.hidden_states(batch)[0]
 
 
 @pytest.mark.parametrize("layout", ["mixed", slow("fused"), slow("dense")])
@@ -57,7 +57,7 @@ def test_an_export_holds_the_trained_layer_in_the_layout_it_came_in(tmp_path, la
 def test_every_weight_of_the_layer_gets_a_gradient(tmp_path):
     with_mtp(tmp_path, "moe")
     (batch,) = pack(documents(23, 9), 1, 40)
-    gradient = jax.jit(jax.grad(lambda model: cross_entropy(model, batch, 0.1)[1][0]["mtp_loss"]))
+    gradient = jax.jit(jax.grad(lambda model: supervised_batch_loss(model, batch, 0.1)[1][0]["mtp_loss"]))
     norms = {k: np.abs(v).max() for k, v in named_weights(gradient(load("moe", root=tmp_path, mtp=True))).items()}
     assert "mtp.fc.weight" in norms and [name for name, norm in norms.items() if not norm > 0] == []
 

@@ -1,6 +1,5 @@
 import gc
 import re
-import time
 
 import jax
 import numpy as np
@@ -14,8 +13,8 @@ from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, UNSPLIT
 from maxqwen.layers.weight import named_weights
 from maxqwen.ops.backends import describe_quantization
 from maxqwen.ops.quantized import quantized_linear
-from maxqwen.sft.job import Job
-from maxqwen.sft.loss import cross_entropy
+from maxqwen.sft.loss import supervised_batch_loss
+from maxqwen.sft.train import SFTTrainer
 from tests.kernels.backends import targeting
 from tests.kernels.test_grouped_matmul import with_gradients
 from tests.models import mesh_of, shapes_of
@@ -64,7 +63,9 @@ def test_on_a_mesh_small_integers_give_the_exact_product_and_gradients(axes, qua
 def test_the_stacked_fp32_weights_are_never_transposed(config):
     shapes, mesh = on_one_device(config | {"num_hidden_layers": 12}, quantization="fp8")
     (batch,) = lay_out([documents(9)], 1, 2048, 15)
-    program = lower(jax.jit(jax.grad(lambda *both: cross_entropy(*both)[0])), mesh, shapes, shaped_rows(batch, mesh))
+    program = lower(
+        jax.jit(jax.grad(lambda *both: supervised_batch_loss(*both)[0])), mesh, shapes, shaped_rows(batch, mesh)
+    )
     text = program.compile({"xla_gpu_autotune_level": 0}).as_text()
     results = [
         (set(map(int, sizes.split(","))), op) for sizes, op in re.findall(r"f32\[([\d,]+)\]\S* ([\w-]+)\(", text)
@@ -74,24 +75,19 @@ def test_the_stacked_fp32_weights_are_never_transposed(config):
     assert "dynamic-update-slice" in on_stacks and "transpose" not in on_stacks
 
 
-def loss_curve(test_data, quantization, steps=200):
+def loss_curve(test_data, folder, quantization, steps=200):
     gc.collect()  # An earlier job may still hold the card's memory.
     overrides = [f"model.path={test_data}/configs/Qwen3.5-0.8B", "model.init=random", "data.eval=null"]
     overrides += [f"model.tokenizer={test_data}/tokenizer", f"data.train={test_data}/gsm8k/train.jsonl"]
     overrides += ["optimizer.learning_rate=5e-5"]  # At 3e-4 the loss has spikes, after which the curves part.
-    job = Job(settings(*overrides, f"model.quantization={quantization}", "sft.sequence_length=1024", f"steps={steps}"))
-    job.start()
-    data, losses, began = job.train_set.steps(job.train_set.start), [], time.monotonic()
-    for step in range(steps):
-        losses.append(job.update(next(data).batches)["loss"])
-        if step % 20 == 0:
-            print(f"{quantization}: step {step}, loss {losses[-1]:.3f}, {time.monotonic() - began:.0f} s", flush=True)
-    return np.array(losses)
+    overrides += [f"model.quantization={quantization}", f"output_dir={folder / quantization}"]
+    with SFTTrainer(settings(*overrides, "sft.sequence_length=1024", f"steps={steps}")) as trainer:
+        return np.array([trainer.step()["loss"] for _ in range(steps)])
 
 
 @pytest.mark.gpu
-def test_the_fp8_loss_follows_the_bf16_one(test_data):
-    bf16, fp8 = (loss_curve(test_data, quantization) for quantization in ("null", "fp8"))
+def test_the_fp8_loss_follows_the_bf16_one(test_data, tmp_path):
+    bf16, fp8 = (loss_curve(test_data, tmp_path, quantization) for quantization in ("null", "fp8"))
     means = [curve.reshape(-1, 10).mean(1) for curve in (bf16, fp8)]
     print("means of 10 steps:", *np.round(means, 3), "worst step:", np.abs(fp8 / bf16 - 1).max(), sep="\n")
     assert means[0][-1] < bf16[0] / 2 and not np.array_equal(bf16, fp8)

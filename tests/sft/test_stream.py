@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from maxqwen.errors import UserError
-from maxqwen.sft.stream import Position, rows_per_pass
+from maxqwen.sft.stream import Position
+from maxqwen.sft.workload import SFTWorkload
 from tests.sft.support import corpus, encoder, settings, stream, tokenizer, write_rows
 
 SMALL = ("sft.sequence_length=96", "sft.rows_per_step=3", "trainer.rows_per_device=2")
@@ -89,7 +90,7 @@ def test_a_row_of_131072_tokens_takes_one_document_or_many(tmp_path):
 
 @pytest.mark.parametrize(("rows", "shards", "expected"), [(8, 1, 4), (6, 1, 3), (1, 8, 8), (16, 8, 16), (10, 2, 6)])
 def test_passes_are_even(rows, shards, expected):
-    assert rows_per_pass(settings(f"sft.rows_per_step={rows}"), shards) == expected
+    assert SFTWorkload(settings(f"sft.rows_per_step={rows}")).rows_per_pass(shards) == expected
 
 
 def test_packing_fills_the_rows_on_gsm8k(test_data):

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import maxqwen
+from maxqwen.cli.sft import main
 from maxqwen.errors import UserError
-from maxqwen.sft.job import Job
-from maxqwen.sft.train import main
 from tests.runs import QUICKSTART, command, read_metrics, run
 from tests.sft.support import settings, tokenizer, write_rows
 
@@ -22,7 +21,12 @@ def test_a_dry_run_marks_the_trained_text_and_writes_nothing(tmp_path, capsys):
     main(["quickstart_sft", *LITTLE, f"output_dir={tmp_path}/run", "--dry-run"])
     shown, reply = capsys.readouterr().out, json.loads(SOLUTIONS.read_text().splitlines()[0])["messages"][1]
     assert f"<think>\n⟦{reply['reasoning_content']}\n</think>\n\n{reply['content']}<|im_end|>⟧" in shown
-    assert "sequence_length: 288" in shown and "on each device" in shown and not (tmp_path / "run").exists()
+    assert (
+        "sequence_length: 288" in shown
+        and "Training SFT" in shown
+        and "Fits" in shown
+        and not (tmp_path / "run").exists()
+    )
 
 
 def test_a_dry_run_lets_no_row_drive_the_terminal(tmp_path, capsys):
@@ -32,9 +36,9 @@ def test_a_dry_run_lets_no_row_drive_the_terminal(tmp_path, capsys):
 
 
 def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(test_data, monkeypatch):
-    monkeypatch.setattr("maxqwen.distributed.devices.available_bytes", lambda mesh: 2**30)
+    monkeypatch.setattr("maxqwen.train.memory.host_bytes", lambda: 2**30)
     with pytest.raises(UserError, match=r"0\.75B parameters\) needs at least"):
-        Job(settings(f"model.path={test_data}/configs/Qwen3.5-0.8B"))
+        maxqwen.SFTTrainer(settings(f"model.path={test_data}/configs/Qwen3.5-0.8B"))
 
 
 def score_each_alone(folder):

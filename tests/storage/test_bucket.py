@@ -24,6 +24,7 @@ from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
 from maxqwen.plan import make_plan
 from maxqwen.plan.targets import parse_target
+from maxqwen.rl.workload import RLWorkload
 from maxqwen.storage import bucket, files, lease
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train import run_folder
@@ -81,8 +82,8 @@ def test_a_config_its_bases_and_its_plan(store):
     config = read_config(Config, "gs://lab/mine.yml")
     assert config == read_config(Config, "quickstart", ["steps=9", "seed=3", f"model.path={model}"])
     target = parse_target("v5p-8")
-    local = str(make_plan(read_config(Config, "quickstart", ["steps=9"]), target))
-    assert str(make_plan(config, target)) == local.replace(str(QUICKSTART / "model"), model)
+    local = str(make_plan(RLWorkload(read_config(Config, "quickstart", ["steps=9"])), target))
+    assert str(make_plan(RLWorkload(config), target)) == local.replace(str(QUICKSTART / "model"), model)
     assert {name for name, _ in store.downloads if name.startswith("model/")} == {"model/config.json"}
 
 

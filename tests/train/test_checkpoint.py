@@ -15,8 +15,8 @@ from tests.models import mesh_of
 SAVE_TWICE = """
 import os, pathlib, resource, signal, sys, threading, time
 import jax, numpy as np
-from maxqwen.checkpoint import Checkpoints
-from maxqwen.command import run_command
+from maxqwen.train.checkpoints import Checkpoints
+from maxqwen.cli.command import run_command
 
 folder = pathlib.Path(sys.argv[1])
 checkpoints = Checkpoints(folder)

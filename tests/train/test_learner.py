@@ -6,8 +6,10 @@ import pytest
 
 from maxqwen.config.schema import OptimizerConfig
 from maxqwen.errors import RunError
-from maxqwen.layers.weight import map_weights, named_weights
-from maxqwen.train.learner import Learner, learning_rate
+from maxqwen.layers.weight import map_weights, named_weights, with_weights
+from maxqwen.train.checkpoints import Checkpoints
+from maxqwen.train.learner import Learner
+from maxqwen.train.optimizer import make_optimizer
 from tests.models import assert_weights_close, load, mesh_of, shapes_of
 
 
@@ -15,9 +17,11 @@ def quadratic(model, target):
     return sum(jnp.square(weight - target).sum() for weight in jax.tree.leaves(model)), ({}, None)
 
 
-def learner_for(config, updates, **execution):
-    learner = Learner(shapes_of("qwen3", **execution), mesh_of(), quadratic, config, updates)
-    learner.start(load("qwen3", **execution))
+def learner_for(config, updates, loss=quadratic, given=None, mesh=None, **execution):
+    mesh = mesh or mesh_of()
+    shapes = shapes_of("qwen3", mesh, **execution)
+    learner = Learner(shapes, mesh, loss, make_optimizer(config, shapes, updates, given))
+    learner.start(load("qwen3", mesh, **execution))
     return learner
 
 
@@ -56,9 +60,10 @@ def test_small_updates_add_up_under_bfloat16_compute():
 
 def test_the_schedule_warms_up_then_follows_a_cosine():
     config = OptimizerConfig(learning_rate=2.0, schedule="cosine", warmup_fraction=0.1)
-    rates = [learning_rate(config, 40, done) for done in range(40)]
+    learner = learner_for(config, 40)
+    rates = [learner.update(learner.accumulate([0.0]), count=1)["learning_rate"] for _ in range(40)]
     np.testing.assert_allclose(rates[:4], [0.5, 1, 1.5, 2])
-    np.testing.assert_allclose(rates[4:], optax.cosine_decay_schedule(2.0, 36)(np.arange(36)), atol=1e-6)
+    np.testing.assert_allclose(rates[4:], 1 + np.cos(np.pi * np.arange(36) / 36), atol=1e-6)
 
 
 def test_a_gradient_that_is_not_finite_stops_the_run():
@@ -74,8 +79,41 @@ def test_a_pass_that_fails_on_the_device_leaves_the_weights_to_be_saved():
         petabyte = jnp.full((2**24, 2**24), target) + jnp.arange(2**24)
         return quadratic(model, jnp.sort(petabyte).sum())
 
-    learner = Learner(shapes_of("qwen3"), mesh_of(), failing, OptimizerConfig(), 1)
-    learner.start(load("qwen3"))
+    learner = learner_for(OptimizerConfig(), 1, failing)
     with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
         learner.update(learner.accumulate([1.0]), count=1)
     assert_weights_close(learner.model, load("qwen3"), 1e-9)
+
+
+OPTIMISERS = {
+    "no state": optax.sgd(0.01),
+    "a bf16 state": optax.lion(0.01, mu_dtype=jnp.bfloat16),
+    "a factored state": optax.adafactor(0.01, min_dim_size_to_factor=8),
+    "a schedule and a random key": optax.chain(
+        optax.add_noise(1, 0.5, key=0), optax.adam(optax.linear_schedule(1, 0, 9))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMISERS)
+def test_any_optax_optimiser_gives_its_own_updates_across_a_checkpoint_and_a_new_mesh(tmp_path, name):
+    oracle, config = OPTIMISERS[name], OptimizerConfig(max_grad_norm=1e9)
+    weights = named_weights(load("qwen3"))
+
+    @jax.jit
+    def two_steps(weights):
+        state = oracle.init(weights)
+        for target in (0.1, -3.0):
+            updates, state = oracle.update({n: 2 * (w - target) for n, w in weights.items()}, state, weights)
+            weights = optax.apply_updates(weights, updates)
+        return weights
+
+    first = learner_for(config, 2, given=oracle)
+    assert "learning_rate" not in first.update(first.accumulate([0.1]), count=1)
+    Checkpoints(tmp_path).save(1, first.state(), {}, keep=1)
+    second = learner_for(config, 2, given=oracle, mesh=mesh_of(fsdp=2))
+    second.restore(Checkpoints(tmp_path).restore(1, second.state_shapes()))
+    second.update(second.accumulate([-3.0]), count=1)
+    assert_weights_close(second.model, with_weights(second.model, two_steps(weights)), 1e-5)
+    as_large_as_the_head = [x for x in jax.tree.leaves(second.optimizer_state) if x.shape == second.model.head.shape]
+    assert all(x.sharding == second.model.head.sharding for x in as_large_as_the_head)

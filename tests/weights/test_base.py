@@ -11,6 +11,7 @@ from maxqwen.config.schema import ModelConfig
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.errors import UserError
 from maxqwen.model import Execution, configured_model
+from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.identity import check_same_run, describe_run, newest_identity
 from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import find_model
@@ -33,7 +34,7 @@ def loaded(path):
 def resumed(run):
     config = read_run_config(run)
     origin = Origin(config.model, config.seed)
-    now = describe_run("RL", config, origin, configured_model(config, origin.architecture, "cpu"))
+    now = describe_run(RLWorkload(config), origin, configured_model(config, origin.architecture, "cpu"))
     check_same_run(run, newest_identity(run), now)
     return origin
 

@@ -15,6 +15,7 @@ from maxqwen.engine.sync import to_compute_dtype
 from maxqwen.layers import lora
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import configured_model, placed_for_training
+from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run, describe_run
 from maxqwen.train.run_folder import write_config
@@ -46,7 +47,7 @@ def stored_run(run, source, *settings, platform="cpu", size=1e-4):
     )
     run.mkdir(parents=True)
     write_config(run, config)
-    record = {"identity": describe_run("RL", config, origin, shapes)}
+    record = {"identity": describe_run(RLWorkload(config), origin, shapes)}
     Checkpoints(run).save(1, {"weights": named_weights(trained)}, record, keep=None)
     return origin, lora.join(trained, frozen)
 
@@ -112,7 +113,7 @@ def test_a_resume_may_compute_in_another_precision(tmp_path):
     config = read_config(Config, "quickstart", [f"output_dir={tmp_path}"])
     origin = Origin(config.model, 0)
     models = (configured_model(config, origin.architecture, platform) for platform in ("gpu", "cpu"))
-    saved, now = (describe_run("RL", config, origin, model) for model in models)
+    saved, now = (describe_run(RLWorkload(config), origin, model) for model in models)
     assert saved != now
     check_same_run(tmp_path, saved, now)
 

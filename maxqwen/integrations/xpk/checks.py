@@ -61,6 +61,7 @@ def check_plan(config: Config, target_name: str, plan_model: str | None, *, path
     """Prints the run's plan, and stops if it does not fit. `plan_model` replaces a model that is out of reach."""
     from maxqwen.plan import make_plan
     from maxqwen.plan.targets import parse_target
+    from maxqwen.rl.workload import RLWorkload
 
     if plan_model:
         config = with_settings(config, "model", path=plan_model, revision=None)
@@ -75,7 +76,7 @@ def check_plan(config: Config, target_name: str, plan_model: str | None, *, path
         raise UserError(
             f"rollout.device_fraction={fraction} must give the sampler whole hosts of {_CHIPS_PER_HOST} chips"
         )
-    plan = make_plan(config, target)
+    plan = make_plan(RLWorkload(config), target)
     print(plan, flush=True)
     if not plan.fits:
         raise RunError(f"the run does not fit on {target_name}, so it was not submitted")

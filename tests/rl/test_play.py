@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 
 from maxqwen.data.batch import pack
-from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
-from maxqwen.rl.episodes import rollout_metrics, training_samples
+from maxqwen.rl.episodes import rollout_metrics
 from maxqwen.rl.evaluate import evaluation_metrics, pass_at
-from maxqwen.rl.feed import Feed
-from tests.rl.scripted import ScriptedEngine, collector_for, config_with, play, sets_of, tokenizer_of
+from tests.rl.scripted import (
+    first_steps,
+    play,
+    samples_of,
+    sets_of,
+    tokenizer_of,
+)
 from tests.runs import QUICKSTART
 
 MODEL = QUICKSTART / "model"
@@ -63,16 +67,16 @@ def test_sampled_tokens_reach_the_trainer_unchanged(tokenizer):
     split_word = [token for letter in " apples" for token in tokenizer.encode(letter)]
     sampled = [*split_word, tokenizer.encode("€")[0], tokenizer.stop_ids[1]]
     assert tokenizer.encode(tokenizer.decode(sampled)) != sampled
-    [group], _ = training_samples(collect(tokenizer, [sampled, REPLIES[0]]), config_with())
+    [group], _ = samples_of(collect(tokenizer, [sampled, REPLIES[0]]))
     [batch] = pack(group[:1], 1, 128)
     trained = batch.loss_weights > 0
     assert batch.targets[trained].tolist() == sampled
     assert batch.loss_weights.sum() == pytest.approx(1)
-    assert set(batch.versions[trained]) == {3} and (batch.advantages[trained] < 0).all()
+    assert set(batch.signals["versions"][trained]) == {3} and (batch.signals["advantages"][trained] < 0).all()
 
 
 def test_truncated_samples_can_be_masked_and_a_step_of_them_warns(tokenizer, caplog):
-    [samples], count = training_samples(collect(tokenizer, REPLIES), config_with("rl.mask_truncated=true"))
+    [samples], count = samples_of(collect(tokenizer, REPLIES), "rl.mask_truncated=true")
     assert [sample.loss_weights.any() for sample in samples] == [True, True, True, False] and count == 3
     assert rollout_metrics(collect(tokenizer, REPLIES))["rollout/truncated"] == 0.25 and not caplog.text
     assert rollout_metrics(collect(tokenizer, REPLIES[3:] * 2))["rollout/truncated"] == 1
@@ -106,14 +110,9 @@ def test_sets_are_named_by_their_files_or_by_the_config(test_data, tokenizer):
         names("data.eval=[{}, {}]".format(*same_stem))
 
 
-def feed_with(reply, *overrides):
-    config, engine = config_with("rl.prompts_per_step=4", "rl.group_size=2", *overrides), ScriptedEngine(reply)
-    return Feed(load_problems(config.data.train, split="train"), collector_for(engine, config), config), engine
-
-
 def test_each_step_and_group_draws_its_own_problems_and_samples():
-    feed, engine = feed_with(lambda _, index: REPLIES[index])
-    origins = [group[0].origin for step in (1, 2) for group in feed.sample(step).groups]
+    rollouts, engine = first_steps(lambda _, index: REPLIES[index], steps=2)
+    origins = [group[0].origin for rollout in rollouts for group in rollout.groups]
     assert len(set(origins)) == len({request.seed for request in engine.requests}) == len(engine.requests) == 8
 
 
@@ -122,14 +121,37 @@ def test_dapo_replaces_uniform_groups_and_penalises_length():
         tagged = request.seed[-1] > 0 and index == 0
         return tokenizer_of().encode("</think>" + "<answer>0</answer>" * tagged) + [7] * 5 * index + [STOP]
 
-    feed, engine = feed_with(reply, "rl.objective=dapo", "rollout.max_new_tokens=8", "rl.overlong_tokens=4")
-    rollout = feed.sample(1)
+    [rollout], engine = first_steps(reply, "rl.objective=dapo", "rollout.max_new_tokens=8", "rl.overlong_tokens=4")
     assert len({request.seed for request in engine.requests}) == rollout.next_prompt == 4 + 4
     assert len(rollout.groups) == 3 and rollout.metrics["reward/uniform_groups"] == 0.25
     assert (rollout.metrics["rollout/resampled"], rollout.metrics["rollout/missing_groups"]) == (4, 1)
     assert [episode.rewards["overlong"] for episode in rollout.groups[0][1:]] == [-0.75]
-    feed, _ = feed_with(
+    [rollout], _ = first_steps(
         lambda request, index: REPLIES[2 if request.seed[3:] == (0,) else index * 3], "rl.objective=dapo"
     )
-    rollout = feed.sample(1)
     assert (len(rollout.groups), rollout.next_prompt) == (4, 5)
+
+
+def test_an_advantage_gets_whole_groups_together_and_no_failed_episode(tokenizer):
+    groups, calls = collect(tokenizer, REPLIES, golds=["18", "5", "18", "18"]), []
+    for episode in (groups[2][0], *groups[3][1:]):
+        episode.failure = "lost"
+
+    def doubled(rewards):
+        calls.append(rewards.tolist())
+        rewards *= 2
+        return rewards
+
+    samples, _ = samples_of(groups, advantage=doubled)
+    assert calls == [[[1.1, 1, 0.1, 0], [0.1, 0, 1.1, 0]], [[1, 0.1, 0]]]
+    advantages = [[sample.signals["advantages"][-1] for sample in group] for group in samples]
+    assert advantages == [pytest.approx(row) for row in ([2.2, 2, 0.2, 0], [0.2, 0, 2.2, 0], [2, 0.2, 0], [0])]
+
+
+@pytest.mark.parametrize(
+    ("advantage", "message"),
+    [(np.mean, r"the rewards' shape, \(1, 4\), and returned \(\)"), (lambda r: r * np.nan, "must be finite")],
+)
+def test_an_advantage_that_cannot_be_trained_on_is_refused(tokenizer, advantage, message):
+    with pytest.raises(UserError, match=message):
+        samples_of(collect(tokenizer, REPLIES), advantage=advantage)

@@ -8,12 +8,17 @@ import pytest
 from maxqwen.config.schema import Config
 from maxqwen.data.batch import pack, pack_groups
 from maxqwen.distributed.mesh import batch_shards
+from maxqwen.engine.sync import snapshot
 from maxqwen.errors import RunError
+from maxqwen.layers import lora
 from maxqwen.layers.weight import with_weights
 from maxqwen.model import configured_model
 from maxqwen.rl.objectives import second_moment_mask
-from maxqwen.rl.packing import choose_packer
-from maxqwen.rl.policy import Policy
+from maxqwen.rl.update import check_parity, on_devices, update_policy
+from maxqwen.rl.workload import RLWorkload
+from maxqwen.train.learner import Learner
+from maxqwen.train.optimizer import make_optimizer
+from maxqwen.train.scorer import Scorer
 from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
 
 GROUPS = random_groups(prompt_lengths=[1, 2, 64, 65, 30], completion_lengths=[1, 2, 40])
@@ -29,6 +34,25 @@ def packed(rows):
     return lambda groups: pack([sample for group in groups for sample in group], rows, 128)
 
 
+class Policy:
+    """The trainer's side of an RL step, on samples that a test gives it."""
+
+    def __init__(self, shapes, mesh, config, packer, loss=None):
+        workload, self.rl, self.packer, self.reference = RLWorkload(config, loss), config.rl, packer, None
+        optimizer = make_optimizer(config.optimizer, lora.split(shapes)[0], config.steps)
+        self.learner = Learner(shapes, mesh, workload.batch_loss, optimizer)
+        self.scorer = Scorer(mesh, *workload.scoring)
+
+    def batches(self, groups):
+        return on_devices(self.packer(groups), self.scorer, self.reference, self.rl)
+
+    def update(self, groups, count, version):
+        return update_policy(self.learner, self.scorer, self.batches(groups), count, self.rl, version)
+
+    def compare(self, weights, groups, version):
+        return check_parity(self.scorer, weights, self.packer(groups)[0], self.rl, version)
+
+
 def policy_for(name, mesh, packer, config=None, **execution):
     policy = Policy(shapes_of(name, mesh, **execution), mesh, config or config_with(), packer)
     policy.learner.start(load(name, mesh, **execution))
@@ -37,7 +61,7 @@ def policy_for(name, mesh, packer, config=None, **execution):
 
 
 def gradient(policy, groups=GROUPS):
-    result = policy.learner.accumulate(policy._prepare(groups))
+    result = policy.learner.accumulate(policy.batches(groups))
     return result.sums["loss"], with_weights(policy.learner.model, result.total)
 
 
@@ -151,16 +175,20 @@ def test_stale_samples_are_checked_against_their_own_weights_and_set_the_ratio()
     def as_sampled_by(model, sample):
         logits = model.logits(np.pad(sample.tokens, (0, 128 - len(sample.tokens)))[None])[0] / 0.8
         logprobs = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(sample.tokens) - 1), sample.tokens[1:]]
-        return dataclasses.replace(sample, sampler_logprobs=np.append(0, logprobs))
+        return dataclasses.replace(sample, signals=sample.signals | {"sampler_logprobs": np.append(0, logprobs)})
 
     groups = [[as_sampled_by(older, sample) for sample in group] for group in GROUPS]
     assert policy.compare(older, groups, 0)["policy/logprob_gap"] < 1e-5
     with pytest.raises(RunError, match="disagree on the weights of step 1"):
-        policy.compare(policy.rounded(policy.learner.model), groups, 1)
+        policy.compare(snapshot(policy.learner.model), groups, 1)
 
     samples = [(sample, as_sampled_by(policy.learner.model, sample)) for group in groups for sample in group]
     moved, weights, advantages = np.concatenate(
-        [[now.sampler_logprobs - s.sampler_logprobs, s.loss_weights, s.advantages] for s, now in samples], axis=1
+        [
+            [now.signals["sampler_logprobs"] - s.signals["sampler_logprobs"], s.loss_weights, s.signals["advantages"]]
+            for s, now in samples
+        ],
+        axis=1,
     )
     kept = ~second_moment_mask(moved, advantages, 0.04)
     metrics = policy.update(groups, 15, version=1)
@@ -171,7 +199,7 @@ def test_stale_samples_are_checked_against_their_own_weights_and_set_the_ratio()
 def test_a_shared_prompt_takes_groups_that_lost_episodes_or_opened_differently():
     config = config_with(trainer={"share_prompts": True}, rl={"group_size": 3}, data={"max_prompt_tokens": 128})
     uneven = [GROUPS[2][:1] + GROUPS[3][1:], GROUPS[4]]
-    batches = choose_packer(config, 1, 64)(uneven)
+    batches = RLWorkload(config, prompt_tokens=64).packer(1).pack(uneven)
     lengths = [n for batch in batches for n in batch.prefixes.layout.live.sum(1) if n]
     rows = [n for batch in batches for n in batch.layout.live.sum(1)]
     assert lengths == [63, 64, 29] and rows[:9] == [1, 0, 0, 2, 40, 0, 1, 2, 40]
@@ -185,4 +213,4 @@ def test_prompts_are_shared_when_that_saves_tokens(setting, prompt_tokens, share
     config = config_with(
         trainer={"share_prompts": setting}, data={"max_prompt_tokens": 1024}, rollout={"max_new_tokens": 128}
     )
-    assert (choose_packer(config, 1, prompt_tokens)(GROUPS)[0].prefixes is not None) == shared
+    assert (RLWorkload(config, prompt_tokens=prompt_tokens).packer(1).pack(GROUPS)[0].prefixes is not None) == shared

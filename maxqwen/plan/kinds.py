@@ -1,0 +1,33 @@
+"""The kinds of training, for the commands that serve them all."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from maxqwen.config.schema import Config, RLConfig, RolloutConfig, SFTConfig
+from maxqwen.rl import train as rl
+from maxqwen.rl.workload import RLWorkload
+from maxqwen.sft import train as sft
+from maxqwen.sft.workload import SFTWorkload
+from maxqwen.train.trainer import Trainer
+from maxqwen.train.workload import Workload
+
+
+class Kind(NamedTuple):
+    """What the commands need of one kind of training."""
+
+    trainer: Callable[..., Trainer]
+    workload: Callable[[Config], Workload]  # from the settings alone
+    preview: Callable[[Config], tuple[str, Workload]]  # reads the data, and shows its first row as the model gets it
+
+
+KINDS = {
+    "rl": Kind(rl.RLTrainer, RLWorkload, rl.preview),
+    "sft": Kind(sft.SFTTrainer, SFTWorkload, sft.preview),
+}
+
+
+def kind_of(config: Config) -> str:
+    """A config is taken for SFT if it changes a setting of SFT's, and none in `rl` or `rollout`."""
+    sets_sft = config.sft != SFTConfig() or config.model.quantization
+    sets_rl = config.rl != RLConfig() or config.rollout != RolloutConfig()
+    return "sft" if sets_sft and not sets_rl else "rl"

@@ -1,0 +1,66 @@
+"""From a step's episodes to its samples, each token with its advantage and its weight in the loss."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maxqwen.config.schema import RLConfig
+from maxqwen.data.batch import Sample
+from maxqwen.errors import UserError
+from maxqwen.rl.episodes import Group, survivors
+from maxqwen.rl.objectives import OBJECTIVES
+
+# rewards [groups, group size] -> advantages of the same shape
+type Advantage = Callable[[np.ndarray], Any]
+
+
+def training_samples(
+    groups: Sequence[Group], config: RLConfig, max_new_tokens: int, advantage: Advantage | None = None
+) -> tuple[list[list[Sample]], int]:
+    """Each group's samples, and what their summed loss is divided by. Failed episodes are left out."""
+    objective = OBJECTIVES[config.objective]
+    groups = survivors(groups)
+    episodes = [episode for group in groups for episode in group]
+    lengths = np.array([0 if config.mask_truncated and each.truncated else sum(each.lengths) for each in episodes])
+    weights, count = objective.weights(lengths, max_new_tokens)
+    next_weight = iter(weights)
+    trained = []
+    for group, advantages in zip(groups, _advantages(groups, advantage or objective.advantages), strict=True):
+        each_episode = zip(group, advantages, next_weight, strict=False)
+        trained.append([_weighted(sample, *terms) for episode, *terms in each_episode for sample in episode.samples])
+    return trained, count
+
+
+def _weighted(sample: Sample, advantage: float, weight: float) -> Sample:
+    signals = {**sample.signals, "advantages": sample.loss_weights * advantage}
+    return replace(sample, loss_weights=sample.loss_weights * weight, signals=signals)
+
+
+def _advantages(groups: Sequence[Group], advantage: Advantage) -> list[np.ndarray]:
+    """Groups that have lost episodes are smaller, so there is one call for each size. A lone episode gets 0."""
+    by_size = defaultdict(list)
+    for number, group in enumerate(groups):
+        if len(group) > 1:
+            by_size[len(group)].append(number)
+    results = [np.zeros(len(group)) for group in groups]
+    for numbers in by_size.values():
+        rewards = np.array([[episode.reward for episode in groups[number]] for number in numbers], np.float64)
+        for number, row in zip(numbers, _checked(advantage, rewards), strict=True):
+            results[number] = row
+    return results
+
+
+def _checked(advantage: Advantage, rewards: np.ndarray) -> np.ndarray:
+    result = np.asarray(advantage(rewards.copy()), np.float64)
+    if result.shape != rewards.shape:
+        raise UserError(f"the advantage must return the rewards' shape, {rewards.shape}, and returned {result.shape}")
+    for given, returned in zip(rewards, result, strict=True):
+        if not np.isfinite(returned).all():
+            raise UserError(
+                f"the advantage returned {returned.tolist()} for the rewards {given.tolist()}, and must be finite. "
+                "If it divides by a deviation, add a small number to that"
+            )
+    return result

@@ -1,0 +1,119 @@
+"""From a step's batches to updated weights, unless the trainer disagrees with the sampler about their log-probs."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from maxqwen.config.schema import RLConfig
+from maxqwen.data.batch import Batch
+from maxqwen.distributed.mesh import fetch, put, row_sharding
+from maxqwen.engine.sync import snapshot
+from maxqwen.errors import RunError
+from maxqwen.model import Model
+from maxqwen.rl.objectives import second_moment_mask
+from maxqwen.train.learner import Learner
+from maxqwen.train.loss import TokenLoss, loss_metrics, summed_loss
+from maxqwen.train.scorer import Scorer, score
+
+# Rounding alone gives about 0.01 in bf16 and 1e-6 in FP32.
+_DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
+
+
+def on_devices(batches: Sequence[Batch], scorer: Scorer, reference: Model | None, config: RLConfig) -> list[Batch]:
+    """The batches on the trainer's mesh, with the signals `old_logprobs` and, given a model, `reference_logprobs`."""
+    placed = []
+    for batch in batches:
+        # Fresh samples get NaN, which the step's first update replaces with the log-probs that it computes anyway.
+        unknown = np.full(batch.tokens.shape, np.nan, np.float32)
+        old = batch.signals["sampler_logprobs"] if config.max_staleness else unknown
+        batch = put(batch.with_signals(old_logprobs=old), row_sharding(scorer.mesh))
+        placed.append(batch if reference is None else batch.with_signals(reference_logprobs=scorer(reference, batch)))
+    return placed
+
+
+def update_policy(
+    learner: Learner, scorer: Scorer, batches: list[Batch], count: int, config: RLConfig, version: int
+) -> dict[str, float]:
+    """Makes a step's updates. The summed loss is divided by `count`, and the weights have had `version` steps."""
+    updates = []
+    for number in range(config.updates_per_step):
+        inputs = batches
+        logged: dict[str, float] = {}
+        if config.objective == "m2po" and (number or config.max_staleness):
+            inputs, logged = _mask_second_moment(scorer, snapshot(learner.model), batches, config.second_moment)
+        gradient = learner.accumulate(inputs)
+        logged |= loss_metrics(gradient.sums)
+        if number == 0:
+            metrics = _sampled_token_metrics(gradient.sums, sum(batch.tokens.size for batch in batches))
+            if not config.max_staleness:
+                metrics |= _check_gap(gradient.sums["gap"] / gradient.sums["sampled"], learner.dtype, config, version)
+            olds = jax.device_put(gradient.outputs, row_sharding(learner.mesh))
+            batches = [batch.with_signals(old_logprobs=old) for batch, old in zip(batches, olds, strict=True)]
+        updates.append(logged | learner.update(gradient, count))
+        del gradient  # It is as large as the model.
+    return metrics | {name: float(np.mean([each.get(name, 0) for each in updates])) for name in updates[-1]}
+
+
+def check_parity(scorer: Scorer, weights: Model, batch: Batch, config: RLConfig, version: int) -> dict[str, float]:
+    """Compares a host batch that earlier weights sampled with the trainer's log-probs under a copy of those."""
+    logprobs = fetch(scorer(weights, put(batch, row_sharding(scorer.mesh))))
+    gap = np.abs(logprobs - batch.signals["sampler_logprobs"])[batch.scored].mean()
+    return _check_gap(gap, weights.execution.dtype, config, version)
+
+
+def policy_batch_loss(
+    loss: TokenLoss, temperature: float, replay: bool, model: Model, batch: Batch
+) -> tuple[Array, tuple[dict[str, Array], Array]]:
+    """The batch's summed loss, its sums for the metrics and the parity check, and its `old_logprobs`."""
+    scores = score(model, batch, temperature, replay)
+    old = batch.signals["old_logprobs"]
+    old = jnp.where(jnp.isnan(old), jax.lax.stop_gradient(scores.logprobs), old)
+    total, sums = summed_loss(loss, scores, batch.with_signals(old_logprobs=old))
+    sums |= {
+        "gap": jnp.where(batch.scored, jnp.abs(old - batch.signals["sampler_logprobs"]), 0).sum(),
+        "entropy": scores.entropy.sum(),
+        "sampled": batch.scored.sum(),
+        "live": batch.layout.live.sum(),
+    }
+    if scores.routing and batch.experts is not None:
+        same = jnp.sort(jnp.moveaxis(scores.routing.experts, 0, 2)) == jnp.sort(batch.experts)
+        sums["agreement"] = jnp.where(batch.scored, same.all(-1).mean(-1), 0).sum()
+    return total, (sums, old)
+
+
+def _mask_second_moment(
+    scorer: Scorer, weights: Model, batches: list[Batch], limit: float
+) -> tuple[list[Batch], dict[str, float]]:
+    """M2PO takes a pass of its own, since which tokens it leaves out depends on all of the step's."""
+    parts = [(scorer(weights, b), b.signals["old_logprobs"], b.signals["advantages"], b.loss_weights) for b in batches]
+    now, old, advantages, loss_weights = map(np.stack, zip(*fetch(parts), strict=True))
+    dropped = second_moment_mask(now - old, np.where(loss_weights > 0, advantages, 0), limit)
+    kept = put(list(np.where(dropped, 0, advantages)), row_sharding(scorer.mesh))
+    masked = [batch.with_signals(advantages=each) for batch, each in zip(batches, kept, strict=True)]
+    return masked, {"policy/masked_fraction": dropped.sum() / max(1, (loss_weights > 0).sum())}
+
+
+def _check_gap(gap: float, dtype: str, config: RLConfig, version: int) -> dict[str, float]:
+    limit = config.max_logprob_gap or _DEFAULT_GAP_LIMITS[dtype]
+    if not gap <= limit:
+        raise RunError(
+            f"sampler and trainer disagree on the weights of step {version}, so the run stops before the update. "
+            f"policy/logprob_gap is {gap:.3g}, above rl.max_logprob_gap={limit:g}. "
+            "Check that the sampler got the latest weights. To find a kernel or layout at fault, run one step "
+            "with model.kernels=xla, then with model.compute_dtype=float32, then on a simpler rollout.mesh"
+        )
+    return {"policy/logprob_gap": float(gap)}
+
+
+def _sampled_token_metrics(sums: dict[str, np.ndarray], room: int) -> dict[str, float]:
+    metrics = {
+        "policy/entropy": sums["entropy"] / sums["sampled"],
+        "trainer/tokens": sums["live"],
+        "trainer/row_fill": sums["live"] / room,
+    }
+    if "agreement" in sums:
+        metrics["moe/routing_agreement"] = sums["agreement"] / sums["sampled"]
+    return {name: float(value) for name, value in metrics.items()}

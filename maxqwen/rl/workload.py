@@ -1,0 +1,146 @@
+"""What RL asks of the devices."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import numpy as np
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.data.batch import Batch, Sample, pack
+from maxqwen.engine import Capacity, Sampling
+from maxqwen.errors import UserError
+from maxqwen.model import Model
+from maxqwen.rl.objectives import objective_loss
+from maxqwen.rl.packing import Packer, choose_packer
+from maxqwen.rl.update import policy_batch_loss
+from maxqwen.train.loss import TokenLoss, reads_signal
+from maxqwen.train.workload import SamplerNeeds, Workload
+
+
+@dataclass(frozen=True)
+class RLWorkload(Workload):
+    """`loss` replaces the objective's. Prompts are taken to average half their limit until `prompt_tokens` is known."""
+
+    loss: TokenLoss | None = None
+    prompt_tokens: float | None = None
+
+    name = "RL"
+    row_length_setting = "trainer.row_length"
+    fixed_settings = (
+        *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),
+        *("rl.objective", "rl.clip", "rl.clip_high", "rl.kl_beta", "rl.importance_cap", "rl.second_moment"),
+        *("rl.overlong_tokens", "rl.mask_truncated", "rl.prompts_per_step", "rl.updates_per_step"),
+    )
+
+    @property
+    def row_length(self) -> int:
+        """The setting, or room for the longest possible sample."""
+        return self.config.row_length
+
+    @property
+    def sampling(self) -> Sampling:
+        """How training samples."""
+        rollout = self.config.rollout
+        return Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p, rollout.stop)
+
+    def packer(self, shards: int) -> Packer:
+        """How a step's samples become batches, on a mesh that splits rows into that many shards."""
+        config = self.config
+        return choose_packer(
+            config.trainer,
+            config.rl,
+            shards,
+            prompt_limit=config.data.max_prompt_tokens,
+            completion_limit=config.rollout.max_new_tokens,
+            row_length=config.row_length,
+            mean_prompt=self.sampler.prompt_tokens,
+            can_share=config.is_single_turn and config.mesh.context == 1,
+        )
+
+    def example_batch(self, architecture: Architecture, shards: int) -> Batch:
+        """A group of the shortest samples, packed as a step's are."""
+        moe = architecture.moe
+        experts = np.zeros((2, len(architecture.layer_types), moe.top_k), np.int16) if moe else None
+        sample = _shortest_sample(self.has_reference, experts)
+        return self.packer(shards).pack([[sample] * self.config.rl.group_size])[0]
+
+    def batch_loss(self, model: Model, batch: Batch) -> Any:
+        """The user's loss, or else the objective's."""
+        loss = self.loss or partial(objective_loss, self.config.rl)
+        return policy_batch_loss(loss, *self.scoring, model, batch)
+
+    def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
+        """Every completion is taken to reach its limit."""
+        needs = self.sampler
+        prompts = needs.prompts if shares_prompts else needs.completions
+        limit = needs.capacity.max_new_tokens
+        return prompts * needs.prompt_tokens + needs.completions * limit, needs.prompt_tokens + limit
+
+    @property
+    def scored_weights(self) -> Literal["rounded", "frozen"] | None:
+        """The reference, which under LoRA is the frozen weights, or snapshots."""
+        if self.has_reference and self.config.lora.rank:
+            return "frozen"
+        return "rounded" if self.has_reference or self.snapshots else None
+
+    @property
+    def scoring(self) -> tuple[float, bool]:
+        """The trainer's log-probs are those of the distribution that was sampled."""
+        return self.config.rollout.temperature, self.config.rl.routing_replay
+
+    @property
+    def updates_per_step(self) -> int:
+        """`rl.updates_per_step`."""
+        return self.config.rl.updates_per_step
+
+    @cached_property
+    def has_reference(self) -> bool:  # type: ignore[override]
+        """Whether the loss reads `reference_logprobs`."""
+        if self.loss is None:
+            return self.config.rl.kl_beta > 0
+        return reads_signal(self.loss, "reference_logprobs", pack([_shortest_sample(True, None)], 1, 2)[0])
+
+    @property
+    def snapshots(self) -> int:
+        """Stale samples are checked against the weights in use, the newest, and the last to be checked."""
+        return 3 * (self.config.rl.max_staleness > 0) + self.config.masks_second_moment
+
+    @property
+    def sampler(self) -> SamplerNeeds:
+        """The engine, as the `rollout` settings describe it."""
+        config = self.config
+        rollout = config.rollout
+        prompt_limit = config.data.max_prompt_tokens
+        return SamplerNeeds(
+            mesh=config.sampler_mesh,
+            device_fraction=rollout.device_fraction,
+            capacity=Capacity(config.slots, prompt_limit, rollout.max_new_tokens, rollout.prefill_chunk),
+            is_remote=rollout.engine == "remote",
+            shares_frozen_weights=config.shares_frozen_weights,
+            # Beside those in use: the next weights, and the base of a delta.
+            weight_copies=1 + (config.rl.max_staleness > 0) + (config.sync.mode == "delta"),
+            prompts=config.rl.prompts_per_step,
+            completions=config.rl.prompts_per_step * config.rl.group_size,
+            prompt_tokens=self.prompt_tokens or prompt_limit / 2,
+        )
+
+    def check(self, devices: int) -> None:
+        """Refuses SFT's settings, and an overlap that could deadlock."""
+        config = self.config
+        if config.model.quantization:
+            raise UserError("model.quantization is for SFT; RL samples and trains in model.compute_dtype")
+        if config.sft.mtp_weight:
+            raise UserError("sft.mtp_weight is for SFT; RL exports the MTP layer as it found it")
+        if config.rl.max_staleness and self.shares_devices and not self.sampler.is_remote and devices > 1:
+            raise UserError(
+                "rl.max_staleness needs a sampler with devices of its own, since two programs' collectives on one mesh "
+                "can deadlock. Set rollout.device_fraction, or rollout.engine=remote"
+            )
+
+
+def _shortest_sample(has_reference: bool, experts: np.ndarray | None) -> Sample:
+    """One token of prompt and one of completion, with every signal that a pass gets."""
+    names = ["sampler_logprobs", "advantages", "old_logprobs", *["reference_logprobs"] * has_reference]
+    signals = dict.fromkeys(names, np.zeros(2)) | {"versions": np.array([-1, 0])}
+    return Sample(np.zeros(2, np.int32), np.arange(2.0), signals, experts)

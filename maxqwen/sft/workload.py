@@ -1,0 +1,56 @@
+"""What SFT asks of the devices."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from maxqwen.config.architecture import Architecture
+from maxqwen.data.batch import Batch, Sample, lay_out
+from maxqwen.model import Model
+from maxqwen.sft.loss import cross_entropy, supervised_batch_loss
+from maxqwen.sft.stream import most_per_row
+from maxqwen.train.loss import TokenLoss
+from maxqwen.train.workload import Workload
+
+
+@dataclass(frozen=True)
+class SFTWorkload(Workload):
+    """`validates` says whether the run has a set to evaluate on."""
+
+    loss: TokenLoss = cross_entropy
+    validates: bool = False
+
+    name = "SFT"
+    row_length_setting = "sft.sequence_length"
+    fixed_settings = ("seed", "data.thinking", "sft.sequence_length", "sft.mtp_weight")
+
+    @property
+    def row_length(self) -> int:
+        """`sft.sequence_length`."""
+        return self.config.sft.sequence_length
+
+    def rows_per_pass(self, shards: int) -> int:
+        """As few passes as `trainer.rows_per_device` allows, with as little padding as they allow."""
+        rows_per_shard = math.ceil(self.config.sft.rows_per_step / shards)
+        passes = math.ceil(rows_per_shard / self.config.trainer.rows_per_device)
+        return shards * math.ceil(rows_per_shard / passes)
+
+    def example_batch(self, architecture: Architecture, shards: int) -> Batch:
+        """The shortest sample, packed as a step's are."""
+        sample = Sample(np.zeros(2, np.int32), np.arange(2.0))
+        return lay_out([[sample]], self.rows_per_pass(shards), self.row_length, most_per_row(self.row_length))[0]
+
+    def batch_loss(self, model: Model, batch: Batch) -> Any:
+        """The token loss, and that of the multi-token prediction layer if it trains."""
+        return supervised_batch_loss(model, batch, self.config.sft.mtp_weight, self.loss)
+
+    def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
+        """Every row is taken to be one conversation that fills it."""
+        return self.config.sft.rows_per_step * self.row_length, self.row_length
+
+    @property
+    def scored_weights(self) -> Literal["master"] | None:
+        """Validation scores with the weights in training."""
+        return "master" if self.validates else None

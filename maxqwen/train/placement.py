@@ -1,0 +1,66 @@
+"""Where a run lies on its devices, from shapes alone. A run and its plan both come here."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from absl import logging
+
+from maxqwen.distributed import hosts, mesh
+from maxqwen.errors import UserError
+from maxqwen.model import Model
+from maxqwen.ops.backends import chosen_backends, describe_backends, describe_quantization
+from maxqwen.train.workload import Workload
+
+
+class Placement(NamedTuple):
+    """The meshes of a run. They are abstract if it was placed on a number of devices, and not on real ones."""
+
+    trainer: Any
+    sampler: Any  # None if the workload samples nothing
+
+
+def place(workload: Workload, model: Model, devices: Sequence[Any] | int) -> Placement:
+    """Lays the workload's meshes over the devices, and checks that the model divides on them."""
+    needs = workload.sampler
+    is_abstract = isinstance(devices, int)
+    everything = range(devices) if isinstance(devices, int) else devices
+    training, sampling = mesh.split_devices(everything, needs.device_fraction if needs else 0)
+    if needs and needs.device_fraction and not is_abstract:
+        _check_whole_hosts(needs.device_fraction, training, sampling)
+    workload.check(len(everything))
+
+    def build(axes: Any, over: Sequence[Any], key: str) -> Any:
+        return mesh.abstract_mesh(axes, len(over), key) if is_abstract else mesh.build_mesh(axes, over, key)
+
+    architecture = model.architecture
+    trainer = build(workload.config.mesh, training, "mesh")
+    sampler = build(needs.mesh, sampling, "rollout.mesh") if needs else None
+    mesh.check_divides(architecture, trainer, mesh.TRAINER_RULES)
+    if sampler is not None:
+        mesh.check_divides(architecture, sampler, mesh.SAMPLER_RULES, "rollout.mesh")
+        mesh.check_replica_divides(trainer, sampler)
+    mesh.check_row_divides(architecture, trainer, workload.row_length, workload.row_length_setting)
+    return Placement(trainer, sampler)
+
+
+def _check_whole_hosts(fraction: float, training: Sequence[Any], sampling: Sequence[Any]) -> None:
+    shared = {device.process_index for device in training} & {device.process_index for device in sampling}
+    if shared and hosts.count() > 1:
+        raise UserError(f"rollout.device_fraction={fraction} must give the sampler whole hosts, of the {hosts.count()}")
+
+
+def announce(workload: Workload, model: Model, placement: Placement, parameters: int) -> None:
+    """Logs the model, its meshes and its kernels."""
+    config = workload.config
+    dtype = model.execution.dtype
+    weights = "random weights" if config.model.init == "random" else "parameters"
+    logging.info("Model: %s, %s %s, %s", config.model.path, f"{parameters:,}", weights, dtype)
+    where = f"Trainer on {mesh.describe(placement.trainer)}"
+    if placement.sampler is not None:
+        local = f"{'the same' if workload.shares_devices else 'its own'} {mesh.describe(placement.sampler)}"
+        where += f"; sampler on {', '.join(config.rollout.servers) or local}"
+    logging.info("%s", where)
+    backends = chosen_backends(model.architecture, dtype, config.model.kernels)
+    logging.info("%s", describe_backends(backends))
+    if config.model.quantization:
+        logging.info("%s", describe_quantization(config.model.quantization, backends))

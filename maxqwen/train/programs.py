@@ -1,0 +1,85 @@
+"""The parts of a run that are compiled. They are built from shapes, and take no device memory until given weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+import optax
+from jax.stages import Lowered
+
+from maxqwen.config.schema import RolloutConfig, SyncConfig
+from maxqwen.distributed import hosts
+from maxqwen.distributed.mesh import batch_shards, shaped_rows
+from maxqwen.engine import Engine
+from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.sync import WeightSync, staging_mesh
+from maxqwen.errors import UserError
+from maxqwen.layers import lora
+from maxqwen.model import Model, placed_for_training
+from maxqwen.train.learner import Learner
+from maxqwen.train.optimizer import make_optimizer
+from maxqwen.train.placement import Placement
+from maxqwen.train.scorer import Scorer
+from maxqwen.train.workload import Workload
+
+
+class Programs:
+    """A run's learner and scorer and, if it samples, its engine and the sync between the two."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        model: Model,
+        placement: Placement,
+        stop_ids: tuple[int, ...],
+        decode: Callable[[Sequence[int]], str],
+        optimizer: optax.GradientTransformation | None = None,
+    ) -> None:
+        config = workload.config
+        mesh = placement.trainer
+        self._workload = workload
+        self.shapes = placed_for_training(model, mesh)
+        updates = config.steps * workload.updates_per_step
+        chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, optimizer)
+        self.learner = Learner(self.shapes, mesh, workload.batch_loss, chosen)
+        self.scorer = Scorer(mesh, *workload.scoring)
+        self.engine: Engine | None = None
+        self.sync: WeightSync | None = None
+        if needs := workload.sampler:
+            arguments = model.architecture, model.execution, placement.sampler, needs.capacity, stop_ids, decode
+            self.engine = _build_engine(config.rollout, config.sync, arguments)
+            self.sync = WeightSync(staging_mesh(mesh, self.engine.mesh), self.engine)
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The programs that this host runs, by name."""
+        mesh = self.learner.mesh
+        if hosts.holds(mesh):
+            batch = shaped_rows(self._workload.example_batch(self.shapes.architecture, batch_shards(mesh)), mesh)
+            yield from self.learner.lower(batch)
+            if self._workload.scored_weights:
+                yield "score", self.scorer.lower(self._scored_shapes(), batch)
+            if self.sync:
+                yield "sync", self.sync.program.lower(lora.split(self.shapes)[0])
+        if self.engine and hosts.holds(self.engine.mesh):
+            yield from self.engine.lower()
+
+    def _scored_shapes(self) -> Any:
+        kind = self._workload.scored_weights
+        if kind == "master":
+            return self.shapes
+        rounded = placed_for_training(self.shapes, self.learner.mesh, self.shapes.execution.dtype)
+        return lora.split(rounded)[1] if kind == "frozen" else rounded
+
+
+def _build_engine(rollout: RolloutConfig, sync: SyncConfig, arguments: tuple[Any, ...]) -> Engine:
+    if rollout.engine == "native":
+        return NativeEngine(*arguments)
+    if hosts.count() > 1:
+        raise UserError(f"rollout.engine={rollout.engine} needs a trainer in one process; this run has several")
+    if rollout.engine == "remote":
+        from maxqwen.engine.remote.engine import RemoteEngine
+
+        return RemoteEngine(*arguments, rollout, sync)  # type: ignore[call-arg]
+    # Engines that need another project's packages register themselves, so that nothing here imports those.
+    [plugin] = entry_points(group="maxqwen.engines", name=rollout.engine)
+    return plugin.load()(*arguments)
