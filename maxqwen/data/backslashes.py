@@ -12,16 +12,20 @@ _CERTAIN = re.compile(
     r"|\x0c(?:rac(?= ?[{\d\\])|box(?=\{)|orall(?![a-z]))"
     r"|(?<=[^\n\t])\triangle(?![a-z])"
 )
+# A line may well start with "e" or "mid", so \ne and \nmid need an operand on each side.
+_BETWEEN_OPERANDS = r"(?<=[\w)} ])\n(?:e|mid)(?= [\w\\-]|\d)"
 # Code and tables hold real tabs and line breaks, so these count only where something else points to LaTeX.
 _POSSIBLE = re.compile(
-    r"(?:\t(?:imes|heta|anh?|au|o|ext(?:bf|it|rm)?|frac|ilde)|\n(?:eq|u|abla|otin)|\x08(?:ar|f|ig|ot))(?![a-z])"
+    r"(?:\t(?:imes|heta|anh?|au|op?|ext(?:bf|it|rm)?|frac|ilde)|\n(?:eq|u|abla|otin)|\x08(?:ar|f|ig|ot))(?![a-z])"
+    rf"|{_BETWEEN_OPERANDS}"
 )
 _LIKELY = re.compile(
     r"\r(?:ight(?:arrow)?|ho|angle|floor|ceil)(?![a-z])"
     r"|(?:(?<=[\d)}=$(])|(?<=\S ))(?:\t(?:imes|heta|ext(?=\{)|frac)(?![a-z])|\neq(?= [\w\\-]|\d))"
 )
-_MATHS = re.compile(r"(?<![\\$])\$(?:[^$\n]|\n(?=eq|u\b|abla|otin)){1,200}\$(?!\w)|\\\(.{1,200}?\\\)|\\\[.{1,200}?\\\]")
-_CONTROL = re.compile(r"[\x08\x0c\r\t]|\n(?:eq|u\b|abla|otin)")
+_LINE_BREAK = rf"\n(?=eq|u\b|abla|otin)|{_BETWEEN_OPERANDS}"
+_MATHS = re.compile(rf"(?<![\\$])\$(?:[^$\n]|{_LINE_BREAK}){{1,200}}\$(?!\w)|\\\(.{{1,200}}?\\\)|\\\[.{{1,200}}?\\\]")
+_CONTROL = re.compile(rf"[\x08\x0c\r\t]|{_LINE_BREAK}")
 
 
 def checked_text(text: str, tally: Tally, *, is_value: bool = False) -> str:
@@ -42,7 +46,7 @@ def checked_text(text: str, tally: Tally, *, is_value: bool = False) -> str:
 
 
 def check_messages(messages: list[Message], tally: Tally) -> None:
-    """In place. A tool's result may hold anything, such as a terminal's backspaces."""
+    """Applies `checked_text` to the messages in place. A tool's result is exempt, since it may hold anything."""
     for message in messages:
         for key in ("content", "reasoning_content"):
             if message["role"] != "tool" and isinstance(message.get(key), str):

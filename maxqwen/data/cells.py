@@ -41,11 +41,11 @@ class Cells:
         return [self._spelling(found) for found in _spellings(self._columns, tuple(names))]
 
     def filled(self, names: Iterable[str]) -> list[str]:
-        """As `present`, without the empty cells and those that were used."""
+        """The row's own spelling of those of `names` that are neither empty nor used yet."""
         return [column for column in self.present(names) if column not in self.used and not is_empty(self[column])]
 
     def take(self, column: str) -> Any:
-        """The cell, which then counts as used."""
+        """Gives the column's cell, and counts the column as used."""
         self.used.add(column)
         return self._cells[column]
 
@@ -58,7 +58,7 @@ class Cells:
         return [column for column in columns if not self._is_touched(column) and not is_empty(self[column])]
 
     def listing(self) -> str:
-        """The columns, for a message."""
+        """Lists the row's columns for a message."""
         return ", ".join(repr(name[:40]) for name in list(flatten(self._row))[:20]) or "none"
 
     def _is_touched(self, column: str) -> bool:
@@ -76,7 +76,7 @@ class Cells:
 
 @functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
-    """A column's name without what does not matter in it."""
+    """Removes what does not matter in a column's name: letter case, spaces, `_` and `-`."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
@@ -87,7 +87,7 @@ def _spellings(columns: tuple[str, ...], names: tuple[str, ...]) -> list[list[st
 
 
 def is_empty(cell: Any) -> bool:
-    """Data frames write an empty cell as null or NaN."""
+    """Whether the cell holds nothing. Data frames write an empty cell as null or NaN."""
     if isinstance(cell, str):
         return not cell or cell.isspace()
     if isinstance(cell, float):
@@ -96,7 +96,7 @@ def is_empty(cell: Any) -> bool:
 
 
 def plain(cell: Any) -> Any:
-    """As `json.loads` would give it, so Parquet's dates and the like become text. Bytes stay."""
+    """Converts a cell to JSON's types, so that Parquet's dates and the like become text. Bytes stay."""
     if isinstance(cell, dict):
         return {name: plain(value) for name, value in cell.items()}
     if isinstance(cell, list | tuple):
@@ -112,17 +112,18 @@ def task_of(row: Row) -> dict[str, Any]:
 
 
 def number_text(cell: int | float | decimal.Decimal) -> str:
+    """Writes a number as a person would type it, with no exponent unless it is very large or small."""
     number = decimal.Decimal(str(cell))
     return whole_as_whole(format(number, "f")) if number.is_finite() and abs(number.adjusted()) < 20 else str(number)
 
 
 def whole_as_whole(text: str) -> str:
-    """Spreadsheets and data frames write the whole number 27 as 27.0."""
+    """Turns 27.0 into 27, since spreadsheets and data frames add that zero to a whole number."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def scalar_text(cell: Any, column: str) -> str:
-    """Text as it is, and a number or a truth value as it would be typed."""
+    """Writes a text, a number or a truth value as it would be typed, and refuses any other cell."""
     if isinstance(cell, str):
         return cell
     if isinstance(cell, bool):
@@ -136,7 +137,7 @@ def scalar_text(cell: Any, column: str) -> str:
 
 
 def any_text(cell: Any, column: str) -> str:
-    """As `scalar_text`; a list of texts gives a paragraph for each, and any other structure gives JSON."""
+    """Writes any cell as text. A list of texts gives a paragraph for each, and any other structure gives JSON."""
     cell = plain(cell) if not isinstance(cell, decimal.Decimal) else cell
     if isinstance(cell, list) and all(isinstance(each, str) for each in cell):
         return "\n\n".join(cell)
@@ -146,12 +147,12 @@ def any_text(cell: Any, column: str) -> str:
 
 
 def flag(cell: Any) -> bool | None:
-    """True or false, however it is spelled. None for any other value."""
+    """Reads a cell as true or false, however that is spelled. Any other value gives None."""
     return _FLAGS.get(str(cell).strip().lower())
 
 
 def parsed(cell: Any, name: str) -> Any:
-    """Tables hold nested values as text: JSON, or Python's notation if pandas wrote them."""
+    """Parses a nested value that a table holds as text: JSON, or Python's notation if pandas wrote it."""
     if not isinstance(cell, str):
         return cell
     try:
@@ -164,7 +165,7 @@ def parsed(cell: Any, name: str) -> Any:
 
 
 def nested(cell: Any) -> Any:
-    """The list or object that a text spells out, and otherwise the cell as it is."""
+    """Parses a text that spells out a list or an object, and leaves any other cell as it is."""
     if not isinstance(cell, str) or not re.match(r"\s*[\[{]", cell):
         return cell
     try:

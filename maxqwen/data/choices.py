@@ -13,12 +13,13 @@ LETTERS = string.ascii_uppercase
 _LISTS = ("choices", "options", "endings", "answer_choices", "answer_options", "question.choices")
 _OWN_COLUMN = re.compile(r"(|op|option|choice|answer|ending|sol)([a-z]|\d{1,2})")
 _LABELLED = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*(.*)", re.DOTALL)
-_FROM_ZERO, _FROM_ONE = "a position counted from 0", "a position counted from 1"
+_FROM_ZERO = "a position counted from 0"
+_FROM_ONE = "a position counted from 1"
 
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """`labels` are the row's own names for them, if it has any."""
+    """The choices of one question. `labels` are the row's own names for them, if it has any."""
 
     columns: list[str]
     texts: list[str]
@@ -27,23 +28,25 @@ class Choices:
     are_shown: bool = True  # Otherwise the model sees no letters, and must give the right one's text.
 
     def reference(self, positions: list[int]) -> str:
-        """What a reply says to pick these."""
+        """The answer that a reply must give to pick the choices at these positions."""
         return ", ".join(LETTERS[at] if self.are_shown else self.texts[at] for at in positions)
 
     def lettered(self) -> str:
-        """One on each line, from "A. "."""
+        """Lists the choices one on a line, from "A. "."""
         return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
 
     def are_lettered_in(self, question: str) -> bool:
-        """Whether the question lists them already."""
+        """Whether the question already lists the choices with their letters."""
         pairs = zip(LETTERS, self.texts, strict=False)
         squeezed = "".join(question.split())
         return all(any(letter + mark + "".join(text.split()) in squeezed for mark in ".):") for letter, text in pairs)
 
     def readings(self, answer: Any) -> dict[str, int]:
         """Each choice that the answer may mean, by the way of reading it, the likeliest first."""
-        written, count = scalar_text(answer, "answer").strip(), len(self.texts)
-        letter, text = written.strip("().").upper(), [each.strip().casefold() for each in self.texts]
+        written = scalar_text(answer, "answer").strip()
+        count = len(self.texts)
+        letter = written.strip("().").upper()
+        text = [each.strip().casefold() for each in self.texts]
         if labelled := _LABELLED.fullmatch(written):
             at = LETTERS.index(labelled[1].upper())
             letter = LETTERS[at] if text[at : at + 1] == [labelled[2].casefold()] else letter
@@ -70,7 +73,7 @@ class AnswerKey:
         self._doubtful: set[str] = set()
 
     def position(self, choices: Choices, answer: Any) -> int | None:
-        """Of the choice that the answer means."""
+        """The position of the choice that the answer means, or None if it means none."""
         readings = choices.readings(answer)
         if not readings or "" in readings:
             return readings.get("")
@@ -86,14 +89,14 @@ class AnswerKey:
         return AnswerKey(frozenset(self._ruled_out)) if self._doubtful & self._ruled_out else None
 
     def described(self, spec: str) -> str:
-        """How the answers that allow several readings were read, or nothing."""
+        """Says how the answers that allow several readings were read. It is empty if there were none."""
         if {_FROM_ZERO, _FROM_ONE} <= self._chosen:
             raise UserError(f"{spec}: some answers count the choices from 0 and others from 1; write them as letters")
         return " or ".join(sorted(self._doubtful))
 
 
 def find_choices(cells: Cells) -> Choices | None:
-    """From one column that lists them, or from a column for each."""
+    """Finds the row's choices, in one column that lists them or in a column for each."""
     for column in cells.filled(_LISTS):
         if listed := _listed(nested(cells[column])):
             return _choices([column], *listed)

@@ -86,7 +86,9 @@ class Columns:
     ) -> None:
         self._prompt = PromptColumns(_QUESTIONS, question, Template(template) if template else None)
         self._reads_chats = not (question or template)
-        self._answer, self._needs, self._training = answer, needs, training
+        self._answer = answer
+        self._needs = needs
+        self._training = training
         self._tally = tally
         tally.passes_rows_on = "answer" not in needs
 

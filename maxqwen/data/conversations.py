@@ -11,8 +11,7 @@ from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
 from maxqwen.data.cells import SPREADSHEET_ERROR, SPREADSHEET_TOTAL, Cells, fold, is_empty, nested, plain
 from maxqwen.data.choices import AnswerKey, Choices
-from maxqwen.data.held_out import question_key
-from maxqwen.data.messages import REASONING, Message, is_messages, read_messages, unused_keys
+from maxqwen.data.messages import REASONING, Message, is_messages, question_key, read_messages, unused_keys
 from maxqwen.data.prompts import CHATS, PromptColumns, check_wanted, with_context
 from maxqwen.data.tables.row import Row
 from maxqwen.data.tally import Tally, Unusable, Unwanted, no_answer
@@ -54,10 +53,12 @@ class ChatColumns:
         training: bool = True,
         reasons: bool = True,
     ) -> None:
-        self.prompt, self.completion = prompt, completion
+        self.prompt = prompt
+        self.completion = completion
         self._prompt = PromptColumns(_PROMPTS, prompt, Template(template) if template else None)
         self._reads_chats = not (prompt or completion or template)
-        self._training, self._reasons = training, reasons
+        self._training = training
+        self._reasons = reasons
         self._tally = tally or Tally(AnswerKey())
         self._leaves_out = tally is not None
         self.question_keys = array.array("Q")  # Of each row so far; 0 for one that is left out.
@@ -69,7 +70,7 @@ class ChatColumns:
         return not names.isdisjoint(CHATS) or (self._prompt.are_in(header) and not names.isdisjoint(completions))
 
     def read(self, row: Row) -> Conversation:
-        """The row's messages and tools."""
+        """Reads the row's messages and tools."""
         try:
             conversation = self._conversation(row)
         except UserError as error:
@@ -81,7 +82,7 @@ class ChatColumns:
         return conversation
 
     def read_again(self, row: Row) -> Conversation:
-        """As `read`, for a row that has been counted already."""
+        """Reads a row that has been counted already, without counting it twice."""
         uncounted = copy.copy(self)
         uncounted._tally = Tally(self._tally.key)
         uncounted.question_keys = array.array("Q")
@@ -176,7 +177,8 @@ def _check_spreadsheet_habits(prompt: str, completion: str) -> None:
 
 
 def _check_turns(messages: list[Message]) -> None:
-    asked, replies = False, []
+    asked = False
+    replies = []
     for message in messages:
         asked |= message["role"] == "user"
         if message["role"] == "assistant" and asked:

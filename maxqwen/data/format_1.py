@@ -30,7 +30,7 @@ _EATEN_BACKSLASH = re.compile(r"\x08(?=[a-z])|\x0c(?=rac|box|orall)|\t(?=imes\b|
 
 
 def stored_problem(row: Row, question: str | None, answer: str | None, needs: Sequence[str]) -> Problem | None:
-    """None for a row that no run of format 1 can have had."""
+    """Reads a row as an RL run of format 1 did, or gives None for a row that no such run can have had."""
     cells = _with_unix_lines(row)
     texts = _question_and_answer(cells, question, answer, needs)
     if not texts:
@@ -62,7 +62,7 @@ class Format1Columns(ChatColumns):
     """Reads the conversations that an SFT run's digest covers."""
 
     def read(self, row: Row) -> Conversation:
-        """A row that no run of format 1 can have had is empty."""
+        """Reads a row as format 1 did. A row that no such run can have had gives no messages."""
         given = _with_unix_lines(row).items()
         cells = {fold(name): cell for name, cell in given if isinstance(cell, str) or not is_empty(cell)}
         try:
@@ -122,7 +122,8 @@ def _message(given: dict[str, Any]) -> Message:
         return entry | {"role": role, "content": content_text(content)}
     calls = entry.pop("tool_calls", entry.pop("function_call", None))
     if speaker == "function_call":
-        calls, content = content, None
+        calls = content
+        content = None
     message: Message = {"weight": 1} | entry | {"role": role, "content": content_text(content)}
     if isinstance(message["weight"], str):
         message["weight"] = int(message["weight"])

@@ -15,7 +15,7 @@ from maxqwen.errors import UserError
 class GivenSet:
     """Rows that are in memory."""
 
-    rows: Iterable[Any]
+    rows: Any  # An iterable of mappings that can be read more than once.
     label: str  # The argument that held them, such as `train` or `eval['hard']`. Messages add the row's index.
     test_split: "GivenSet | None" = None  # A DatasetDict's, which is what `data.eval=auto` evaluates on.
 

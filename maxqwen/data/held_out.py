@@ -1,6 +1,5 @@
 """Which sets a run evaluates on, and whether they are held out from its training."""
 
-import hashlib
 from collections.abc import Collection, Iterable
 
 from absl import logging
@@ -9,7 +8,6 @@ from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
 from maxqwen.config.sources import GIVEN_PREFIX, eval_revision
 from maxqwen.data.given import Given
 from maxqwen.data.location import locate
-from maxqwen.data.messages import Message
 from maxqwen.data.tally import named
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
@@ -18,7 +16,7 @@ AUTOMATIC_NOTE = "That is the test split of data.train. Set data.eval to another
 
 
 def evaluation_sources(data: DataConfig, train_commit: str | None, given: Given) -> list[tuple[str | None, str]]:
-    """Each set's given name and its source. For all hosts together; if there is none, the log says why."""
+    """Lists each evaluation set's given name and its source. All hosts call it, and if there is none it logs why."""
     if data.eval != OWN_TEST_SPLIT:
         if not data.eval_sources:
             logging.info("No evaluation: data.eval is null")
@@ -33,14 +31,11 @@ def evaluation_sources(data: DataConfig, train_commit: str | None, given: Given)
     return [(None, source)] if source else []
 
 
-def question_key(messages: Iterable[Message]) -> int:
-    """Equal for prompts in which the user says the same, whatever the case and spacing."""
-    said = " ".join(" ".join(each["content"] for each in messages if each["role"] == "user").casefold().split())
-    return int.from_bytes(hashlib.sha256(said.encode(errors="surrogatepass")).digest()[:8])
-
-
 def report_overlap(spec: str, rows: Collection[tuple[str, int]], train: str, trained: Iterable[int]) -> None:
-    """`rows` has the origin and key of each evaluation row, and `trained` the keys of the training rows."""
+    """Warns of the evaluation rows that are also in the training set.
+
+    `rows` has the origin and key of each evaluation row, and `trained` the keys of the training rows.
+    """
     shared = {key for _, key in rows}.intersection(trained)
     if origins := [origin for origin, key in rows if key in shared]:
         logging.warning(

@@ -40,7 +40,7 @@ class Listing:
 
     @property
     def data_paths(self) -> list[str]:
-        """Those that hold rows."""
+        """The paths of the files that hold rows."""
         return [path for path in self.paths if split_format(path)[1] and not is_metadata(path)]
 
 
@@ -56,7 +56,7 @@ class Layout:
 
 
 def read_layout(listing: Listing) -> Layout:
-    """What the set declares, or failing that what its file names say."""
+    """Finds the set's configs and splits in what it declares, or failing that in the names of its files."""
     if CARD in listing.paths and (layout := _from_card(listing)):
         return layout
     if layout := _saved_to_disk(listing):

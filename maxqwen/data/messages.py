@@ -1,6 +1,8 @@
 """Reads a list of chat messages, with their reasoning, tool calls and flags, in any of the usual forms."""
 
+import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from maxqwen.chat.reasoning import split_reasoning
@@ -43,7 +45,10 @@ def is_messages(cell: Any) -> bool:
 
 
 def read_messages(cell: Any, column: str, *, trained: bool) -> list[Message]:
-    """The assistant's get a `weight`, which is 0 unless they are `trained` and no flag of theirs forbids it."""
+    """Reads a cell as a list of chat messages.
+
+    The assistant's get a `weight`, which is 1 if they are `trained` and no flag of theirs forbids it, and otherwise 0.
+    """
     entries = parsed(cell, column)
     messages: list[Message] = []
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
@@ -63,6 +68,12 @@ def unused_keys(messages: list[Message]) -> list[str]:
     return [f"a message's {key}" for each in messages for key in each if key not in _READ and not is_empty(each[key])]
 
 
+def question_key(messages: Iterable[Message]) -> int:
+    """A hash that is equal for prompts in which the user says the same, whatever the case and spacing."""
+    said = " ".join(" ".join(each["content"] for each in messages if each["role"] == "user").casefold().split())
+    return int.from_bytes(hashlib.sha256(said.encode(errors="surrogatepass")).digest()[:8])
+
+
 def content_text(content: Any) -> str:
     """A message's content, which may be a list of parts, as one text."""
     if isinstance(content, list):
@@ -75,7 +86,7 @@ def content_text(content: Any) -> str:
 
 
 def objects(cell: Any, name: str) -> list[dict[str, Any]]:
-    """One object or several, each of which may be text."""
+    """Reads a cell as a list of objects. It may hold one or several, and each may be JSON text."""
     value = parsed(cell, name)
     entries = [parsed(entry, name) for entry in value] if isinstance(value, list) else [value]
     if not all(isinstance(entry, dict) for entry in entries):

@@ -16,4 +16,5 @@ class PromptOrder:
         self._indices = grain.MapDataset.range(count).shuffle(seed=mixed).repeat()
 
     def take(self, start: int, n: int) -> list[int]:
+        """The `n` indices from position `start` on."""
         return [int(self._indices[position]) for position in range(start, start + n)]

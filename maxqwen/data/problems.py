@@ -37,11 +37,12 @@ class ProblemSet:
 
     @classmethod
     def of(cls, name: str, commit: str | None, problems: Sequence[Problem]) -> "ProblemSet":
-        """Computes the size and the digest."""
+        """Makes a set of these problems, with its size and digest."""
         contents = ([each.messages(), each.tools, each.answer, each.other_answers, each.row] for each in problems)
         return cls(name, commit, len(problems), _digest(contents), problems)
 
     def pick(self, indices: Iterable[int]) -> list[Problem]:
+        """The problems at these indices, or none on a host that did not read the set."""
         return [self.problems[index] for index in indices] if self.problems else []
 
     def __len__(self) -> int:
@@ -65,9 +66,10 @@ def load_problems(
     needs: tuple[str, ...] = ("question", "answer"),
     given: Given = NONE_GIVEN,
 ) -> ProblemSet:
-    """Reads a source. `split` applies when it names none, and `prompt` is a template over the columns.
+    """Reads and checks a source's problems.
 
-    Unless it `needs` an answer, which only the built-in grader does, each problem keeps its whole row.
+    `split` applies when `spec` names none, and `prompt` is a template over the columns. `given` holds the sets that are
+    in memory. Each problem keeps its whole row unless the run `needs` an answer, as only the built-in grader does.
     """
     source = open_source(spec, split, revision, given)
 
@@ -100,7 +102,7 @@ def stream_prompts(data: DataConfig) -> Iterator[Problem]:
 
 
 def format_1_summary(problems: Sequence[Problem]) -> str:
-    """How the identity of a run of format 1 describes them."""
+    """Describes the problems as the identity of a run of format 1 does."""
     contents = ([each.question, each.answer] if each.row is None else each.row for each in problems)
     return f"{len(problems)} problems ({_digest(contents)[:12]})"
 

@@ -33,7 +33,7 @@ _BROKEN_MESSAGES = re.compile(
 
 
 class Prompt(NamedTuple):
-    """`choices` are those that the row's answer picks from."""
+    """A row's prompt: its messages, its tools, and the choices that its answer picks from."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None
@@ -42,7 +42,10 @@ class Prompt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PromptColumns:
-    """`usual` are the question's names in order of preference, unless the user has a `named` one or a `template`."""
+    """Builds a row's prompt from its columns.
+
+    The question is in the first of the `usual` columns, unless the user has a `named` one or a `template`.
+    """
 
     usual: Sequence[str]
     named: str | None = None
@@ -54,7 +57,7 @@ class PromptColumns:
         return not set(map(fold, header)).isdisjoint(map(fold, wanted))
 
     def read(self, cells: Cells) -> Prompt | None:
-        """None if the row has no column for a question."""
+        """Builds the prompt, or gives None if the row has no column for a question."""
         if self.template:
             messages, choices = _filled(self.template, cells)
         elif column := self._question_column(cells):
@@ -114,7 +117,7 @@ def check_flags(cells: Cells, names: Sequence[str]) -> None:
 
 
 def question_position(messages: Sequence[Message]) -> int:
-    """That of the user's last message."""
+    """The index of the user's last message."""
     for at in reversed(range(len(messages))):
         if messages[at]["role"] == "user":
             return at

@@ -36,7 +36,7 @@ _ANOTHER = re.compile(r"\b(?:other|another|also|second|case)\b", re.IGNORECASE)
 
 
 def is_missing(cell: Any) -> bool:
-    """Whether the cell is empty, or says so."""
+    """Whether the cell is empty, or holds a word for that such as `n/a`."""
     values = cell if isinstance(cell, list) else [cell]
     return all(is_empty(each) or (isinstance(each, str) and _MISSING.fullmatch(each.strip())) for each in values)
 
@@ -47,7 +47,7 @@ def listed(cell: Any) -> Any:
 
 
 def answer_columns(cells: Cells, names: Sequence[str]) -> list[str]:
-    """Those of `names` that the row has. An object counts by its parts."""
+    """Those of `names` that the row has and that can hold an answer, which an object cannot."""
     return [column for column in cells.present(names) if not isinstance(cells[column], dict)]
 
 
@@ -119,7 +119,8 @@ def _gold(text: str, column: str) -> str:
 
 def _boxes(text: str) -> list[tuple[str, str]]:
     """Each box's value, after the text that leads up to it."""
-    boxes, end = [], 0
+    boxes = []
+    end = 0
     starts = [match.start() for match in _BOX.finditer(text)]
     for start, stop in zip(starts, [*starts[1:], len(text)], strict=False):
         if (value := gold_answer(text[start:stop])) and value in text[start:stop]:

@@ -36,7 +36,7 @@ class RowSource:
 
     def random_access(self, max_chars: int) -> MemoryReader | None:
         """A reader of single rows, if the set is a Dataset that gives the same row each time that it is asked."""
-        if self.given and is_dataset(self.given.rows, "Dataset") and self.given.rows.format["type"] != "custom":  # type: ignore[attr-defined]
+        if self.given and is_dataset(self.given.rows, "Dataset") and self.given.rows.format["type"] != "custom":
             return MemoryReader(self.given.rows, self.given.label, max_chars, drop_nulls=True)
         return None
 

@@ -18,9 +18,10 @@ _SHOWN = 4
 
 
 def choose_files(listing: Listing, selectors: Sequence[str], purpose: str, pattern: str | None = None) -> list[str]:
-    """`selectors` followed the set's name: a config, a split or both. Without a split, `purpose` is the split.
+    """Picks the files to read, and refuses a choice that would lose rows in silence.
 
-    `pattern` is what the listing's files were found by, if it is not a whole folder.
+    `selectors` followed the set's name: a config, a split or both. Without a split, `purpose` is the split. `pattern`
+    is what the listing's files were found by, if it is not a whole folder.
     """
     data = listing.data_paths
     if not data:

@@ -19,7 +19,7 @@ class Unusable(UserError):
 
 
 class Unwanted(UserError):
-    """The row says that it is not to be trained on."""
+    """The error for a row whose flag says that it is not to be trained on."""
 
 
 def no_answer(reason: str) -> Unusable:
@@ -28,7 +28,7 @@ def no_answer(reason: str) -> Unusable:
 
 
 class Tally:
-    """Counts while a set is read, and then reports."""
+    """Counts the rows and columns that are left out while a set is read, and then reports them."""
 
     def __init__(self, key: AnswerKey) -> None:
         self.key = key
@@ -58,7 +58,7 @@ class Tally:
         self._unused.update(dict.fromkeys(unused))
 
     def leave_out(self, origin: str, reason: Unusable | Unwanted) -> None:
-        """Counts a row that was not."""
+        """Counts a row that is left out."""
         self.rows += 1
         self.restored.clear()
         if isinstance(reason, Unusable):
@@ -69,7 +69,10 @@ class Tally:
             self._first_flag = self._first_flag or f"{origin}: {reason}"
 
     def report(self, spec: str, *, is_part: bool = False) -> None:
-        """Refuses a set of which over 1% is unusable. `is_part` says that only its first rows were read."""
+        """Logs what was left out, and refuses a set of which over 1% is unusable.
+
+        `is_part` says that only the set's first rows were read.
+        """
         if self._unusable:
             kinds = " or ".join(dict.fromkeys(kind for _, kind in self._unusable))
             origins = named([origin for origin, _ in self._unusable])
@@ -104,5 +107,5 @@ def read_set[T](spec: str, read: Callable[[Tally], T], limit: int | None = None)
 
 
 def named(names: list[str], most: int = _NAMED) -> str:
-    """The first few, for a message."""
+    """Lists the first few names for a message, and counts the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

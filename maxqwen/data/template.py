@@ -15,7 +15,7 @@ _PIECE = re.compile(
 
 
 class Template:
-    """`{name}` and `{{ name }}` stand for a column, except as the argument of a LaTeX command."""
+    """A prompt in which `{name}` and `{{ name }}` stand for a column, except as the argument of a LaTeX command."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -26,7 +26,7 @@ class Template:
             )
 
     def fill(self, value_of: Callable[[str], str]) -> str:
-        """In one pass, so that braces and backslashes in a value stay as they are."""
+        """Inserts each column's value, in one pass, so that braces and backslashes in a value stay as they are."""
 
         def replacement(piece: re.Match[str]) -> str:
             name = piece["doubled"] or piece["single"]

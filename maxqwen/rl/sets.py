@@ -12,7 +12,8 @@ from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
 from maxqwen.config.sources import eval_revision
 from maxqwen.data.columns import Problem
 from maxqwen.data.given import NONE_GIVEN, Given
-from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, question_key, report_overlap
+from maxqwen.data.held_out import AUTOMATIC_NOTE, evaluation_sources, report_overlap
+from maxqwen.data.messages import question_key
 from maxqwen.data.problems import ProblemSet, canonical_text, format_1_summary, load_problems, stream_prompts
 from maxqwen.data.progress import with_progress
 from maxqwen.distributed import hosts

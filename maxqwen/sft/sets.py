@@ -16,7 +16,7 @@ from maxqwen.sft.stream import Stream
 
 
 class SkippingEncoder(Encoder):
-    """Gives no samples for a row that is left out."""
+    """An encoder that gives no samples for a row that is left out."""
 
     def __call__(self, conversation: Conversation) -> Encoded:
         return super().__call__(conversation) if conversation.messages else Encoded([], False)
@@ -59,8 +59,14 @@ def _open(
     training = split == "train"
 
     def read(tally: Tally) -> tuple[Corpus, ChatColumns, Tally]:
-        named = data.question_column, data.answer_column, data.prompt
-        columns = ChatColumns(*named, tally=tally, training=training, reasons=data.thinking is not False)
+        columns = ChatColumns(
+            data.question_column,
+            data.answer_column,
+            data.prompt,
+            tally=tally,
+            training=training,
+            reasons=data.thinking is not False,
+        )
         return Corpus(spec, columns, split=split, revision=revision, limit=limit, given=given), columns, tally
 
     corpus, columns, tally = read_set(spec, read, limit)

@@ -225,6 +225,7 @@ def test_references(save, cells, answers):
             "'question' is text, and not valid JSON",
         ),
         ([{"question": [{"role": "system", "content": "S"}], "answer": 1}], "none of its messages is the user's"),
+        ([{"question": "Is $x \ne 0$ if $3\nmid x$?", "answer": 1}], r"single backslashes in \ne, \nmid"),
         ([{"answer": "\tan 1"}], r"single backslashes in \tan"),
         ([{"question": "3 \times 4?", "answer": 12}], r"single backslashes in \times"),
         ([{"question": "$\\left(1\right)$, $x \to 0$", "answer": 1}], r"single backslashes in \right, \to"),
@@ -242,7 +243,17 @@ def test_every_single_backslash_of_a_question_is_named():
 
 
 @pytest.mark.parametrize(
-    "text", ["name\times\nAl\t3", "echo $a\to $b", "a = 1\neq = 2", "f\bf", "end\x0crace", "x {\n\text{"]
+    "text",
+    [
+        "name\times\nAl\t3",
+        "echo $a\to $b",
+        "a = 1\neq = 2",
+        "f\bf",
+        "$x$ is real,\ne is not $1$",
+        "$$\ne \\approx 3$$",
+        "end\x0crace",
+        "x {\n\text{",
+    ],
 )
 def test_tabs_and_line_breaks_stay(save, text):
     path = save({"question": text, "answer": 1})

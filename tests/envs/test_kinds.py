@@ -29,6 +29,7 @@ She walks 2 laps in **3 minutes** != 3 hours
 12 in total == 12 feet
 12 feet tall == 12 ft
 5km != 5 miles
+4 quarters != 4 dimes
 5000 m != 5 km
 5 mW != 5 megawatts
 5 MB != 5 GB

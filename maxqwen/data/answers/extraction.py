@@ -89,7 +89,8 @@ def _has_content(text: str) -> bool:
 
 def _tags(text: str) -> list[_Marked]:
     """The closed, non-empty answer tags, in order."""
-    tags, opened = [], None
+    tags = []
+    opened = None
     for tag in _ANSWER_TAG.finditer(text):
         if tag[0] == "</answer>" and opened is not None:
             inside = text[opened.end() : tag.start()].strip()
@@ -159,9 +160,11 @@ def _last_marked(text: str, several: bool = False) -> tuple[str | None, str | No
     doubtful = None
     limit = len(text)
     for mark in reversed(_marks(text)):
-        following, limit = text[mark.end : min(limit, mark.end + MAX_ANSWER_CHARS + 1)], mark.start
+        following = text[mark.end : min(limit, mark.end + MAX_ANSWER_CHARS + 1)]
+        limit = mark.start
         if mark.kind == "box":
-            answer, firm = mark.content, True
+            answer = mark.content
+            firm = True
         elif mark.kind == "hashes":
             answer, firm = _after_hashes(following)
         else:

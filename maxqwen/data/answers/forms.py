@@ -85,7 +85,9 @@ def read_choice(plain: str, *, is_gold: bool = False) -> Choice | None:
 def list_items(text: str) -> list[str]:
     """The values of `3, -7` or `x = 3 or x = -7`. A tuple, an interval and 1,000 are one each."""
     latex = re.sub(r"^\\text\{([^{}]*)\}$", r"\1", notation.tidy(text))
-    items, start, depth = [], 0, 0
+    items = []
+    start = 0
+    depth = 0
     for token in _LIST_TOKEN.finditer(latex):
         if token["separator"] and not depth:
             items.append(latex[start : token.start()].strip())

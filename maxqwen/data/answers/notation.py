@@ -45,7 +45,7 @@ _MAX_WRAPPERS = 3
 
 
 def tidy(text: str) -> str:
-    """Plain LaTeX for the same value. `\\text{}` stays, because it tells units from variables."""
+    """Rewrites a value as plain LaTeX. `\\text{}` stays, because it tells units from variables."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", text.translate(_CHARACTERS))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
@@ -55,7 +55,7 @@ def tidy(text: str) -> str:
 
 
 def unwrap(text: str) -> str:
-    """`tidy`, with text commands opened too."""
+    """Rewrites a value as `tidy` does, and also opens text commands such as `\\text{}`."""
     text = tidy(text)
     for _ in range(_MAX_WRAPPERS):
         text = _TEXT.sub(r" \1 ", text)
@@ -63,6 +63,7 @@ def unwrap(text: str) -> str:
 
 
 def without_filler(plain: str) -> str:
+    """Removes the words that may open an answer and say nothing, such as "approximately"."""
     filler = _FILLER.match(plain)
     return plain[filler.end() if filler else 0 :]
 
@@ -73,6 +74,7 @@ def words(text: str) -> list[str]:
 
 
 def starts_with_value(plain: str) -> bool:
+    """Whether the text opens with a number, a formula or a choice, as opposed to prose."""
     plain = without_filler(plain)
     return bool(re.match(r"[-+(\[.]*(?:\d|\\[a-z{])|[A-Za-z]\w? ?=|\(?[A-J]\)", plain)) or not words(plain)
 

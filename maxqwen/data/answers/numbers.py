@@ -73,7 +73,8 @@ def read_number(plain: str, *, lenient: bool) -> Reading | None:
     match = _NUMBER.search(plain)
     if match is None:
         return None
-    before, after = plain[: match.start()], plain[match.end() :]
+    before = plain[: match.start()]
+    after = plain[match.end() :]
     if before.strip() and not (lenient and _is_lead_in(before)):
         return None
     percent = _PERCENT.match(after)

@@ -10,7 +10,7 @@ meter metre m | inch inches in | foot feet ft | yard yd | mile mi | micrometer m
 acre | hectare ha | liter litre l | milliliter cc | gallon gal | quart qt | pint pt | cup
 teaspoon tsp | tablespoon tbsp | gram gramme g | kilogram kilo | ton tonne | pound lb | ounce oz
 dollar $ usd buck | cent ¢ penny pennies pence | euro € eur | sterling £ gbp pound | yen ¥ jpy | yuan ¥ cny rmb 元
-rupee ₹ inr | peso $ | franc chf | nickel | dime | percent % | o'clock
+rupee ₹ inr | peso $ | franc chf | nickel | dime | quarter | percent % | o'clock
 celsius centigrade °c c degree ° | fahrenheit °f f degree ° | kelvin °k k degree ° | angle degree deg ° | radian rad
 joule j | calorie cal | kilocalorie calorie | electronvolt ev | erg | watt w | newton n | pascal pa | atmosphere atm
 psi | volt v | ampere amp | ohm | coulomb c | farad f | hertz hz | mole mol | byte | bit | watthour wh
@@ -79,7 +79,8 @@ def read_unit(after: str, written: str = "") -> Unit:
     for pattern, replacement in _REWRITES:
         after = pattern.sub(replacement, after)
     factors: list[Factor] = []
-    position, sign = 0, 1
+    position = 0
+    sign = 1
     while (match := _FACTOR.match(after, position)) and (meanings := _look_up(match[2])):
         sign = -1 if match[1] else sign
         factors.append(Factor(meanings, sign * int(match[3] or 1)))
@@ -91,7 +92,7 @@ def read_unit(after: str, written: str = "") -> Unit:
 
 
 def can_be_same(first: Unit, second: Unit) -> bool:
-    """A unit may be left out, and so may its "per day". Without its "per hour", though, a speed is a distance."""
+    """Whether two units agree. A unit may be left out, and so may its "per day", but not a speed's "per hour"."""
     if _is_speed(first) != _is_speed(second) and _part(first, 1) and _part(second, 1):
         return False
     parts = ((_part(first, sign), _part(second, sign)) for sign in (1, -1))

@@ -45,10 +45,11 @@ class Value:
 
 
 def read_value(text: str, *, is_gold: bool = False) -> Value:
-    """A reference is read strictly, while a model's answer may be a sentence or a calculation."""
+    """Reads an answer as a value. A reference is read strictly, while a model's may be a sentence or a calculation."""
     if len(text) > MAX_ANSWER_CHARS:
         return Value(text)
-    plain, latex = notation.unwrap(text), notation.tidy(text)
+    plain = notation.unwrap(text)
+    latex = notation.tidy(text)
     spelling = _spelling(plain)
     if base := _BASE.fullmatch(spelling):
         return Value(f"{base[1]}_{base[2]}", digits_in_base=base[1])

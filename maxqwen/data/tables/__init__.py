@@ -54,7 +54,7 @@ def read_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) 
 
 
 def stream_rows(path: epath.Path, name: str, is_header: IsHeader, max_chars: int) -> Iterator[Row]:
-    """As `read_rows`, but if the first line is a row, every line must be, and only one is held at a time.
+    """Yields the rows as `read_rows` does, but holds only a few at a time if the file is JSONL, Parquet or Arrow.
 
     Objects from Parquet and Arrow lose their null keys, which would put every tool's arguments in every call.
     """

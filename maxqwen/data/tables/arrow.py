@@ -14,7 +14,10 @@ _BATCH_ROWS = 64  # all are unpacked before the first can be refused as too long
 
 
 def arrow_rows(path: epath.Path, name: str, suffix: str, max_chars: int, *, drop_nulls: bool = False) -> Iterator[Row]:
-    """These formats give each object the keys of all the others, as nulls. `drop_nulls` takes them out again."""
+    """Yields the rows of a Parquet or Arrow file.
+
+    These formats give each object the keys of all the others, as nulls. `drop_nulls` takes them out again.
+    """
     import pyarrow
     import pyarrow.compute
 

@@ -17,6 +17,7 @@ _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def delimited_rows(text: str, name: str, is_header: IsHeader, max_chars: int, usual: str) -> Iterator[Row]:
+    """Yields the rows below the header. `usual` is the delimiter to try first, which the file's name implies."""
     csv.field_size_limit(max(csv.field_size_limit(), max_chars))
     lines = [line.lstrip("\ufeff") for line in io.StringIO(text, newline="")]  # `cat` keeps each file's mark.
     if not text.strip():

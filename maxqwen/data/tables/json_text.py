@@ -27,12 +27,18 @@ class JsonReader:
     """Reads objects that follow one another or sit in one array, whichever of the two the file's name promises."""
 
     def __init__(self, text: str, name: str, is_header: IsHeader, max_chars: int, line: int = 1) -> None:
-        self._text, self._name, self._is_header, self._max_chars = text, name, is_header, max_chars
-        self._position, self._line, self._lines_above = 0, line, line - 1
+        self._text = text
+        self._name = name
+        self._is_header = is_header
+        self._max_chars = max_chars
+        self._position = 0
+        self._line = line
+        self._lines_above = line - 1
         # Decimal keeps every digit that was written.
         self._decoder = json.JSONDecoder(parse_float=decimal.Decimal, object_pairs_hook=self._object)
 
     def rows(self) -> Iterator[Row]:
+        """Yields every row but the blank ones."""
         self._move(0)
         while self._position < len(self._text):
             if self._take("["):
@@ -43,7 +49,9 @@ class JsonReader:
 
     def _row_or_wrapper(self) -> Iterator[Row]:
         """A file that is one object, such as {"version": 2, "data": [...]}, is read for the rows in it."""
-        start, line, origin = self._position, self._line, self._origin()
+        start = self._position
+        line = self._line
+        origin = self._origin()
         value = self._value()
         lists = [name for name in _ROW_LISTS if isinstance(value, dict) and _holds_rows(value.get(name))]
         is_whole_file = self._position == len(self._text) and _SPACE.fullmatch(self._text, 0, start)
@@ -52,7 +60,8 @@ class JsonReader:
         if not is_whole_file or len(lists) != 1 or self._is_header(list(flatten(value))):
             yield from self._row(value, origin, self._position - start)
             return
-        self._position, self._line = start, line
+        self._position = start
+        self._line = line
         self._take("{")
         while self._value() != lists[0]:
             self._take(":")
@@ -67,7 +76,8 @@ class JsonReader:
         while not self._take("]"):
             if self._position == len(self._text):
                 raise UserError(f"{self._origin()}: the list of rows is never closed; the file may be cut off")
-            start, origin = self._position, self._origin()
+            start = self._position
+            origin = self._origin()
             yield from self._row(self._value(), origin, self._position - start)
             self._take(",")
 

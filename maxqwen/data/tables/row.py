@@ -48,7 +48,7 @@ def characters(cell: Any) -> int:
 
 
 def is_blank(cells: dict[str, Any]) -> bool:
-    """Data frames write an empty number as NaN. A row with no columns may be all that an environment needs."""
+    """Whether every cell is empty. A row with no columns is not blank, since an environment may need no more."""
     return bool(cells) and all(
         cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and math.isnan(cell))
         for cell in cells.values()
@@ -56,7 +56,7 @@ def is_blank(cells: dict[str, Any]) -> bool:
 
 
 def check_depth(value: Any, what: str) -> None:
-    """JSON's parser goes deeper than the recursive code that reads its result."""
+    """Refuses a value that is nested too deeply. JSON's parser goes deeper than the code that reads its result."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
@@ -67,15 +67,18 @@ def check_depth(value: Any, what: str) -> None:
 
 
 def too_deep(what: str) -> UserError:
+    """The error for a value that is nested too deeply."""
     return UserError(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
 def check_size(size: int, origin: str, limit: int) -> None:
+    """Refuses a row whose `size`, in characters, is over the limit."""
     if size > limit:
         raise UserError(f"{origin}: the row is longer than the limit of {limit:,} characters")
 
 
 def check_unique(columns: Sequence[str], origin: str) -> None:
+    """Refuses a header in which a column is repeated."""
     seen = set()
     for column in filter(None, columns):
         if column in seen:

@@ -27,7 +27,7 @@ def cell_value(cell: Any) -> str | int | decimal.Decimal:
 
 
 def doubt_about(cell: Any, is_needed: bool) -> str | None:
-    """Why the cell may not hold what was typed. A column that `is_needed` is the question or the answer."""
+    """Says why the cell may not hold what was typed, if so. A column that `is_needed` is the question or the answer."""
     value = cell.value
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         shown = _format(cell)

@@ -14,7 +14,7 @@ _MAX_ITEMS = 12  # Each pair of items may cost a symbolic check.
 
 
 def equal(answer_text: str, gold_text: str) -> bool | None:
-    """Compares them as choices, as lists or as single values, whichever the reference is."""
+    """Whether the answer equals the reference, as a choice, a list or a single value, whichever the reference is."""
     if max(len(answer_text), len(gold_text)) > MAX_ANSWER_CHARS:
         return answer_text == gold_text
     answer = forms.read_choice(notation.unwrap(answer_text))
@@ -22,7 +22,8 @@ def equal(answer_text: str, gold_text: str) -> bool | None:
     if answer and gold:
         has_texts = answer.text and gold.text
         return answer.letter == gold.letter and (not has_texts or _equal_values(answer.text, gold.text))
-    answers, golds = forms.list_items(answer_text), forms.list_items(gold_text)
+    answers = forms.list_items(answer_text)
+    golds = forms.list_items(gold_text)
     if 1 < len(golds) == len(answers) <= _MAX_ITEMS:
         return _equal_lists(answers, golds)
     verdict = _equal_values(answer_text, gold_text)
@@ -54,7 +55,8 @@ def _name(value: Value) -> str | None:
 
 
 def _equal_values(answer_text: str, gold_text: str) -> bool | None:
-    answer, gold = read_value(answer_text), read_value(gold_text, is_gold=True)
+    answer = read_value(answer_text)
+    gold = read_value(gold_text, is_gold=True)
     if not units.can_be_same(answer.unit, gold.unit):
         return False
     if answer.spelling == gold.spelling or _same_letters(answer.spelling, gold.spelling):

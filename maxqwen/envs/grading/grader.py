@@ -10,6 +10,8 @@ from maxqwen.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Grade:
+    """The grader's verdict on one completion, with the answer that it found there."""
+
     correct: bool
     formatted: bool  # Reasoning is closed or absent, and the winning answer is in <answer> tags after it.
     answer: str | None

@@ -29,6 +29,7 @@ class _Worker:
         self._verdicts: dict[tuple[str, str, float], bool | None] = {}
 
     def ask(self, question: tuple[str, str, float]) -> bool | None:
+        """Gives the worker's verdict on a reference, an answer and a tolerance, or None if it gave none in time."""
         with self._lock:
             if question not in self._verdicts:
                 if len(self._verdicts) >= _CACHED_VERDICTS:
@@ -44,7 +45,9 @@ class _Worker:
             return self._verdicts[question]
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        """Ends the worker's process. The next question starts a new one."""
+        process = self._process
+        self._process = None
         if process is not None:
             process.kill()
             with contextlib.suppress(BrokenPipeError), process:  # Closes the pipes and waits.

@@ -62,7 +62,7 @@ def _rearranges(gold: Any, answer: Any) -> bool:
     """Whether two equations or inequalities, with all terms on one side, are multiples of each other."""
     import sympy
 
-    pair = gold, answer
+    pair = (gold, answer)
     if not all(isinstance(each, sympy.Rel) and isinstance(each.lhs, sympy.Expr) for each in pair):
         return False
     signs = {each.rel_op.replace(">", "<") for each in pair}
@@ -82,8 +82,10 @@ def _constants_differ(gold: Any, answer: Any, tolerance: float) -> bool:
 
     if not all(isinstance(side, sympy.Expr) and side.is_number and side.is_finite for side in (gold, answer)):
         return False
-    gold, answer = _exact(gold), _exact(answer)
-    size, gap = abs(sympy.N(gold, _DIGITS)), abs(sympy.N(gold - answer, _DIGITS))
+    gold = _exact(gold)
+    answer = _exact(answer)
+    size = abs(sympy.N(gold, _DIGITS))
+    gap = abs(sympy.N(gold - answer, _DIGITS))
     return bool(gap > (size * max(tolerance, 10.0**-_DIGITS) if size else sympy.Float(10) ** -100))
 
 
@@ -91,7 +93,8 @@ def _compare(gold_latex: str, answer_latex: str, tolerance: float = 0) -> bool |
     import math_verify
     import sympy
 
-    gold, answer = _parse(gold_latex), _parse(answer_latex)
+    gold = _parse(gold_latex)
+    answer = _parse(answer_latex)
     if gold is None:
         return None
     if answer is None:
