@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from maxqwen.cli.command import run_command
 from maxqwen.errors import RESTART_CODE, RunError, Stopped, UserError
-from maxqwen.integrations.xpk.payload import decode_config
+from maxqwen.integrations.xpk.payload import decode_request
 from maxqwen.train.run_folder import run_path
 
 
@@ -56,9 +56,9 @@ def main() -> None:
     parser.add_argument("config", help="the resolved config, in base64")
     parser.add_argument("--pathways", action="store_true")
     arguments = parser.parse_args()
-    config = decode_config(arguments.config)
-    if "://" not in config.output_dir:
-        _check_mounted(config.output_dir)
+    request = decode_request(arguments.config)
+    if "://" not in request.settings["output_dir"]:
+        _check_mounted(request.settings["output_dir"])
     if arguments.pathways:
         _connect_pathways()
 
@@ -67,7 +67,7 @@ def main() -> None:
 
     with _watch_sigterm() as terminated:
         try:
-            fit(RLTrainer(config))
+            fit(RLTrainer(request))
         except (RunError, OSError) as error:
             # Another host may be the one that got the signal.
             if not (terminated() or isinstance(error, Stopped)):

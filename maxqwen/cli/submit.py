@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable
 
 from maxqwen.cli.command import config_parser, parse_request
-from maxqwen.config.reader import validate
-from maxqwen.config.schema import Config
 from maxqwen.config.usage import refuse_unread
 from maxqwen.integrations.xpk.checks import check_no_token
 from maxqwen.integrations.xpk.workload import Workload, create_workload
@@ -25,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     refuse_unread("rl", request)
     os.environ.update(_NO_ACCELERATOR)
     workload = Workload(**{name: getattr(options, name) for name in Workload._fields})
-    create_workload(validate(Config, request), workload, config_name=options.config)
+    create_workload(request, workload, config_name=options.config)
 
 
 def _parser() -> argparse.ArgumentParser:

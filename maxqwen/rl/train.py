@@ -13,7 +13,7 @@ import optax
 from absl import logging
 
 from maxqwen.chat import load_renderer
-from maxqwen.config.reader import ConfigSource, Overrides
+from maxqwen.config.reader import Overrides
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
 from maxqwen.data.batch import Batch
@@ -36,6 +36,7 @@ from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.identity import given_parts
 from maxqwen.train.loss import TokenLoss
 from maxqwen.train.report import Report
+from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
@@ -63,7 +64,7 @@ class RLTrainer(Trainer):
 
     def __init__(
         self,
-        config: ConfigSource | Config = None,
+        config: Source = None,
         overrides: Overrides | None = None,
         *,
         train: Any = None,

@@ -16,7 +16,7 @@ import optax
 from absl import logging
 
 from maxqwen.chat import Renderer, load_renderer
-from maxqwen.config.reader import ConfigSource, Overrides
+from maxqwen.config.reader import Overrides
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
 from maxqwen.data.batch import Sample
@@ -30,6 +30,7 @@ from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train.identity import different_run, given_parts
 from maxqwen.train.loss import TokenLoss, loss_metrics
 from maxqwen.train.report import Report
+from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
@@ -48,7 +49,7 @@ class SFTTrainer(Trainer):
 
     def __init__(
         self,
-        config: ConfigSource | Config = None,
+        config: Source = None,
         overrides: Overrides | None = None,
         *,
         train: Any = None,

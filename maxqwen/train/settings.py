@@ -18,14 +18,18 @@ from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
 from maxqwen.train import run_folder
 
+type Source = ConfigSource | Config | Request
+
 
 def settle(
-    command: str, source: ConfigSource | Config, overrides: Overrides | None = None, more: Mapping[str, Any] = {}
+    command: str, source: Source, overrides: Overrides | None = None, more: Mapping[str, Any] = {}
 ) -> tuple[Config, Provenance]:
     """The settings to train with. Those of a run that resumes are its saved ones, except those given anew.
 
     `more` are the overrides that stand for a trainer's arguments. A `Config` is taken as it is.
     """
+    if isinstance(source, Request):
+        return _settle(source)
     if not isinstance(source, Config):
         return _settle(_request(command, source, overrides, more))
     if overrides or more:

@@ -12,7 +12,7 @@ import optax
 from absl import logging
 
 from maxqwen.chat import load_renderer
-from maxqwen.config.reader import ConfigSource, Overrides
+from maxqwen.config.reader import Overrides
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
 from maxqwen.data.given import given_sets
@@ -28,6 +28,7 @@ from maxqwen.train.placement import announce, place
 from maxqwen.train.programs import Programs
 from maxqwen.train.recorder import Recorder
 from maxqwen.train.report import Report, numbers
+from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.workload import Workload
 
@@ -50,7 +51,7 @@ class Trainer(ABC):
 
     def __init__(
         self,
-        config: ConfigSource | Config,
+        config: Source,
         overrides: Overrides | None,
         *,
         train: Any,

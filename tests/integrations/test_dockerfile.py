@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from maxqwen.config.reader import read_config
+from maxqwen.config.reader import read_request
 from maxqwen.config.schema import Config
 from maxqwen.integrations.xpk.payload import job_command
 from maxqwen.train.run_folder import read_run_config
@@ -66,7 +66,7 @@ def test_the_install_steps_give_an_environment_that_runs_a_job(tmp_path):
     environment, folder = follow_dockerfile(tmp_path)
     environment["JAX_NUM_CPU_DEVICES"] = "1"
     with tempfile.TemporaryDirectory(dir="/dev/shm") as bucket:
-        config = read_config(Config, "quickstart", [f"output_dir={bucket}", "steps=1", "data.eval=null"])
+        config = read_request(Config, "quickstart", [f"output_dir={bucket}", "steps=1", "data.eval=null"])
         # On the CPU platform pathwaysutils loads, and connects to nothing.
         subprocess.run(["bash", "-c", job_command(config, pathways=True)], cwd=folder, env=environment, check=True)
         assert Path(bucket, "export/model.safetensors").exists()

@@ -12,12 +12,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from maxqwen.cli import submit as xpk
-from maxqwen.config.reader import read_config, recipes_dir
+from maxqwen.config.reader import read_config, read_request, recipes_dir, validate
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import with_settings
 from maxqwen.errors import RunError, UserError
-from maxqwen.integrations.xpk.payload import decode_config, job_command
+from maxqwen.integrations.xpk.payload import decode_request, job_command
 from maxqwen.integrations.xpk.workload import workload_name
+from tests.faults.counting import Counting
 from tests.runs import QUICKSTART, run
 
 WHERE = ["--target=v6e-1", "--cluster=lab", "--image=images/maxqwen:1"]
@@ -63,17 +63,17 @@ def test_a_job_carries_its_resolved_config_and_no_path_of_this_machine(submit):
     assert not [argument for argument in arguments if argument.startswith(("--dry-run", "--zone", "--project"))]
     assert str(recipes_dir()) not in carried_text(arguments)
     expected = read_config(Config, "quickstart", ["steps=7", "seed=3", STORED[1]])
-    assert decode_config(flag(arguments, "command").split()[-1]) == expected
+    assert validate(Config, decode_request(flag(arguments, "command").split()[-1])) == expected
 
 
 @settings(deadline=None, max_examples=50)
 @given(st.text(st.characters(codec="utf-8") | st.sampled_from("'\"`$(){}\\ \n#:"), min_size=1))
 def test_any_text_arrives_intact_in_a_command_that_needs_no_quotes(text):
     assume("${recipes}" not in text)  # A resolved config has none left.
-    config = with_settings(read_config(Config, "quickstart"), "data", instruction=text)
-    command = job_command(with_settings(config, "rollout", stop=(text,)), pathways=False)
+    request = read_request(Config, "quickstart", {"data.instruction": text, "rollout.stop": [text]})
+    command = job_command(request, pathways=False)
     assert re.fullmatch(r"[\w .+/=-]+", command, re.ASCII)
-    arrived = decode_config(command.split()[-1])
+    arrived = validate(Config, decode_request(command.split()[-1]))
     assert (arrived.data.instruction, arrived.rollout.stop) == (text, (text,))
 
 
@@ -184,8 +184,21 @@ def test_a_failing_or_missing_xpk_is_reported(submit, monkeypatch):
 def test_the_job_refuses_a_folder_that_no_storage_holds(tmp_path):
     if tmp_path.stat().st_dev != os.stat("/").st_dev:
         pytest.skip("the temporary folder is itself on a mount")
-    config = read_config(Config, "quickstart", [f"output_dir={tmp_path}/run", "steps=0"])
-    command = [sys.executable, *job_command(config, pathways=False).split()[2:]]
+    request = read_request(Config, "quickstart", [f"output_dir={tmp_path}/run", "steps=0"])
+    command = [sys.executable, *job_command(request, pathways=False).split()[2:]]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2 and "container's own disk" in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_job_that_is_submitted_again_keeps_its_earlier_overrides_and_follows_edits(tmp_path):
+    def run_job(rate, *overrides):
+        (tmp_path / "run.yml").write_text(f"base_config: quickstart\noptimizer.learning_rate: {rate}")
+        request = read_request(Config, tmp_path / "run.yml", [f"output_dir={tmp_path}/run", *overrides])
+        with Counting(decode_request(job_command(request, pathways=False).split()[-1])) as trainer:
+            trainer.fit()
+        return trainer.config.optimizer.learning_rate, trainer.config.checkpoint.keep
+
+    assert run_job(0.1, "steps=1", "optimizer.learning_rate=0.5", "checkpoint.keep=10") == (0.5, 10)
+    assert run_job(0.1, "steps=2") == (0.5, 10)
+    assert run_job(0.2, "steps=3") == (0.2, 10)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from absl import logging
 
-from maxqwen.config.reader import dump_config
+from maxqwen.config.reader import Request, dump_config, validate
 from maxqwen.config.schema import Config, SFTConfig
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.xpk import checks
@@ -45,15 +45,16 @@ class Workload(NamedTuple):
     dry_run: bool
 
 
-def create_workload(config: Config, workload: Workload, *, config_name: str) -> None:
+def create_workload(request: Request, workload: Workload, *, config_name: str) -> None:
     """Checks that the job can work, prints its plan and calls xpk. `config_name` names the config in errors."""
-    checks.check_no_token(dump_config(config), config_name)
+    config = validate(Config, request)
+    checks.check_no_token(dump_config(config) + request.given.model_dump_json(), config_name)
     tpu_type = _tpu_type(workload.target)
     checks.check_output_dir(config.output_dir, workload.storage, pathways=workload.pathways)
     checks.check_sources(config)
     if config.sft != SFTConfig():
         raise UserError(f"{config_name} sets sft.*, and submit starts only RL runs")
-    arguments = _xpk_arguments(config, workload, tpu_type)
+    arguments = _xpk_arguments(config, job_command(request, pathways=workload.pathways), workload, tpu_type)
     checks.check_plan(config, workload.target, workload.plan_model, pathways=workload.pathways)
     _run_xpk(arguments, dry_run=workload.dry_run)
 
@@ -81,7 +82,7 @@ def workload_name(output_dir: str) -> str:
     return f"{words[:15].rstrip('-') or 'run'}-{hashlib.sha256(folder.encode()).hexdigest()[:6]}"
 
 
-def _xpk_arguments(config: Config, workload: Workload, tpu_type: str) -> list[str]:
+def _xpk_arguments(config: Config, command: str, workload: Workload, tpu_type: str) -> list[str]:
     defaults = _DRY_RUN_DEFAULTS if workload.dry_run else {}
     flags = [
         ("workload", workload.name or workload_name(config.output_dir)),
@@ -97,7 +98,7 @@ def _xpk_arguments(config: Config, workload: Workload, tpu_type: str) -> list[st
         ("env", workload.token_file and f"HF_TOKEN_PATH={workload.token_file}"),
         # xpk's default is a bucket that is not the user's.
         ("pathways-gcs-location", workload.pathways and f"gs://{bucket.split(config.output_dir)[0]}/pathways-scratch"),
-        ("command", job_command(config, pathways=workload.pathways)),
+        ("command", command),
     ]
     verb = "create-pathways" if workload.pathways else "create"
     return ["workload", verb, *(f"--{flag}={value}" for flag, value in flags if value)]
