@@ -40,24 +40,28 @@ def writing(path: object) -> Iterator[None]:
 
 
 def is_out_of_device_memory(error: BaseException) -> bool:
+    """Says whether the error is a device's lack of memory."""
     # XLA has no type for it, and Orbax passes it on as a bare Exception.
     return any(words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory allocating"))
 
 
 def exit_status(error: BaseException) -> tuple[int, str] | None:
     """The exit code and message, or None for a fault of ours, which deserves its traceback."""
-    if isinstance(error, UserError):
-        code, message = 2, str(error)
-    elif isinstance(error, OSError) and error.filename and error.strerror:
-        code, message = 1, f"{error.filename2 or error.filename}: {error.strerror}"
-    elif isinstance(error, RunError | OSError):
-        code, message = 1, str(error)
-    elif isinstance(error, KeyboardInterrupt):
-        code, message = 130, "interrupted"
-    elif isinstance(error, MemoryError):
-        code, message = 1, f"the host ran out of memory. {error}".strip()
-    elif is_out_of_device_memory(error):
-        code, message = 1, f"{_OUT_OF_DEVICE_MEMORY}\n{str(error).splitlines()[0]}"
-    else:
+    if (message := _message(error)) is None:
         return None
+    code = 2 if isinstance(error, UserError) else 130 if isinstance(error, KeyboardInterrupt) else 1
     return code, "\n".join([message, *getattr(error, "__notes__", ())])
+
+
+def _message(error: BaseException) -> str | None:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename2 or error.filename}: {error.strerror}"
+    if isinstance(error, UserError | RunError | OSError):
+        return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    if isinstance(error, MemoryError):
+        return f"the host ran out of memory. {error}".strip()
+    if is_out_of_device_memory(error):
+        return f"{_OUT_OF_DEVICE_MEMORY}\n{str(error).splitlines()[0]}"
+    return None

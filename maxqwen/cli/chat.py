@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import secrets
 import signal
 import sys
@@ -10,7 +11,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
-from absl import logging
 
 from maxqwen.chat.reply import Message, Reply
 from maxqwen.chat.stream import Field
@@ -19,6 +19,8 @@ from maxqwen.config.redaction import printable
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.errors import UserError
 from maxqwen.serve.sampler import ChatOptions, Piece, Sampler, validated
+
+_log = logging.getLogger(__name__)
 
 
 class _ReplyEnded(Exception):
@@ -52,7 +54,7 @@ def main(argv: list[str] | None = None) -> None:
         except UserError as error:
             if not interactive:
                 raise
-            logging.warning("%s. The message was not sent; /clear starts afresh.", error)
+            _log.warning("%s. The message was not sent; /clear starts afresh.", error)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -97,7 +99,7 @@ def _print_reply(sampler: Sampler, messages: list[Message], settings: dict[str, 
     if interrupted:
         raise _ReplyEnded
     if reply.truncated:
-        logging.warning("The reply was cut off at --max-new-tokens=%d.", settings["max_new_tokens"])
+        _log.warning("The reply was cut off at --max-new-tokens=%d.", settings["max_new_tokens"])
     return reply
 
 

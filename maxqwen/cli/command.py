@@ -1,13 +1,14 @@
 """Holds what every command shares: its arguments, log format and exit codes."""
 
 import argparse
-import logging as stdlib_logging
+import logging
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from absl import logging
+import absl.logging
 
+from maxqwen.config.console import console_handler, show_log
 from maxqwen.config.reader import Request, read_request, validate
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
@@ -47,20 +48,11 @@ def run_command(command: Callable[[], object]) -> NoReturn:
     sys.exit(0)
 
 
-class _Formatter(stdlib_logging.Formatter):
-    def format(self, record: stdlib_logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno > stdlib_logging.INFO else ""
-        return level + printable(super().format(record))
-
-
 def _log_to_terminal() -> None:
-    # Orbax and Grain narrate at INFO through the same absl logger. Orbax also logs each error that it goes on to raise.
-    def ours_or_serious(record: stdlib_logging.LogRecord) -> bool:
-        serious = record.levelno >= stdlib_logging.ERROR and "/orbax/checkpoint/" not in record.pathname
-        return serious or record.pathname.startswith(__file__.removesuffix("cli/command.py"))
+    # Orbax and Grain narrate through absl. Orbax also logs each error that it goes on to raise.
+    def is_serious(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR and "/orbax/checkpoint/" not in record.pathname
 
-    handler = stdlib_logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    stdlib_logging.basicConfig(handlers=[handler], force=True)
-    logging.get_absl_logger().addFilter(ours_or_serious)
-    logging.get_absl_logger().setLevel(stdlib_logging.INFO)
+    logging.basicConfig(handlers=[console_handler()], force=True)
+    absl.logging.get_absl_logger().addFilter(is_serious)
+    show_log()

@@ -1,17 +1,19 @@
 """`maxqwen serve`: serve a model over HTTP."""
 
 import ipaddress
+import logging
 import socket
 from importlib.util import find_spec
 
 import jax
-from absl import logging
 
 from maxqwen.cli.model_options import engine_from_options, model_parser, positive
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.engine.remote.wire import TOKEN_VARIABLE, read_token
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -33,14 +35,14 @@ def main(argv: list[str] | None = None) -> None:
     with _bind(options.host, options.port, token) as listener:
         configure_jax()
         engine, renderer = engine_from_options(options, options.slots, jax.devices())
-        logging.info("Compiling")
+        _log.info("Compiling")
         generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])
         worker = Worker(engine, options.queue)
         server = Server(build_app(worker, renderer, options.model, token), worker)
         listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
         updates = "" if token else f"; without {TOKEN_VARIABLE} it takes no weight updates"
-        logging.info("Serving %s on http://%s:%d%s", options.model, f"[{host}]" if ":" in host else host, port, updates)
+        _log.info("Serving %s on http://%s:%d%s", options.model, f"[{host}]" if ":" in host else host, port, updates)
         server.run([listener])
 
 

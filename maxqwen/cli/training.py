@@ -1,10 +1,9 @@
 """What the training commands share: their options, and stopping on a signal."""
 
+import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from absl import logging
 
 from maxqwen.cli.command import config_parser
 from maxqwen.distributed.compilation import configure_jax
@@ -13,6 +12,8 @@ from maxqwen.plan.dry_run import dry_run
 from maxqwen.plan.kinds import KINDS
 from maxqwen.train.settings import settle_for_dry_run
 from maxqwen.train.trainer import Trainer
+
+_log = logging.getLogger(__name__)
 
 
 def training_command(name: str, description: str, argv: list[str] | None) -> None:
@@ -47,7 +48,7 @@ def _interrupted_by_signals(trainer: Trainer) -> Iterator[None]:
     def interrupt(*_: object) -> None:
         restore()
         trainer.interrupt()
-        logging.warning("Saving and stopping. Send the signal again to stop without saving.")
+        _log.warning("Saving and stopping. Send the signal again to stop without saving.")
 
     for number in previous:
         signal.signal(number, interrupt)

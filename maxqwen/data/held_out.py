@@ -1,8 +1,7 @@
 """Which sets a run evaluates on, and whether they are held out from its training."""
 
+import logging
 from collections.abc import Collection, Iterable
-
-from absl import logging
 
 from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
 from maxqwen.config.sources import GIVEN_PREFIX, eval_revision
@@ -12,6 +11,8 @@ from maxqwen.data.tally import named
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
 
+_log = logging.getLogger(__name__)
+
 AUTOMATIC_NOTE = "That is the test split of data.train. Set data.eval to another source, or to null."
 
 
@@ -19,12 +20,12 @@ def evaluation_sources(data: DataConfig, train_commit: str | None, given: Given)
     """Lists each evaluation set's given name and its source. All hosts call it, and if there is none it logs why."""
     if data.eval != OWN_TEST_SPLIT:
         if not data.eval_sources:
-            logging.info("No evaluation: data.eval is null")
+            _log.info("No evaluation: data.eval is null")
         return data.eval_sources
     if data.train.startswith(GIVEN_PREFIX):
         if data.train in given and given[data.train].test_split:
             return [(None, data.train)]
-        logging.info("No evaluation: the training rows come with no test split. Pass eval=rows, or set data.eval")
+        _log.info("No evaluation: the training rows come with no test split. Pass eval=rows, or set data.eval")
         return []
     revision = eval_revision(data, data.train, train_commit)
     source = hosts.from_leader(_own_test_split(data.train, revision) if hosts.leads() else None)
@@ -38,7 +39,7 @@ def report_overlap(spec: str, rows: Collection[tuple[str, int]], train: str, tra
     """
     shared = {key for _, key in rows}.intersection(trained)
     if origins := [origin for origin, key in rows if key in shared]:
-        logging.warning(
+        _log.warning(
             "%d of the %d evaluation rows in %s are also in the training set, %s, so its figures are not held out: %s",
             *(len(origins), len(rows), spec, train, named(origins)),
         )
@@ -54,7 +55,7 @@ def _own_test_split(train: str, revision: str | None) -> str | None:
                 return source
     except UserError as error:
         reason = f" ({error})"
-    logging.info("No evaluation: %s has no test split of its own%s. Set data.eval to evaluate", train, reason)
+    _log.info("No evaluation: %s has no test split of its own%s. Set data.eval to evaluate", train, reason)
     return None
 
 

@@ -1,12 +1,12 @@
 """Finds the files of a data set that is named by a path, a pattern or a hub id."""
 
 import glob
+import logging
 import os
 import posixpath
 import re
 from collections.abc import Iterable
 
-from absl import logging
 from etils import epath
 
 from maxqwen.data import tables
@@ -14,6 +14,8 @@ from maxqwen.data.layout import CARD, Listing
 from maxqwen.data.selection import choose_files
 from maxqwen.errors import UserError
 from maxqwen.storage import bucket, files, hub
+
+_log = logging.getLogger(__name__)
 
 _WILDCARD = re.compile(r"[*?\[]")
 # Also what macOS adds to an archive, and Excel's lock on an open workbook.
@@ -32,7 +34,7 @@ def locate(spec: str, split: str, revision: str | None) -> Located:
     if not is_file_name and (repo_id := hub.hub_id(place)):
         return _on_hub(repo_id, selectors, split, revision)
     if revision is not None:
-        logging.warning("%s is not on the hub, so the revision %s does not apply to it.", spec, revision)
+        _log.warning("%s is not on the hub, so the revision %s does not apply to it.", spec, revision)
     root, pattern = _split_pattern(place)
     path = files.user_path(root)
     with files.reading(path):
@@ -74,7 +76,7 @@ def _on_hub(repo_id: str, selectors: list[str], split: str, revision: str | None
         try:
             source.fetch(CARD)
         except UserError:
-            logging.warning("%s: its %s is not in the cache, so its splits come from its file names.", repo_id, CARD)
+            _log.warning("%s: its %s is not in the cache, so its splits come from its file names.", repo_id, CARD)
             paths.remove(CARD)
     chosen = choose_files(Listing(repo_id, paths, source.fetch, on_hub=True), selectors, split)
     return repo_id.partition("/")[2], source.commit, {path: source.fetch(path) for path in chosen}

@@ -1,14 +1,15 @@
 """Shows how far the loading of a large set has come."""
 
 import contextlib
+import logging
 import os
 import sys
 import time
 from collections.abc import Generator, Iterable, Iterator
 
-from absl import logging
-
 from maxqwen.config.redaction import printable
+
+_log = logging.getLogger(__name__)
 
 # Nothing is shown before this many rows and seconds, so a small set loads in silence.
 QUIET_ROWS = 1000
@@ -32,7 +33,7 @@ def _counted[T](rows: Iterable[T], activity: str, total: int | None) -> Generato
             if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
                 yield from _under_a_bar(numbered, activity, done, total)
                 return
-            logging.info("%s: %s", activity, _count(done, total))
+            _log.info("%s: %s", activity, _count(done, total))
             due = time.monotonic() + SECONDS_BETWEEN_LINES
 
 

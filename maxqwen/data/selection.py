@@ -2,15 +2,16 @@
 
 import collections
 import fnmatch
+import logging
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from absl import logging
-
 from maxqwen.data.layout import SHARD, UNSPLIT, Layout, Listing, Splits, is_metadata, label, named_splits, read_layout
 from maxqwen.data.tables import FORMATS, split_format
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 # What lies beside data, and that nobody would expect to be read.
 _NOT_ROWS = re.compile(r"[^.]*|(?:licen[cs]e|readme|citation).*|.*\.(?:md|py|ipynb|sh|ya?ml|log|png|jpg|svg|pdf)", re.I)
@@ -37,8 +38,8 @@ def choose_files(listing: Listing, selectors: Sequence[str], purpose: str, patte
     _check_shards(listing, chosen, pattern or "*")
     unread = [path for path in listing.paths if not split_format(path)[1] and not is_metadata(path)]
     if unread := [path for path in unread if not _NOT_ROWS.fullmatch(posixpath.basename(path))]:
-        logging.warning("%s: left out %s, in a format that is not read.", listing.name, _some(unread))
-    logging.info("%s: reading %s", listing.name, _some(chosen))
+        _log.warning("%s: left out %s, in a format that is not read.", listing.name, _some(unread))
+    _log.info("%s: reading %s", listing.name, _some(chosen))
     return chosen
 
 
@@ -52,7 +53,7 @@ def _warn_of_other_splits(name: str, split: str, paths: Iterable[str]) -> None:
     meant = named_splits(split)
     others = {other for each in map(named_splits, paths) if meant and not each & meant for other in each}
     if others:
-        logging.warning("%s is read as the %s split, though it holds %s data.", name, split, _some(sorted(others)))
+        _log.warning("%s is read as the %s split, though it holds %s data.", name, split, _some(sorted(others)))
 
 
 def _from_layout(listing: Listing, selectors: Sequence[str], purpose: str) -> list[str]:
@@ -85,7 +86,7 @@ def _from_layout(listing: Listing, selectors: Sequence[str], purpose: str) -> li
                 f"pattern that matches the files to read, or add :{key or 'train'} to the source to leave it out"
             )
         if paths:
-            logging.warning("%s: left out %s, which %s.", listing.name, _some(paths), reason)
+            _log.warning("%s: left out %s, which %s.", listing.name, _some(paths), reason)
     return [path for path in chosen if not any(path in paths for paths in left_out.values())]
 
 
@@ -98,7 +99,7 @@ def _by_stem(name: str, layout: Layout, config: str, split: str) -> list[str]:
     if chosen and not (layout.declared and split in ("train", "test")):
         copies = _copies(chosen)
         if copies:
-            logging.warning("%s: left out %s, which has a twin in another format.", name, _some(copies))
+            _log.warning("%s: left out %s, which has a twin in another format.", name, _some(copies))
         return [path for path in chosen if path not in copies]
     has_several = len(layout.configs) > 1
     raise UserError(
@@ -123,7 +124,7 @@ def _config(name: str, layout: Layout, selectors: Sequence[str]) -> tuple[str, s
     else:
         config = layout.default
         if len(layout.configs) > 1:
-            logging.warning("%s: only the config %s is read, of %s.", name, config, _some(layout.configs))
+            _log.warning("%s: only the config %s is read, of %s.", name, config, _some(layout.configs))
     return config, selectors[0] if selectors else None
 
 

@@ -1,11 +1,12 @@
 """Accounts for the rows and columns of a set that do not reach the model."""
 
+import logging
 from collections.abc import Callable, Iterable
-
-from absl import logging
 
 from maxqwen.data.choices import AnswerKey
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _NAMED = 10
 
@@ -79,20 +80,20 @@ class Tally:
             summary = f"Rows with {kinds}: {len(self._unusable):,} of the {self.rows:,} in {spec} ({origins})"
             if 100 * len(self._unusable) > max(self.rows, 100 * is_part) or not self.kept:
                 raise UserError(f"{self._first_fault}. {summary}. That is over the 1% that may be left out")
-            logging.warning("%s. They are left out. %s", summary, self._first_fault)
+            _log.warning("%s. They are left out. %s", summary, self._first_fault)
         if self._unwanted:
             if not self.kept:
                 raise UserError(f"{self._first_flag}. That leaves nothing to train on in {spec}")
             counts = f"{len(self._unwanted):,} of the {self.rows:,} in {spec} ({named(self._unwanted)})"
-            logging.warning("Rows not to train on: %s. They are left out. %s", counts, self._first_flag)
+            _log.warning("Rows not to train on: %s. They are left out. %s", counts, self._first_flag)
         if self._mended:
             commands = named(list(dict.fromkeys(each for row in self._mended.values() for each in row)))
-            logging.warning("%s: restored the single backslashes of %s", named(list(self._mended)), commands)
+            _log.warning("%s: restored the single backslashes of %s", named(list(self._mended)), commands)
         if reading := self.key.described(spec):
-            logging.info("%s: an answer is read as %s", spec, reading.replace("its text", "a choice's text"))
+            _log.info("%s: an answer is read as %s", spec, reading.replace("its text", "a choice's text"))
         if unused := [repr(column[:40]) for column in self._unused if column not in self._used]:
             where = " in the prompt, and only passed to your code" if self.passes_rows_on else ""
-            logging.warning("%s: columns not used%s: %s. data.prompt can add them", spec, where, named(unused, 40))
+            _log.warning("%s: columns not used%s: %s. data.prompt can add them", spec, where, named(unused, 40))
 
 
 def read_set[T](spec: str, read: Callable[[Tally], T], limit: int | None = None) -> T:

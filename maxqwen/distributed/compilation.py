@@ -1,6 +1,7 @@
 """How jax compiles in this process."""
 
 import functools
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jax
-from absl import logging
 
 from kernels_pallas.private_jax import xla_bridge
+
+_log = logging.getLogger(__name__)
 
 # docs/performance.md has what each was worth on an H200.
 _GPU_FLAGS = {
@@ -38,7 +40,7 @@ def configure_jax() -> None:
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "maxqwen", "xla")
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        logging.info("Compiled programs are cached in %s", folder)
+        _log.info("Compiled programs are cached in %s", folder)
 
 
 def _add_gpu_flags(started: bool) -> None:
@@ -48,7 +50,7 @@ def _add_gpu_flags(started: bool) -> None:
     if not started:
         os.environ["XLA_FLAGS"] = wanted
     elif missing:
-        logging.warning(
+        _log.warning(
             "jax used a device before maxqwen could set XLA's flags, so GPU programs may be far slower. "
             "Start Python with XLA_FLAGS='%s'",
             wanted,

@@ -1,13 +1,13 @@
 """The device mesh, and how weights and activations lie on it. Model code reads the ambient mesh (`jax.set_mesh`)."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from absl import logging
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import MeshAxes
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 AXES = ("data", "fsdp", "expert", "context", "tensor")
 BATCH = ("data", "fsdp", "expert")
@@ -139,7 +141,7 @@ def pad_to_batch_shards(rows: int, mesh: Mesh | AbstractMesh, what: str) -> int:
     shards = batch_shards(mesh)
     padded = -(-rows // shards) * shards
     if padded != rows:
-        logging.info("%s: padded from %d to %d, a multiple of the %d batch shards", what, rows, padded, shards)
+        _log.info("%s: padded from %d to %d, a multiple of the %d batch shards", what, rows, padded, shards)
     return padded
 
 

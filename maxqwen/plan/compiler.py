@@ -1,11 +1,11 @@
 """Compiles a run's programs with the real TPU compiler, for a slice that need not exist."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from absl import logging
 from jax.experimental import topologies
 from jax.stages import Compiled, Lowered
 
@@ -15,6 +15,8 @@ from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.targets import Target
 from maxqwen.train.placement import place
 from maxqwen.train.programs import Programs
+
+_log = logging.getLogger(__name__)
 
 # Without these, libtpu asks a cloud metadata server what it is running on, and reports its uptime.
 _OFFLINE = {
@@ -66,7 +68,7 @@ def lower_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Low
 def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Compiled]]:
     """The run's programs, by name, compiled one at a time."""
     for name, lowered in lower_programs(layout, target):
-        logging.info("Compiling %s for %s", name, target.name)
+        _log.info("Compiling %s for %s", name, target.name)
         yield name, lowered.compile()
 
 

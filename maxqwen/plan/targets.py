@@ -12,6 +12,8 @@ from maxqwen.errors import UserError
 
 @dataclass(frozen=True)
 class Chip:
+    """One kind of accelerator, with its published peaks."""
+
     name: str
     platform: str
     hbm_bytes: int
@@ -45,12 +47,15 @@ _GPU_COUNTS = tuple(2**power for power in range(11))
 
 @dataclass(frozen=True)
 class Target:
+    """A number of chips to plan for."""
+
     name: str
     chip: Chip
     chips: int
 
     @property
     def platform(self) -> str:
+        """As jax names it."""
         return self.chip.platform
 
     @property

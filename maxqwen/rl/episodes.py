@@ -1,18 +1,20 @@
 """Episodes, and what is logged about them."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from maxqwen.chat.reply import Reply
 from maxqwen.config.redaction import masked
 from maxqwen.data.batch import Sample
 from maxqwen.envs.protocol import StepResult
 from maxqwen.errors import RunError
+
+_log = logging.getLogger(__name__)
 
 
 class EpisodesFailed(RunError):
@@ -87,7 +89,7 @@ def check_failures(groups: Sequence[Group]) -> None:
         summary += ". A failed episode is not trained on, so give a wrong answer a reward of 0"
     if 2 * causes.total() > len(episodes):
         raise EpisodesFailed(f"{summary}. Mend the environment, and run the same command again")
-    logging.warning("%s.", summary)
+    _log.warning("%s.", summary)
 
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -122,9 +124,9 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     metrics = {f"rollout/{name}": value for name, value in episode_metrics(groups).items()}
     metrics |= reward_metrics(groups) | {"reward/uniform_groups": float(np.mean(list(map(is_uniform, groups))))}
     if metrics["rollout/truncated"] == 1:
-        logging.warning("Every completion of this step was cut off by rollout.max_new_tokens.")
+        _log.warning("Every completion of this step was cut off by rollout.max_new_tokens.")
     elif metrics["rollout/unfinished"] == 1:
-        logging.warning("Every episode of this step was ended by environment.max_turns or data.max_prompt_tokens.")
+        _log.warning("Every episode of this step was ended by environment.max_turns or data.max_prompt_tokens.")
     elif metrics["reward/uniform_groups"] == 1:
-        logging.warning("No group of this step has two different rewards, so there is nothing to learn from.")
+        _log.warning("No group of this step has two different rewards, so there is nothing to learn from.")
     return metrics

@@ -1,11 +1,11 @@
 """Evaluates saved models outside a run, with the native engine and no trainer."""
 
 import gc
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
-from absl import logging
 
 from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.schema import Config
@@ -24,6 +24,8 @@ from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.train.saved import SavedModel, check_fits, find_model
 from maxqwen.train.scored_model import model_to_compare
+
+_log = logging.getLogger(__name__)
 
 # Each evaluation set's name, and a group of episodes for each of its problems.
 Results = dict[str, list[Group]]
@@ -87,14 +89,14 @@ def _shared_problems(versions: Sequence[ProblemSet]) -> ProblemSet:
     if not size:
         raise UserError(f"no prompt of {first.name} is within data.max_prompt_tokens for both models")
     if size < max(map(len, versions)):
-        logging.warning("%s is scored on the %d problems whose prompts both models can take", first.name, size)
+        _log.warning("%s is scored on the %d problems whose prompts both models can take", first.name, size)
     return replace(first, size=size, problems=shared)
 
 
 def _play(config: Config, candidate: _Candidate, sets: Sequence[ProblemSet]) -> Results:
     native = _build_engine(config, candidate, max(map(len, sets)))
     weights, step = candidate.saved.weights(native.shapes)
-    logging.info("Scoring %s", candidate.saved.description)
+    _log.info("Scoring %s", candidate.saved.description)
     native.load(weights, step)
     engine: Engine = LockstepEngine(native) if hosts.count() > 1 else native
     return evaluate(engine, candidate.tasks, sets, config.eval, config.rollout, config.seed)
@@ -115,5 +117,5 @@ def _build_engine(config: Config, candidate: _Candidate, problems: int) -> Nativ
     renderer = candidate.renderer
     engine = NativeEngine(architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
     check_fits(engine, candidate.name, "Lower rollout.slots, or split it with rollout.mesh")
-    logging.info("Model: %s, %s, with the native engine on %s", candidate.name, execution.dtype, describe(mesh))
+    _log.info("Model: %s, %s, with the native engine on %s", candidate.name, execution.dtype, describe(mesh))
     return engine

@@ -4,14 +4,13 @@ Training and evaluation both come here. `_episode` is one episode from start to 
 """
 
 import itertools
+import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-from absl import logging
 
 from maxqwen.chat.reply import Reply
 from maxqwen.data.columns import Problem
@@ -24,6 +23,8 @@ from maxqwen.errors import Cancelled
 from maxqwen.rl.conversation import Conversation, Prompt
 from maxqwen.rl.episodes import Episode, Group
 from maxqwen.rl.tasks import Tasks
+
+_log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 
@@ -137,7 +138,7 @@ def _episode(episode: Episode, problem: Problem, tasks: Tasks, keep_samples: boo
     if made and hasattr(made[0], "close"):
         outcome = yield partial(factory.close, made[0])
         if outcome.failure:
-            logging.warning("An environment did not close: %s.", outcome.failure)
+            _log.warning("An environment did not close: %s.", outcome.failure)
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> _Routine[Any]:

@@ -1,12 +1,12 @@
 """Loads a run's problem sets, and checks their prompts before it starts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from absl import logging
 
 from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig
 from maxqwen.config.sources import eval_revision
@@ -20,6 +20,8 @@ from maxqwen.distributed import hosts
 from maxqwen.distributed.hosts import codec
 from maxqwen.errors import UserError
 from maxqwen.rl.tasks import Tasks
+
+_log = logging.getLogger(__name__)
 
 # A class's reset may start a sandbox, so only a few of its problems are tried ahead.
 _TRIED_AHEAD = 4
@@ -85,7 +87,7 @@ class SetLoader:
         try:
             return list(map(self._key, stream_prompts(data)))
         except UserError as error:
-            logging.info("The evaluation sets are not compared with data.train: %s", error)
+            _log.info("The evaluation sets are not compared with data.train: %s", error)
             return []
 
     def _key(self, problem: Problem) -> int:
@@ -107,7 +109,7 @@ class SetLoader:
         else:
             lengths = self._try_a_few(problems)
         purpose = "Training" if split == "train" else "Evaluating"
-        logging.info("%s on %d of the %d problems in %s", purpose, len(problems), len(whole), spec)
+        _log.info("%s on %d of the %d problems in %s", purpose, len(problems), len(whole), spec)
         kept = whole if len(problems) == len(whole) else ProblemSet.of(whole.name, whole.commit, problems)
         kept = replace(kept, format_1=())
         mean_length = float(np.mean([length for length in lengths if length <= self._data.max_prompt_tokens]))
@@ -165,7 +167,7 @@ class SetLoader:
             raise UserError(f"{summary}. Raise the limit")
         if self._data.long_prompts == "error":
             raise UserError(f"{summary}. Raise the limit, or set data.long_prompts=skip")
-        logging.warning("%s. They are skipped.", summary)
+        _log.warning("%s. They are skipped.", summary)
         return tuple(problem for problem, length in zip(problems, lengths, strict=True) if length <= limit)
 
 

@@ -3,6 +3,7 @@
 `python -m maxqwen.rl.train CONFIG [key=value ...]` is the same as `maxqwen rl`.
 """
 
+import logging
 import runpy
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import optax
-from absl import logging
 
 from maxqwen.chat import load_renderer
 from maxqwen.config.reader import Overrides
@@ -40,6 +40,8 @@ from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
+
+_log = logging.getLogger(__name__)
 
 
 class RLTrainer(Trainer):
@@ -148,7 +150,7 @@ class RLTrainer(Trainer):
     def _make_workload(self) -> RLWorkload:
         workload = RLWorkload(self._config, self._loss)
         if self._loss and self._config.rl.kl_beta and not workload.has_reference:
-            logging.info("Your loss does not read reference_logprobs, so it has no KL term whatever rl.kl_beta is")
+            _log.info("Your loss does not read reference_logprobs, so it has no KL term whatever rl.kl_beta is")
         return workload
 
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
@@ -163,7 +165,7 @@ class RLTrainer(Trainer):
         self._eval_sets = list(eval_sets.values())
         self._workload = replace(self._workload, prompt_tokens=prompt_tokens)
         self._packer = self._workload.packer(batch_shards(self._placement.trainer))
-        logging.info("%s", self._packer.description)
+        _log.info("%s", self._packer.description)
         # The environment's name and not its code, since mending that and going on is what a failing one asks for.
         environment = {"environment.name": (config.environment.name or "maths").rpartition(":")[2]}
         commits = {source: problems.commit for source, problems in eval_sets.items()}
@@ -180,10 +182,10 @@ class RLTrainer(Trainer):
         progress = progress or {"next_prompt": 0, "in_flight": [], "baselines": names}
         self._baselines = progress["baselines"]
         if in_flight := progress["in_flight"]:
-            logging.info("%d prompts were in flight, from %s on. They are sampled again", len(in_flight), in_flight[0])
+            _log.info("%d prompts were in flight, from %s on. They are sampled again", len(in_flight), in_flight[0])
         for name in names:
             if name not in self._baselines:
-                logging.warning("%s was added after step 0, so it has no baseline. `maxqwen eval` gives one.", name)
+                _log.warning("%s was added after step 0, so it has no baseline. `maxqwen eval` gives one.", name)
         assert self._programs.engine
         self._engine = LockstepEngine(self._programs.engine) if hosts.count() > 1 else self._programs.engine
         sampling = self._workload.sampling

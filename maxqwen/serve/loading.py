@@ -1,10 +1,9 @@
 """Loads a model folder, hub id, adapter or run folder into an engine."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
-
-from absl import logging
 
 from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.schema import ModelConfig, RolloutConfig, RolloutMeshConfig
@@ -16,6 +15,8 @@ from maxqwen.model import Execution, resolve_dtype
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train import memory
 from maxqwen.train.saved import check_fits, find_model
+
+_log = logging.getLogger(__name__)
 
 
 def load_engine(
@@ -48,6 +49,6 @@ def load_engine(
     engine = NativeEngine(origin.architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
     check_fits(engine, model, f"Split it with {option_prefix}tensor or {option_prefix}expert, or lower the limits")
     count = memory.parameter_count(engine.shapes)
-    logging.info("Model: %s, %s parameters, %s, on %s", model, f"{count:,}", execution.dtype, describe(mesh))
+    _log.info("Model: %s, %s parameters, %s, on %s", model, f"{count:,}", execution.dtype, describe(mesh))
     engine.load(*saved.weights(engine.shapes))
     return engine, renderer

@@ -15,6 +15,7 @@ import pydantic
 from maxqwen.chat import Prompt, Renderer
 from maxqwen.chat.reply import Message, Reply, text_of
 from maxqwen.chat.stream import Field
+from maxqwen.config.console import show_log
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.distributed.devices import available_bytes
 from maxqwen.engine import Capacity, Completion, Request, Sampling
@@ -293,6 +294,7 @@ def load_sampler(
     if not isinstance(model_or_run, str | os.PathLike) or not os.fspath(model_or_run):
         raise UserError(f"load_sampler takes a folder or a hub id, not {model_or_run!r:.60}")
     options = validated(_LoadOptions, dtype=dtype, slots=slots, tensor=tensor, expert=expert)
+    show_log()
     configure_jax()
     devices = jax.local_devices()[: options.tensor * options.expert]
     engine, renderer = load_engine(

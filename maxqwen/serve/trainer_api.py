@@ -2,13 +2,13 @@
 
 import asyncio
 import json
+import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from absl import logging
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
@@ -19,6 +19,8 @@ from maxqwen.layers.weight import named_weights
 from maxqwen.serve.guard import Body, read_json
 from maxqwen.serve.responses import Stream
 from maxqwen.serve.worker import Submission, Worker
+
+_log = logging.getLogger(__name__)
 
 _LINES = "application/x-ndjson"
 _UPDATE_WAIT_SECONDS = 2.0  # time enough to notice that the update before was cut off
@@ -73,7 +75,7 @@ def trainer_routes(worker: Worker, renderer: Renderer, body_limit: int) -> APIRo
             snapshot = await loop.run_in_executor(receiver, transfer.receive, read, wanted, worker.snapshot)
         except BaseException as error:
             worker.updating.release()
-            logging.warning("A weight update failed, and version %d still serves: %s", worker.snapshot.version, error)
+            _log.warning("A weight update failed, and version %d still serves: %s", worker.snapshot.version, error)
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise wire.Refusal(507, "its devices have no room for a second set of weights; lower --slots") from None
             raise

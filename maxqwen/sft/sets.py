@@ -1,6 +1,6 @@
 """Opens a run's sets of conversations, and checks them before it starts."""
 
-from absl import logging
+import logging
 
 from maxqwen.config.schema import OWN_TEST_SPLIT, Config, DataConfig
 from maxqwen.config.sources import eval_revision
@@ -13,6 +13,8 @@ from maxqwen.data.tally import Tally, read_set
 from maxqwen.errors import UserError
 from maxqwen.sft.samples import Encoded, Encoder
 from maxqwen.sft.stream import Stream
+
+_log = logging.getLogger(__name__)
 
 
 class SkippingEncoder(Encoder):
@@ -71,5 +73,5 @@ def _open(
 
     corpus, columns, tally = read_set(spec, read, limit)
     encoder.check(corpus)
-    logging.info("%s on %d conversations in %s", "Training" if training else "Validating", tally.kept, spec)
+    _log.info("%s on %d conversations in %s", "Training" if training else "Validating", tally.kept, spec)
     return corpus, columns

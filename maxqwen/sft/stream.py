@@ -2,18 +2,20 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-from absl import logging
 
 from maxqwen.config.schema import SFTConfig
 from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, fit_rows, lay_out
 from maxqwen.data.corpus import Corpus
 from maxqwen.data.order import PromptOrder
 from maxqwen.sft.samples import Encoder, nothing_fits
+
+_log = logging.getLogger(__name__)
 
 # A window's last row is half empty on average, so one of about this many rows wastes 1%.
 _WINDOW_ROWS = 64
@@ -118,7 +120,7 @@ class Stream:
             for number, (rows, too_long) in enumerate(windows, first):
                 if too_long and number < count and not used:
                     long_rows += len(too_long)
-                    logging.warning(
+                    _log.warning(
                         "%s is over sft.sequence_length=%d; sft.long_rows=%s has applied to %d of the first %d",
                         *(too_long[0], self._sft.sequence_length, self._sft.long_rows),
                         *(long_rows, self._span(count, number).stop),

@@ -4,6 +4,7 @@
 """
 
 import itertools
+import logging
 import runpy
 import sys
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import optax
-from absl import logging
 
 from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.reader import Overrides
@@ -34,6 +34,8 @@ from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
+
+_log = logging.getLogger(__name__)
 
 
 class SFTTrainer(Trainer):
@@ -91,7 +93,7 @@ class SFTTrainer(Trainer):
             with timer("eval"):
                 loss, long_rows = self._validate(stream)
             if long_rows:
-                logging.info("%d conversations of %s are too long", long_rows, name)
+                _log.info("%d conversations of %s are too long", long_rows, name)
             metrics |= {f"eval/{name}/loss": loss, f"eval/{name}/long_rows": long_rows}
         return Report(metrics | timer.pop(), {})
 
@@ -119,14 +121,12 @@ class SFTTrainer(Trainer):
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config
         if config.sft.mtp_weight and config.lora.rank:
-            logging.info("The MTP layer gets no adapters: it stays as it is, and its loss trains the others'")
+            _log.info("The MTP layer gets no adapters: it stays as it is, and its loss trains the others'")
         rows = config.sft.rows_per_step
         rows_per_pass = self._workload.rows_per_pass(batch_shards(self._placement.trainer))
-        logging.info(
-            "A step takes %d row(s) of %d tokens, %d in a pass", rows, config.sft.sequence_length, rows_per_pass
-        )
+        _log.info("A step takes %d row(s) of %d tokens, %d in a pass", rows, config.sft.sequence_length, rows_per_pass)
         if empty := -rows % rows_per_pass:
-            logging.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
+            _log.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
         encoder = SkippingEncoder(
             config.sft, config.data.thinking, self._renderer, self._origin.architecture.vocab_size
         )

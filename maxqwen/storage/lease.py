@@ -5,6 +5,7 @@ object change is refused, and one that sees it stand still takes it over. No two
 """
 
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -12,11 +13,12 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from absl import logging
 from etils import epath
 
 from maxqwen.errors import RunError, UserError
 from maxqwen.storage import bucket
+
+_log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 10.0
 EXPIRY_SECONDS = 60.0
@@ -72,7 +74,7 @@ class _Lease:
         while not self._write(self._generation):
             generation, mark = self._read()
             if generation and not self._generation:
-                logging.info(
+                _log.info(
                     "%s is locked by %s. Waiting up to %d seconds to see whether that run is alive",
                     *(self.folder, mark.get("holder"), EXPIRY_SECONDS),
                 )

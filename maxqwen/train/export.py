@@ -1,8 +1,7 @@
 """Writes any checkpoint of a run as a Hugging Face folder."""
 
+import logging
 from pathlib import Path
-
-from absl import logging
 
 from maxqwen.errors import UserError
 from maxqwen.model import resolve_dtype
@@ -12,6 +11,8 @@ from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import CheckpointModel
 from maxqwen.weights.export import is_vacant
 from maxqwen.weights.precision import export_dtype
+
+_log = logging.getLogger(__name__)
 
 
 def export_run(
@@ -32,4 +33,4 @@ def export_run(
     model = saved.on_host(computed_in, frozen=not adapter)
     write = saved.origin.export_adapter if adapter else saved.origin.export
     write(model, destination if files.is_remote(destination) else destination.resolve(), dtype)
-    logging.info("Step %d is in %s, in %s", saved.step, destination, export_dtype(model.execution, dtype))
+    _log.info("Step %d is in %s, in %s", saved.step, destination, export_dtype(model.execution, dtype))

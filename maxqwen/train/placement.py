@@ -1,15 +1,16 @@
 """Where a run lies on its devices, from shapes alone. A run and its plan both come here."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-from absl import logging
 
 from maxqwen.distributed import hosts, mesh
 from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.ops.backends import chosen_backends, describe_backends, describe_quantization
 from maxqwen.train.workload import Workload
+
+_log = logging.getLogger(__name__)
 
 
 class Placement(NamedTuple):
@@ -54,13 +55,13 @@ def announce(workload: Workload, model: Model, placement: Placement, parameters:
     config = workload.config
     dtype = model.execution.dtype
     weights = "random weights" if config.model.init == "random" else "parameters"
-    logging.info("Model: %s, %s %s, %s", config.model.path, f"{parameters:,}", weights, dtype)
+    _log.info("Model: %s, %s %s, %s", config.model.path, f"{parameters:,}", weights, dtype)
     where = f"Trainer on {mesh.describe(placement.trainer)}"
     if placement.sampler is not None:
         local = f"{'the same' if workload.shares_devices else 'its own'} {mesh.describe(placement.sampler)}"
         where += f"; sampler on {', '.join(config.rollout.servers) or local}"
-    logging.info("%s", where)
+    _log.info("%s", where)
     backends = chosen_backends(model.architecture, dtype, config.model.kernels)
-    logging.info("%s", describe_backends(backends))
+    _log.info("%s", describe_backends(backends))
     if config.model.quantization:
-        logging.info("%s", describe_quantization(config.model.quantization, backends))
+        _log.info("%s", describe_quantization(config.model.quantization, backends))

@@ -1,10 +1,10 @@
 """Keeps a run in its folder: where it resumes from, its logs, checkpoints and export. One host writes."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from absl import logging
 from jax.sharding import Mesh
 
 from maxqwen.config import resume
@@ -21,6 +21,8 @@ from maxqwen.train.loggers import Logger, open_loggers
 from maxqwen.train.report import Report
 from maxqwen.train.settings import check_resume
 from maxqwen.weights.origin import Origin
+
+_log = logging.getLogger(__name__)
 
 
 class StepRecord(NamedTuple):
@@ -76,7 +78,7 @@ class Recorder:
         self._saved = run_folder.read_run_config(self.folder)
         self._history = read_history(self.folder, self._saved)
         check_resume(self.folder, self._config, self._provenance, self._history, step)
-        logging.info("Resuming %s after step %d", self.folder, step)
+        _log.info("Resuming %s after step %d", self.folder, step)
         return record | {"step": step}
 
     def restore(self, shapes: dict[str, Any]) -> dict[str, Any]:
@@ -105,14 +107,14 @@ class Recorder:
     def _continue(self) -> History:
         settings = settings_of(self._config)
         if changes := resume.changed_settings(self._history.at(self.start.step), settings):
-            logging.info("It goes on with new settings: %s", changes)
+            _log.info("It goes on with new settings: %s", changes)
         # The export is of a later step than `done` if a checkpoint was moved away. The logs still show that step.
         end = self._history.latest["steps"]
         exported = end if self.start.step < end <= run_folder.last_logged_step(self.folder) else self.start.step
         if (exported, self.start.step) != (self._config.steps, self._config.steps):
             run_folder.mark_export_outdated(self.folder, exported)
         if self.start.step == self._config.steps:
-            logging.info("It has taken all its steps. A larger `steps` would continue it")
+            _log.info("It has taken all its steps. A larger `steps` would continue it")
         if resume.changed_settings(settings_of(self._saved), settings):
             run_folder.write_config(self.folder, self._config)
         return self._history.continued(self.start.step, self._config)
@@ -160,4 +162,4 @@ class Recorder:
         if "export" in missing:
             origin.export(model, self.folder / "export")
         curves = f"tensorboard --logdir {self.folder / 'tensorboard'}"
-        logging.info("The model is in %s. For the curves: %s", self.folder / "export", curves)
+        _log.info("The model is in %s. For the curves: %s", self.folder / "export", curves)

@@ -3,18 +3,19 @@
 import fcntl
 import itertools
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
-
-from absl import logging
 
 from maxqwen.config.history import HISTORY_FILE, History, read_history
 from maxqwen.config.reader import dump_config, read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError, writing
 from maxqwen.storage import bucket, files, lease
+
+_log = logging.getLogger(__name__)
 
 FORMAT = 1  # of checkpoints
 # A bucket cannot rename a folder, so Orbax writes a checkpoint in place and adds this last.
@@ -146,9 +147,7 @@ def keep_attempt(folder: Path, config: Config) -> None:
     for name in _LOGS:
         _move(folder / name, attempt / name)
     _write(attempt / "config.yml", earlier)  # Last, so that after a kill the rest still goes to this folder.
-    logging.info(
-        "An earlier start saved no checkpoint, so this one starts afresh. Its config and logs are in %s", attempt
-    )
+    _log.info("An earlier start saved no checkpoint, so this one starts afresh. Its config and logs are in %s", attempt)
 
 
 def write_config(folder: Path, config: Config) -> None:
@@ -198,7 +197,7 @@ def keep_outdated_export(folder: Path) -> None:
         _write(folder / _OUTDATED, place.encode())
     for name, last in _EXPORTS.items():
         if _move(folder / name, folder / "exports" / place / name, last):
-            logging.info("The earlier %s is kept in %s", name, folder / "exports" / place / name)
+            _log.info("The earlier %s is kept in %s", name, folder / "exports" / place / name)
     mark_export_current(folder)
 
 

@@ -1,11 +1,11 @@
 """Finds a saved model by its name: a model folder or hub id, an adapter, a run's folder, or one step of a run."""
 
+import logging
 import os
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 
 from maxqwen.config.schema import LoRAConfig, MeshConfig, ModelConfig
 from maxqwen.distributed import hosts
@@ -26,6 +26,8 @@ from maxqwen.train.run_folder import has_current_export, read_run_config, run_pa
 from maxqwen.weights.adapters import SETTINGS_FILE, SavedAdapter
 from maxqwen.weights.base import Base
 from maxqwen.weights.origin import Origin
+
+_log = logging.getLogger(__name__)
 
 BEST = "best"  # in place of a step's number: the step that `checkpoint.keep_best` kept
 _SIGNS_OF_WEIGHTS = ("export/config.json", "adapter/adapter_config.json", "checkpoints/*/run/metadata")
@@ -64,7 +66,7 @@ class SavedModel:
         """Fills in `shapes`, which are laid out as a trainer's. Without `frozen`, an adapter's base is left out."""
         source = self.origin.source
         if shapes.execution.dtype == "bfloat16" and source.read_json("config.json").get("dtype") == "float32":
-            logging.warning(
+            _log.warning(
                 "%s is in float32, and computing in bfloat16 rounds small updates away. To keep them, give "
                 "--dtype float32 or model.compute_dtype=float32, or load a LoRA run's adapter",
                 source.name,
@@ -85,7 +87,7 @@ class AdapterModel(SavedModel):
         run = None if source.commit else _run_around_adapter(source.name)
         recorded = self.adapter.base_record() or (newest_identity(run) if run else {})
         if not recorded:
-            logging.info("%s holds no fingerprint of its base, so %s is taken on trust", source.name, self.adapter.base)
+            _log.info("%s holds no fingerprint of its base, so %s is taken on trust", source.name, self.adapter.base)
         base = self.adapter.base_config(config)
         if run:
             trained = read_run_config(run).model
@@ -160,7 +162,7 @@ class CheckpointModel(SavedModel):
         best = self._checkpoints.record(self._checkpoints.steps[-1]).get("best")
         if not best:
             raise UserError(f"{run} has kept no best checkpoint. A run does so if checkpoint.keep_best names a metric")
-        logging.info("The best step of %s is %d, with %s=%.4g", run, best["step"], best["metric"], best["value"])
+        _log.info("The best step of %s is %d, with %s=%.4g", run, best["step"], best["metric"], best["value"])
         return best["step"]
 
 

@@ -1,11 +1,10 @@
 """Decides which models `maxqwen eval` is meant to score, and with which settings."""
 
+import logging
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-
-from absl import logging
 
 from maxqwen.config.reader import read_config, read_request, recipes_dir, validate
 from maxqwen.config.schema import Config, ModelConfig
@@ -17,6 +16,8 @@ from maxqwen.storage.hub import hub_id
 from maxqwen.train.lineage import COPY_FOLDER
 from maxqwen.train.run_folder import run_path
 from maxqwen.train.saved import SavedModel, checked_step, find_model, find_start, holds_weights, is_run
+
+_log = logging.getLogger(__name__)
 
 BASE = "base"  # in place of a model's name: the one that the scored model began from
 # Where a run's folder holds models.
@@ -91,4 +92,4 @@ def _warn_if_trained(config: Config) -> None:
     with suppress(OSError), bucket.errors():  # Scoring the base needs no access to output_dir.
         if holds_weights(run_path(config.output_dir)):
             message = "This scores the base model, %s, and not the run trained in %s. For that: maxqwen eval %s"
-            logging.warning(message, config.model.path, config.output_dir, shlex.quote(config.output_dir))
+            _log.warning(message, config.model.path, config.output_dir, shlex.quote(config.output_dir))

@@ -1,11 +1,10 @@
 """The settings that a run trains with: those that it was given, or if it resumes, those that it saved."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from absl import logging
 
 from maxqwen.config import resume
 from maxqwen.config.history import History, read_history
@@ -17,6 +16,8 @@ from maxqwen.config.usage import refuse_unread
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
 from maxqwen.train import run_folder
+
+_log = logging.getLogger(__name__)
 
 type Source = ConfigSource | Config | Request
 
@@ -55,9 +56,9 @@ def _settle(request: Request) -> tuple[Config, Provenance]:
     config, provenance = resume.resume_settings(request, folder, saved, read_history(folder, saved), done)
     if provenance.kept:
         kept = resume.kept_settings(provenance.kept, settings_of(config))
-        logging.info("%s keeps its saved settings: %s. To change one, give it as key=value", folder, kept)
+        _log.info("%s keeps its saved settings: %s. To change one, give it as key=value", folder, kept)
     if provenance.unsure:
-        logging.warning(
+        _log.warning(
             "the run has no record of what %s said, so these are taken for overrides that it began with, and not for "
             "edits to the file: %s",
             *(request.given.file, ", ".join(provenance.unsure)),
@@ -77,14 +78,14 @@ def settle_for_dry_run(command: str, source: ConfigSource, overrides: Overrides)
     try:
         folder, done = _find_run(request)
     except UserError as error:  # The machine that trains may reach a bucket that this one cannot.
-        logging.warning("the dry run cannot tell whether a run would resume, and shows a new one: %s", error)
+        _log.warning("the dry run cannot tell whether a run would resume, and shows a new one: %s", error)
         return validate(Config, request)
     config, provenance = _settle(request)
     if done:
         history = read_history(folder, run_folder.read_run_config(folder))
         check_resume(folder, config, provenance, history, done)
         changes = resume.changed_settings(history.at(done), settings_of(config))
-        logging.info("%s would resume after step %d. New settings: %s", folder, done, changes or "none")
+        _log.info("%s would resume after step %d. New settings: %s", folder, done, changes or "none")
     return config
 
 

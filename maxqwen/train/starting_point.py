@@ -5,13 +5,13 @@ Those can change or vanish while the new run still needs them, so the new run ke
 
 import dataclasses
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from absl import logging
 
 from maxqwen.config.architecture import GDN
 from maxqwen.config.schema import Config, LoRAConfig, ModelConfig
@@ -28,6 +28,8 @@ from maxqwen.train.run_folder import read_run_config, run_path, saved_steps
 from maxqwen.train.saved import AdapterModel, CheckpointModel, SavedModel, find_model, host_shapes
 from maxqwen.weights.origin import Origin
 from maxqwen.weights.random import random_weights
+
+_log = logging.getLogger(__name__)
 
 
 def starting_point(config: Config) -> Origin:
@@ -123,7 +125,7 @@ class _Copy(Origin):
         earlier = read_lineage(folder) if hosts.leads() else None
         if hosts.leads():
             self._check_may_write(folder, earlier)
-        logging.info("Copying %s to %s, to start from", self._saved.description, folder / COPY_FOLDER)
+        _log.info("Copying %s to %s, to start from", self._saved.description, folder / COPY_FOLDER)
         # Every host reads it, since Orbax has them all wait for each other. Only the leader writes.
         model = self._saved.on_host(frozen=not self.continues_adapter)
         if hosts.leads():
@@ -178,7 +180,7 @@ def _from_earlier_copy(config: Config, *, source_is_gone: bool) -> _Copy | None:
         is_whole = (folder / COPY_FOLDER / lineage.last_file).exists()
         if not (source_is_gone and is_whole and lineage.lora == config.lora.summary):
             return None
-        logging.warning("%s cannot be read now, so the run starts from its earlier copy", lineage.description)
+        _log.warning("%s cannot be read now, so the run starts from its earlier copy", lineage.description)
     copy = find_model(copied_model(folder, lineage, config.model), config.seed)
     return _Copy(config.model, config.seed, config.lora, copy, lineage, is_copy=True)
 
@@ -188,12 +190,12 @@ def _lineage(saved: SavedModel, config: ModelConfig, adapters: LoRAConfig) -> Li
     differences = _differences(saved, adapters) if adapters.rank else []
     continues = bool(saved.lora and adapters.rank and not differences)
     if differences:
-        logging.warning(
+        _log.warning(
             "%s is merged into its base, and new adapters train on the result. To go on training it instead, set %s",
             *(saved.description, " ".join(differences)),
         )
     elif saved.lora:
-        logging.info("Starting from %s, which %s", saved.description, "goes on training" if continues else "is merged")
+        _log.info("Starting from %s, which %s", saved.description, "goes on training" if continues else "is merged")
     origin = saved.origin
     inherited = origin.config.tokenizer and not config.tokenizer
     tokenizer = origin.tokenizer.name if origin.tokenizer.commit else _absolute(origin.tokenizer.name)

@@ -1,5 +1,6 @@
 """The trainer that every kind of training shares. A kind adds where its batches come from and its loss."""
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import numpy as np
 import optax
-from absl import logging
 
 from maxqwen.chat import load_renderer
+from maxqwen.config.console import show_log
 from maxqwen.config.reader import Overrides
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
@@ -31,6 +32,8 @@ from maxqwen.train.report import Report, numbers
 from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.workload import Workload
+
+_log = logging.getLogger(__name__)
 
 type Callback = Callable[[int, dict[str, float]], object]
 
@@ -64,6 +67,7 @@ class Trainer(ABC):
         self._interrupted = threading.Event()
         self._should_stop = False
         self._is_open = False
+        show_log()
         set_names, given = given_sets(train, eval)
         configure_jax()
         config, provenance = settings.settle(self._command, config, overrides, {**set_names, **more_settings})
@@ -224,7 +228,7 @@ class Trainer(ABC):
         return identity | {"the optimizer": self._learner.describe_optimizer()}
 
     def _load_weights(self) -> None:
-        logging.info("Compiling, and loading the weights")
+        _log.info("Compiling, and loading the weights")
         with compiling(self._programs.lower()):
             if not hosts.holds(self._learner.mesh):
                 return

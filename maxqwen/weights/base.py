@@ -1,11 +1,10 @@
 """Finds the model that an adapter or a run was trained on, by what it recorded of that model."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from absl import logging
 
 from maxqwen.config.schema import ModelConfig
 from maxqwen.errors import UserError
@@ -14,6 +13,8 @@ from maxqwen.storage import files
 from maxqwen.storage.hub import hub_id, resolve_model
 from maxqwen.weights.origin import RANDOM, SEED, WEIGHTS, Origin
 from maxqwen.weights.shards import Shards
+
+_log = logging.getLogger(__name__)
 
 
 class Base(Origin):
@@ -81,7 +82,7 @@ def search_exports(path: str, fingerprint: str | None, owner: str | Path) -> Sha
             shards = Shards(resolve_model(folder))
             if shards.fingerprint_like(fingerprint) == fingerprint:
                 if folder != path:
-                    logging.warning("%s was trained on an earlier %s, so its base is read from %s", owner, path, folder)
+                    _log.warning("%s was trained on an earlier %s, so its base is read from %s", owner, path, folder)
                 return shards
     return None
 

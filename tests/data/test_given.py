@@ -78,7 +78,7 @@ def test_rows_in_any_form_are_the_rows_of_a_file(tmp_path, load, form):
 
 @both
 def test_evaluation_sets_are_named_limited_and_compared_with_the_training_rows(tmp_path, caplog, load):
-    caplog.set_level(logging.INFO, "absl")
+    caplog.set_level(logging.INFO, "maxqwen")
     assert load(*configured(ROWS))[1] == {} and "No evaluation" in caplog.text
     assert load(*configured(ROWS[:3], ROWS[3:], "eval.limit=2"))[1] == {"test": ["eval[0]", "eval[1]"]}
     file = write_rows(tmp_path / "held.jsonl", ROWS[5:])

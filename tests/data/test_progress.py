@@ -18,7 +18,7 @@ ROWS = [{"question": f"How many is {n}?", "answer": n} for n in range(1100)]
 @pytest.fixture(autouse=True)
 def without_delay(monkeypatch, caplog):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    caplog.set_level(logging.INFO, "absl")
+    caplog.set_level(logging.INFO, "maxqwen")
 
 
 def counts(caplog):

@@ -68,7 +68,7 @@ both = pytest.mark.parametrize("evaluation", [rl_evaluation, sft_evaluation])
 
 @both
 def test_a_run_evaluates_on_its_own_test_split_or_on_nothing(tmp_path, hub, caplog, evaluation):  # noqa: F811
-    caplog.set_level(logging.INFO, "absl")
+    caplog.set_level(logging.INFO, "maxqwen")
     (folder := tmp_path / "sums").mkdir()
     train = write_rows(folder / "train.jsonl", ROWS[:5])
     assert evaluation(folder) == {} and f"No evaluation: {folder} has no test split" in caplog.text

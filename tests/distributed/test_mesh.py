@@ -60,6 +60,6 @@ def test_devices_split_into_whole_parts():
 
 
 def test_padding_a_batch_is_logged(caplog):
-    with caplog.at_level("INFO", "absl"):
+    with caplog.at_level("INFO", "maxqwen"):
         assert pad_to_batch_shards(3, mesh_of(data=2, expert=2, tensor=2), "rollout.slots") == 4
     assert "rollout.slots: padded from 3 to 4" in caplog.text

@@ -41,7 +41,7 @@ def project(finished, monkeypatch, caplog):
     """A run of two steps, always at the path that it was made at."""
     shutil.rmtree(finished[0])
     monkeypatch.chdir(shutil.copytree(finished[1], finished[0]))
-    caplog.set_level(logging.INFO, "absl")
+    caplog.set_level(logging.INFO, "maxqwen")
     return finished[0]
 
 

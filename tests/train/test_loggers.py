@@ -127,16 +127,15 @@ def test_a_completion_in_a_warning_or_an_error_cannot_drive_the_terminal():
 
 def test_log_lines_do_not_tear_the_terminal_display(tmp_path):
     script = textwrap.dedent("""
-        import logging as standard, sys
-        from absl import logging
+        import logging, sys
+        from maxqwen.config.console import show_log
         from tests.train.support import logging_to
-        standard.basicConfig(format="%(message)s")
+        show_log()
+        logging.basicConfig(format="%(message)s")
         with logging_to(sys.argv[1], total_steps=2, resume_step=None) as log:
             log(1, {"loss": 0.5, "eval/[red]/accuracy": 0.25, "eval/b/loss": 0.01234})
             logging.warning("first [/note]")
-            standard.getLogger().handlers.clear()
-            logging.use_absl_handler()
-            logging.warning("second")
+            logging.getLogger("maxqwen.train").info("second")
             log(2, {"loss": 0.125})
         logging.warning("third")
     """)

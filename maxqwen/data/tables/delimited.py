@@ -3,13 +3,14 @@
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 
-from absl import logging
-
 from maxqwen.data.tables.row import IsHeader, Row, check_size, check_unique
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 20
@@ -26,7 +27,7 @@ def delimited_rows(text: str, name: str, is_header: IsHeader, max_chars: int, us
         check_size(len(line), f"{name}:{number}", max_chars)
     titles, delimiter, header = _find_header(lines, name, is_header, usual)
     if any(line.strip(_DELIMITERS + " \r\n") for line in lines[:titles]):
-        logging.info("%s: the header is on line %d; the lines above it are taken as a title.", name, titles + 1)
+        _log.info("%s: the header is on line %d; the lines above it are taken as a title.", name, titles + 1)
     check_unique(header, f"{name}:{titles + 1}")
     body = lines[titles + 1 :]
     width = max(index for index, column in enumerate(header) if column) + 1
@@ -54,7 +55,7 @@ def delimited_rows(text: str, name: str, is_header: IsHeader, max_chars: int, us
         if reader.line_num == len(body) and not text.endswith(("\r", "\n")) and any(cells) and len(cells) < width:
             raise UserError(f"{origin}: fewer cells than the header has; the file may be cut off")
         if repeats_header(cells, header, origin):
-            logging.info("%s repeats the header, and is skipped.", origin)
+            _log.info("%s repeats the header, and is skipped.", origin)
         elif any(cells):
             padded = itertools.zip_longest(header, cells, fillvalue="")
             yield Row(origin, {column: cell for column, cell in padded if column}, delimiter)

@@ -3,17 +3,18 @@
 import dataclasses
 import io
 import itertools
+import logging
 import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from absl import logging
-
 from maxqwen.data.tables.delimited import MAX_TITLE_LINES, repeats_header
 from maxqwen.data.tables.row import IsHeader, Row, check_size, check_unique, is_blank
 from maxqwen.data.tables.workbook_cells import cell_value, doubt_about
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ def workbook_rows(content: bytes, name: str, title: str | None, is_header: IsHea
             raise UserError(f"{origin}: more cells than the header on line {table.line} has. Name their column")
         row = {column: value for column, value in zip(table.header, values, strict=True) if column}
         if repeats_header(texts, table.header, origin):
-            logging.info("%s repeats the header, and is skipped.", origin)
+            _log.info("%s repeats the header, and is skipped.", origin)
         elif not is_blank(row):
             yield Row(origin, row, ",")
 
@@ -83,7 +84,7 @@ def _choose(book: Any, name: str, title: str | None, is_header: IsHeader) -> _Ta
     if len(fitting) > 1:
         raise UserError(f"{name} has several sheets; write {name}:SHEET with one of {', '.join(fitting)}")
     if others := [each for each in tables if each not in fitting]:
-        logging.warning("%s: only the sheet %s has the columns; left out %s.", name, fitting[0], ", ".join(others))
+        _log.warning("%s: only the sheet %s has the columns; left out %s.", name, fitting[0], ", ".join(others))
     return tables[fitting[0]]
 
 

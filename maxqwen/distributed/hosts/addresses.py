@@ -1,12 +1,13 @@
 """The one address on which each host listens: that by which the others know it."""
 
 import ipaddress
+import logging
 import os
 import socket
 
-from absl import logging
-
 from maxqwen.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"  # jax's own name, for a first host that the others know by another's address
 _REMEDY = f"If the first host has another address than the others use for it, set {_BIND} to its own, as address:port"
@@ -36,7 +37,7 @@ def checked_bind_address(coordinator: str) -> str:
     # Debian and Ubuntu give a machine's own name such an address.
     name = os.environ.get(_BIND, coordinator).rpartition(":")[0]
     if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
-        logging.warning(
+        _log.warning(
             f"The name {name} resolves to {address} on this host, so hosts on other machines cannot connect. "
             f"If the run has any, set {_BIND}=ADDRESS:{port} here, with this machine's address on their network."
         )

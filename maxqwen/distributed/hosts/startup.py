@@ -1,17 +1,19 @@
 """Starts `jax.distributed` where the environment says that this process is one of several."""
 
 import ipaddress
+import logging
 import os
 import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from absl import logging
 
 from kernels_pallas.private_jax import cloud_tpu_init, clusters, distributed, jaxlib, xla_bridge
 from maxqwen.distributed.hosts.addresses import checked_bind_address, own_address
 from maxqwen.errors import RunError, UserError
+
+_log = logging.getLogger(__name__)
 
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
@@ -56,7 +58,7 @@ def start_distributed() -> bool:
     except jax.errors.JaxRuntimeError as error:
         raise RunError(f"the run's hosts could not reach one another: {str(error).splitlines()[0]}") from None
     _link_cpus(own_address(cluster.coordinator, cluster.process))
-    logging.info("Host %d of %d", jax.process_index(), jax.process_count())
+    _log.info("Host %d of %d", jax.process_index(), jax.process_count())
     return jax.process_count() > 1
 
 

@@ -1,5 +1,6 @@
 """Keeps a trainer's servers on its newest weights, and knows which of them are ready to sample."""
 
+import logging
 import queue
 import threading
 import time
@@ -10,14 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from absl import logging
-
 from maxqwen.engine import Capacity
 from maxqwen.engine.remote import transfer
 from maxqwen.engine.remote.client import Client, Lost, Unfit
 from maxqwen.engine.remote.transfer import Snapshot
 from maxqwen.engine.remote.wire import Description, Refusal
 from maxqwen.errors import RunError, UserError
+
+_log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
 _POLL_SECONDS = 0.02
@@ -128,7 +129,7 @@ class ServerPool:
         if isinstance(error, Unfit) and not self._started:
             raise UserError(f"{server.client.url} cannot serve this run: {error}")
         if server.problem is None or (isinstance(error, Unfit) and server.problem != str(error)):
-            logging.warning("%s is not ready, and will be asked again: %s", server.client.url, error)
+            _log.warning("%s is not ready, and will be asked again: %s", server.client.url, error)
         server.description = None
         server.problem = str(error)
         server.retry_at = time.monotonic() + RETRY_SECONDS
@@ -197,7 +198,7 @@ class ServerPool:
             return None if self._closed else self.drop(server, outcome)
         server.description = outcome
         if server.problem and server in self.ready():
-            logging.info("%s is ready, with the weights of step %d", server.client.url, outcome.version)
+            _log.info("%s is ready, with the weights of step %d", server.client.url, outcome.version)
             server.problem = None
 
     # The rest runs on other threads.
@@ -249,6 +250,6 @@ class ServerPool:
                     raise Lost(f"it does not have this run's weights of step {base.version}")
                 return put(base)
             except (Lost, Refusal) as error:
-                logging.warning("%s gets full weights instead of a delta: %s", client.url, error)
+                _log.warning("%s gets full weights instead of a delta: %s", client.url, error)
                 counts["sync/fallbacks"] += 1
         return put(None)

@@ -1,5 +1,6 @@
 """The engine interface over vLLM: a replica for each index of the mesh's `data` axis."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,6 @@ from dataclasses import fields, replace
 from functools import partial
 
 import jax
-from absl import logging
 from jax.sharding import Mesh
 from jax.stages import Lowered
 
@@ -22,6 +22,8 @@ from maxqwen.integrations.vllm.model import lower_forward
 from maxqwen.integrations.vllm.replica import Replica, check_plugin
 from maxqwen.integrations.vllm.setup import Setup
 from maxqwen.model import Execution, Model
+
+_log = logging.getLogger(__name__)
 
 _HONOURED = ("max_new_tokens", "temperature", "top_k", "top_p", "stop")
 
@@ -70,7 +72,7 @@ class VllmEngine:
         self.unload()
         self._check(weights)
         if starting := not self.replicas:
-            logging.info("Starting vLLM: %d replica(s) of %d slots", len(self._setups), self._capacity.slots)
+            _log.info("Starting vLLM: %d replica(s) of %d slots", len(self._setups), self._capacity.slots)
             self.replicas = [Replica(setup, self._stop_ids, self._decode) for setup in self._setups]
         for replica, setup in zip(self.replicas, self._setups, strict=True):
             replica.load(jax.tree.map(partial(view_on, setup.mesh), self.shapes, weights))

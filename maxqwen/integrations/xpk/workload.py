@@ -1,6 +1,7 @@
 """Starts a run on a cluster with `xpk workload create`."""
 
 import hashlib
+import logging
 import os
 import re
 import shlex
@@ -9,14 +10,14 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from absl import logging
-
 from maxqwen.config.reader import Request, dump_config, validate
 from maxqwen.config.schema import Config, SFTConfig
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.xpk import checks
 from maxqwen.integrations.xpk.payload import job_command
 from maxqwen.storage import bucket
+
+_log = logging.getLogger(__name__)
 
 _XPK_PREFIXES = {"v5e": "v5litepod", "v5p": "v5p", "v6e": "v6e"}
 _NO_XPK = "xpk is not on the PATH; install it in an environment of its own: uv tool install xpk==1.16.0"
@@ -110,7 +111,7 @@ def _run_xpk(arguments: list[str], *, dry_run: bool) -> None:
     if shutil.which("xpk") is None:
         if not dry_run:
             raise UserError(_NO_XPK)
-        logging.warning("the command was not checked, and there is no manifest to show: %s", _NO_XPK)
+        _log.warning("the command was not checked, and there is no manifest to show: %s", _NO_XPK)
         return
     environment = os.environ | (_XPK_OFFLINE if dry_run else {})
     if code := subprocess.run(command, env=environment).returncode:

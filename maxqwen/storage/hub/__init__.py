@@ -1,12 +1,12 @@
 """Finds a model or data set, in a folder or on the Hugging Face hub, and fetches its files one at a time."""
 
 import dataclasses
+import logging
 import os
 import re
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
-from absl import logging
 from etils import epath
 
 from maxqwen.errors import UserError
@@ -16,6 +16,8 @@ from maxqwen.storage.hub.failures import explain
 from maxqwen.storage.hub.listing import list_repo
 from maxqwen.storage.hub.ranges import HubFile
 from maxqwen.storage.json_file import read_json_object
+
+_log = logging.getLogger(__name__)
 
 _HUB_PREFIX = "hf://"
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -111,7 +113,7 @@ def resolve_model(path_or_id: str | os.PathLike[str], revision: str | None = Non
         else:
             names = sorted(entry.name for entry in folder.iterdir() if not entry.is_dir())
     if revision is not None:
-        logging.warning("%s is a folder, so the revision %s does not apply to it.", name, revision)
+        _log.warning("%s is a folder, so the revision %s does not apply to it.", name, revision)
     return ModelSource(str(folder), None, tuple(names))
 
 

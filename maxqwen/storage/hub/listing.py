@@ -5,15 +5,16 @@
 
 import contextlib
 import json
+import logging
 import os
 import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from absl import logging
-
 from maxqwen.errors import UserError
 from maxqwen.storage.hub.failures import explain, status_of
+
+_log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 20
 
@@ -39,7 +40,7 @@ def list_repo(repo_id: str, repo_type: str, revision: str | None) -> tuple[str, 
         cached = None if refused else _cached_listing(repo_id, repo_type, revision)
         if cached is None:
             raise UserError(f"{repo_id}: {explain(error)}") from None
-        logging.warning("The hub is not available, so %s comes from the cache, at commit %s.", repo_id, cached[0])
+        _log.warning("The hub is not available, so %s comes from the cache, at commit %s.", repo_id, cached[0])
         return *cached, True
     commit = str(info.sha)
     paths = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))

@@ -3,16 +3,18 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
 from typing import IO
 
-from absl import logging
 from etils import epath
 
 from maxqwen.errors import RunError, writing
 from maxqwen.storage import bucket, files, lease
+
+_log = logging.getLogger(__name__)
 
 # A bucket takes about one write a second to an object, and a step waits for each.
 FLUSH_SECONDS = 30.0
@@ -114,7 +116,7 @@ def lines_up_to(path: epath.Path, last_step: int) -> Iterator[bytes]:
             try:
                 kept = json.loads(line)["step"] <= last_step
             except (ValueError, KeyError, TypeError):
-                logging.warning("%s:%d is damaged or half written, and is dropped.", path, number)
+                _log.warning("%s:%d is damaged or half written, and is dropped.", path, number)
                 continue
             if kept:
                 yield line.rstrip(b"\n") + b"\n"

@@ -1,11 +1,12 @@
 """What a logger is, and the guard that keeps a failing one from ending a run."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from absl import logging
-
 from maxqwen.config.redaction import printable
+
+_log = logging.getLogger(__name__)
 
 type Records = Sequence[Mapping[str, Any]]
 
@@ -68,7 +69,7 @@ class Guarded:
 
 def warn_of_failure(name: str, reason: str) -> None:
     """Says that a logger has failed, and that the run does not depend on it."""
-    logging.warning(
+    _log.warning(
         "Logging to %s failed, so it may lack steps. The run goes on, and metrics.jsonl has every step. %s",
         name,
         printable(reason)[:500],

@@ -7,8 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
-import absl.logging
-
 from maxqwen.train.loggers.protocol import Records
 
 type Show = Callable[[int, Mapping[str, float]], None]
@@ -94,7 +92,7 @@ def _live_bar(first_step: int, total_steps: int) -> Iterator[Show]:
 def _logs_following(stderr: object) -> Iterator[None]:
     """Rich replaces sys.stderr to print above the bar, but log handlers hold on to the stream they were made with."""
     with contextlib.ExitStack() as restore:
-        for handler in (*logging.getLogger().handlers, absl.logging.get_absl_handler().python_handler):
+        for handler in (*logging.getLogger().handlers, *logging.getLogger("maxqwen").handlers):
             if isinstance(handler, logging.StreamHandler) and handler.stream is stderr is not sys.stderr:
                 restore.callback(handler.setStream, handler.setStream(sys.stderr))
         yield

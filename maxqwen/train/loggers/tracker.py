@@ -6,6 +6,7 @@ program has open, or that program's signal handlers, output and exit, and it can
 
 import contextlib
 import json
+import logging
 import os
 import queue
 import re
@@ -18,7 +19,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from absl import logging
 from etils import epath
 
 from maxqwen.config.redaction import masked, printable
@@ -26,6 +26,8 @@ from maxqwen.errors import UserError, writing
 from maxqwen.storage import bucket, files
 from maxqwen.train.loggers.protocol import Records, warn_of_failure
 from maxqwen.train.report import numbers, plain
+
+_log = logging.getLogger(__name__)
 
 # By their names in `log.to`, which are also those of their packages.
 TRACKERS = {"wandb": "Weights & Biases", "mlflow": "MLflow"}
@@ -140,7 +142,7 @@ class TrackerLogger:
                     self._last_progress = time.monotonic()
                 self._answered += 1
                 if answer.get("note"):
-                    logging.info("%s: %s", self._name, printable(answer["note"]))
+                    _log.info("%s: %s", self._name, printable(answer["note"]))
                 if answer["call"] == "finish":
                     return
         self._warn("Its process has ended")
