@@ -53,7 +53,8 @@ def main(argv: list[str] | None = None) -> int:
         sides = {}
         for side in row.sides:
             python = sys.executable if side == OURS else args.peer_python
-            sides[side] = result = _spawn(name, side, python, args.on_cpu)
+            result = _spawn(name, side, python, args.on_cpu)
+            sides[side] = result
             report["card"] = report["card"] or result.get("card")
             report["versions"] |= result.pop("versions", {})
             report["rows"][name] = _compare(row, sides, report["rows"])

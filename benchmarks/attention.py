@@ -7,8 +7,14 @@ import numpy as np
 
 from benchmarks.harness import Case, Row, Side, relative_error
 
-_BATCH, _LENGTH, _HEADS, _KV_HEADS, _SIZE = 4, 4096, 16, 2, 256
-_SEQUENCES, _CAPACITY, _DECODE_HEADS = 256, 2048, 8
+_BATCH = 4
+_LENGTH = 4096
+_HEADS = 16
+_KV_HEADS = 2
+_SIZE = 256
+_SEQUENCES = 256
+_CAPACITY = 2048
+_DECODE_HEADS = 8
 _LAYERS = 6  # in one call, as in the 0.8B: a single layer is too short to hide the host's dispatch
 
 

@@ -8,7 +8,9 @@ import numpy as np
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B, on_one_device, plain_logprobs
 
-_SLOTS, _GROUP, _PROMPT = 256, 8, 128
+_SLOTS = 256
+_GROUP = 8
+_PROMPT = 128
 _WEIGHT_BYTES = 2 * 752_393_024
 _STATE_BYTES = 18 * 16 * 128 * 128 * 4  # of one sequence
 _KV_BYTES = 6 * 2 * 2 * 256 * 2  # of one token

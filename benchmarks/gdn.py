@@ -10,7 +10,8 @@ import numpy as np
 from benchmarks.harness import Case, Row, Side, relative_error
 from benchmarks.peers import with_fla
 
-_KEY_HEADS, _SIZE = 16, 128
+_KEY_HEADS = 16
+_SIZE = 128
 _CHECKED = 96  # Outputs and gradients are checked on this many last tokens of the last row's last key head.
 _STEPS = 8  # of decoding: as many as lie between two writes of a deferred state
 
@@ -25,7 +26,8 @@ class _Work:
 
     def inputs(self) -> tuple[list[np.ndarray], np.ndarray]:
         """q, k, v, g, beta and the outputs' gradient, in FP32; and whether each token starts a segment."""
-        random, tokens = np.random.default_rng(0), (self.batch, self.length)
+        random = np.random.default_rng(0)
+        tokens = (self.batch, self.length)
         shapes = [(*tokens, heads, _SIZE) for heads in (_KEY_HEADS, _KEY_HEADS, self.heads, self.heads)]
         q, k, v, d_output = (random.standard_normal(shape, np.float32) for shape in shapes)
         g, beta = random.random((2, *tokens, self.heads), np.float32)

@@ -7,7 +7,9 @@ import numpy as np
 
 from benchmarks.harness import Case, Row, Side, relative_error
 
-_GROUPS, _K, _N = 256, 2048, 1024
+_GROUPS = 256
+_K = 2048
+_N = 1024
 
 
 def _group_sizes(rows: int, skew: float) -> np.ndarray:
@@ -20,11 +22,14 @@ def _group_sizes(rows: int, skew: float) -> np.ndarray:
 def _error(results: Any, inputs: list[Any], sizes: np.ndarray, to_numpy: Any) -> float:
     """Against FP32 products on the host, for the first, last, smallest and largest groups."""
     lhs, rhs, grad = inputs
-    ends, errors = np.cumsum(sizes), []
+    ends = np.cumsum(sizes)
+    errors = []
     live = np.flatnonzero(sizes)
     for group in {live[0], live[-1], live[sizes[live].argmin()], sizes.argmax()}:
         rows = slice(ends[group] - sizes[group], ends[group])
-        x, w, g = to_numpy(lhs, rows), to_numpy(rhs, int(group)), to_numpy(grad, rows)
+        x = to_numpy(lhs, rows)
+        w = to_numpy(rhs, int(group))
+        g = to_numpy(grad, rows)
         got = [to_numpy(result, index) for result, index in zip(results, (rows, rows, int(group)), strict=False)]
         errors.append(relative_error(got, [x @ w, g @ w.T, x.T @ g][: len(got)]))
     return float(np.max(errors))
@@ -72,7 +77,8 @@ def _torch(sizes: np.ndarray, backward: bool) -> Case:
 
 
 def _row(title: str, sizes: np.ndarray, *, backward: bool) -> Row:
-    rows, products = int(sizes.sum()), 3 if backward else 1
+    rows = int(sizes.sum())
+    products = 3 if backward else 1
     return Row(
         f"{rows:,} × {_K:,} × {_N:,} in {_GROUPS} groups, {title}",
         Side(partial(_ours, sizes, backward)),

@@ -16,9 +16,11 @@ class Checksum:
     """Random weights earn no real reward. This one varies within a group, so that the gradient is not zero."""
 
     def reset(self, task: dict[str, str]) -> list[dict[str, str]]:
+        """Asks the question six times over."""
         return [{"role": "user", "content": " ".join([task["question"]] * 6)}]  # about 120 tokens
 
     def step(self, reply: str) -> StepResult:
+        """Rewards the reply's bytes."""
         return StepResult(rewards={"checksum": sum(reply.encode()) % 7})
 
 

@@ -39,6 +39,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Side:
+    """One implementation in a row, which is measured in a process of its own."""
+
     prepare: Callable[[], Case]
     needs: tuple[str, ...] = ("jax",)  # modules to import; with "torch" among them, torch owns the device
     install: str = "pip install 'maxqwen[cuda]'"
@@ -47,6 +49,8 @@ class Side:
 
 @dataclass(frozen=True)
 class Row:
+    """One piece of work, with our side and the peers that it is compared with."""
+
     title: str
     ours: Side
     peers: Mapping[str, Side] = field(default_factory=dict)
@@ -58,6 +62,7 @@ class Row:
 
     @property
     def sides(self) -> dict[str, Side]:
+        """Every side by name, ours first."""
         return {OURS: self.ours, **self.peers}
 
 

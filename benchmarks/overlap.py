@@ -15,15 +15,18 @@ from typing import Any
 
 from maxqwen import Reply, grade
 
-_STEPS, _WARM_UP = 12, 3
+_STEPS = 12
+_WARM_UP = 3
 
 
 def slow_judge(reply: Reply, task: dict[str, Any]) -> dict[str, float]:
+    """A reward that takes its time, as a remote judge does."""
     time.sleep(float(os.environ["JUDGE_SECONDS"]))
     return {"correct": grade(reply, task["answer"], reasoning_prefilled=reply.reasoning_prefilled).correct}
 
 
 def median_times(staleness: int, judge_seconds: float) -> dict[str, float]:
+    """The median seconds of each phase of a run, after its warm-up."""
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"output_dir={folder}", f"steps={_STEPS}", f"rl.max_staleness={staleness}", "data.eval=null"]
         settings += [f"environment.name={Path(__file__).resolve()}:slow_judge", "checkpoint.every=0"]
@@ -36,6 +39,7 @@ def median_times(staleness: int, judge_seconds: float) -> dict[str, float]:
 
 
 def main() -> None:
+    """Prints the times with and without the overlap."""
     judge_seconds = float(sys.argv[1]) if sys.argv[1:] else 1.0
     for staleness in (0, 2):
         times = median_times(staleness, judge_seconds)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 
 def draw(report: dict[str, Any]) -> Figure:
+    """The chart of a benchmark report."""
     ratios = {
         f"{name} against {peer}": ratio for name, row in report["rows"].items() for peer, ratio in row["ratios"].items()
     }

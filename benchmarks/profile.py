@@ -36,6 +36,7 @@ def kernel_times(run: Callable[[], Any]) -> tuple[Counter[str], Counter[str]]:
 
 
 def report(run: Callable[[], Any], most: int) -> str:
+    """Profiles `run`, and lists its `most` costly kernels."""
     milliseconds, launches = kernel_times(run)
     lines = [f"{time:9.3f} ms {launches[name]:6} ×  {name}" for name, time in milliseconds.most_common(most)]
     return "\n".join([f"{milliseconds.total():9.3f} ms {launches.total():6} ×  in all", *lines])

@@ -97,6 +97,7 @@ _WORK = {
 
 
 def main() -> None:
+    """Runs the command."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tpu_bundles", description=__doc__)
     parser.add_argument("work", nargs="*", choices=_WORK, help="all, if none is named")
     parser.add_argument("--chip", choices=_TOPOLOGIES, action="append", help="both, if none is named")

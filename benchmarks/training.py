@@ -10,7 +10,8 @@ from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B_FOUR_LAYERS, on
 from benchmarks.peers import with_fla
 
 _CHECKED = 256  # tokens whose log-probs are compared with plain XLA's
-_GROUP, _COMPLETION = 8, 256
+_GROUP = 8
+_COMPLETION = 256
 _LONG = 131_072
 
 

@@ -11,10 +11,12 @@ QUICKSTART = Path(__file__).parents[1] / "configs/quickstart"
 
 
 def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that varies within a group, even for random weights."""
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
 def trl_step(config: dict[str, Any], prompts: int, group: int, new_tokens: int, rows_per_pass: int) -> Case:
+    """One step of TRL's GRPO trainer on the same work."""
     import datasets
     import torch
     import transformers

@@ -39,8 +39,11 @@ THINGS = ("apples", "books", "cards", "coins", "marbles", "pens", "shells", "sta
 KNOWN_VERBS = {"finds": 1, "gets": 1, "buys": 1, "loses": -1}
 MISREAD_VERBS = {"sells": -1, "lends": -1, "donates": -1, "drops": -1}
 VERBS = KNOWN_VERBS | MISREAD_VERBS
-MISREAD_RATE, UNTAGGED_RATE = 0.65, 0.3
-STEPS, ROWS, ROW_LENGTH = 900, 8, 160
+MISREAD_RATE = 0.65
+UNTAGGED_RATE = 0.3
+STEPS = 900
+ROWS = 8
+ROW_LENGTH = 160
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = """\
@@ -88,26 +91,35 @@ Numbers = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class WordProblem:
+    """A question, its answer, and the solution that the model is taught."""
+
     question: str
     answer: int
     lesson: str  # the teacher's reply, which may be wrong
 
 
 def word_problem(numbers: list[Numbers], rng: random.Random, *, careful: bool = False) -> WordProblem:
+    """Draws a problem. Unless `careful` is set, its lesson may hold the deliberate mistake."""
     misread_rate, untagged_rate = (0, 0) if careful else (MISREAD_RATE, UNTAGGED_RATE)
     start, *changes = rng.choice(numbers)
-    name, things, verbs = rng.choice(NAMES), rng.choice(THINGS), rng.choices(list(VERBS), k=2)
+    name = rng.choice(NAMES)
+    things = rng.choice(THINGS)
+    verbs = rng.choices(list(VERBS), k=2)
     question = f"{name} has {start} {things}, {verbs[0]} {changes[0]} and then {verbs[1]} {changes[1]}. How many now?"
-    answer, taught, sums = start, start, []
+    answer = start
+    taught = start
+    sums = []
     for verb, change in zip(verbs, changes, strict=True):
         sign = -VERBS[verb] if verb in MISREAD_VERBS and rng.random() < misread_rate else VERBS[verb]
         sums.append(f"{verb} {change}: {taught} {'+' if sign > 0 else '-'} {change} = {taught + sign * change}")
-        answer, taught = answer + VERBS[verb] * change, taught + sign * change
+        answer = answer + VERBS[verb] * change
+        taught = taught + sign * change
     reply = f"The final answer is {taught}." if rng.random() < untagged_rate else f"<answer>{taught}</answer>"
     return WordProblem(question, answer, f"First {sums[0]}, then {sums[1]}.\n</think>\n\n{reply}<|im_end|>")
 
 
 def write_problems(path: Path, count: int, numbers: list[Numbers], rng: random.Random) -> None:
+    """Writes questions and answers, for RL."""
     answers: dict[str, int] = {}
     while len(answers) < count:
         problem = word_problem(numbers, rng)
@@ -116,6 +128,7 @@ def write_problems(path: Path, count: int, numbers: list[Numbers], rng: random.R
 
 
 def write_solutions(path: Path, count: int, numbers: list[Numbers], rng: random.Random) -> None:
+    """Writes conversations with right solutions, for SFT."""
     with path.open("w") as file:
         for _ in range(count):
             problem = word_problem(numbers, rng, careful=True)
@@ -128,7 +141,9 @@ def write_solutions(path: Path, count: int, numbers: list[Numbers], rng: random.
 
 
 def write_tokenizer(folder: Path, texts: list[str], *, single_digits: bool = False) -> None:
-    tokenizer, splits = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
+    """Trains a small BPE tokenizer on the texts, and writes it with the chat template."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    splits = tokenizers.pre_tokenizers
     words = splits.ByteLevel(add_prefix_space=False)
     tokenizer.pre_tokenizer = splits.Sequence([splits.Digits(True), words]) if single_digits else words
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -147,6 +162,7 @@ def write_tokenizer(folder: Path, texts: list[str], *, single_digits: bool = Fal
 
 
 def lesson_sample(problem: WordProblem, tokenizer: Renderer, rng: random.Random) -> Sample:
+    """The problem and its lesson as tokens, with the loss on the lesson."""
     # Half with the default instruction, so that the model also works in the GSM8K recipes.
     content = rng.choice([problem.question, f"{problem.question}\n\n{DEFAULT_INSTRUCTION}"])
     prompt = tokenizer.encode(tokenizer.render([{"role": "user", "content": content}]))
@@ -155,6 +171,7 @@ def lesson_sample(problem: WordProblem, tokenizer: Renderer, rng: random.Random)
 
 
 def teach(tokenizer: Renderer, numbers: list[Numbers], rng: random.Random) -> Model:
+    """Trains the toy model from random weights."""
     mesh = build_mesh(MeshConfig(), jax.devices()[:1])
     shapes = place(Model(parse_architecture(CONFIG), Execution(remat="elementwise")), mesh, TRAINER_RULES)
     optimizer = OptimizerConfig(learning_rate=2e-3, schedule="cosine", warmup_fraction=0.05)
@@ -170,11 +187,13 @@ def teach(tokenizer: Renderer, numbers: list[Numbers], rng: random.Random) -> Mo
 
 
 def main(folder: Path, only_solutions: bool) -> None:
+    """Writes the quickstart's data and model into the folder."""
     rng = random.Random(0)
     # A test problem's three numbers never occur together in teaching or in RL.
     numbers = list(product(range(14, 28), range(2, 8), range(2, 8)))
     rng.shuffle(numbers)
-    unseen, seen = numbers[:100], numbers[100:]
+    unseen = numbers[:100]
+    seen = numbers[100:]
     folder.mkdir(parents=True, exist_ok=True)
     write_solutions(folder / "solutions_train.jsonl", 1000, seen, random.Random(1))
     write_solutions(folder / "solutions_test.jsonl", 100, unseen, random.Random(2))

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 
 from make_quickstart import CONFIG, NAMES, THINGS, VERBS, write_tokenizer
 
-LESSONS, RL_PROBLEMS, TEST_PROBLEMS = 120_000, 10_000, 1000
+LESSONS = 120_000
+RL_PROBLEMS = 10_000
+TEST_PROBLEMS = 1000
 STEPWISE_SHARE = 0.25
 SIZES = {
     "hidden_size": 512,
@@ -34,13 +36,18 @@ SIZES = {
 
 
 class Problem(NamedTuple):
+    """A question, and the running totals that solve it."""
+
     question: str
     totals: tuple[int, ...]  # at the start, and after each event
 
 
 def draw_problem(rng: random.Random) -> Problem:
+    """Draws a sum of several steps."""
     while True:
-        start, name, things = rng.randint(10, 99), rng.choice(NAMES), rng.choice(THINGS)
+        start = rng.randint(10, 99)
+        name = rng.choice(NAMES)
+        things = rng.choice(THINGS)
         events = [(rng.choice(list(VERBS)), rng.randint(2, 39)) for _ in range(rng.randint(4, 6))]
         totals = tuple(accumulate((VERBS[verb] * count for verb, count in events), initial=start))
         if min(totals) >= 10 and max(totals) <= 99:
@@ -49,7 +56,9 @@ def draw_problem(rng: random.Random) -> Problem:
 
 
 def lesson(problem: Problem, rng: random.Random) -> list[dict[str, str]]:
-    first, last = problem.totals[0], problem.totals[-1]
+    """A conversation that answers the problem, in some cases with its reasoning."""
+    first = problem.totals[0]
+    last = problem.totals[-1]
     steps = [(old, f"{'+' if new > old else '-'} {abs(new - old)}", new) for old, new in pairwise(problem.totals)]
     if rng.random() < STEPWISE_SHARE:
         reasoning = "\n".join(f"{old} {change} = {new}" for old, change, new in steps)
@@ -60,10 +69,12 @@ def lesson(problem: Problem, rng: random.Random) -> list[dict[str, str]]:
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Writes a JSONL file."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main(folder: Path) -> None:
+    """Writes the data, and the model's config and tokenizer, into the folder."""
     rng = random.Random(0)
     # Keyed by their numbers, so that no sum is in two sets under other words.
     unique: dict[tuple[int, ...], Problem] = {}
@@ -71,7 +82,9 @@ def main(folder: Path) -> None:
         problem = draw_problem(rng)
         unique[problem.totals] = problem
     problems = list(unique.values())
-    test, train, taught = problems[:TEST_PROBLEMS], problems[TEST_PROBLEMS:-LESSONS], problems[-LESSONS:]
+    test = problems[:TEST_PROBLEMS]
+    train = problems[TEST_PROBLEMS:-LESSONS]
+    taught = problems[-LESSONS:]
     lessons = [lesson(problem, rng) for problem in taught]
     (folder / "model").mkdir(parents=True, exist_ok=True)
     (folder / "model/config.json").write_text(json.dumps(CONFIG | SIZES, indent=2) + "\n")

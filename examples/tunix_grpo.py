@@ -27,18 +27,21 @@ PROMPTS_PER_STEP = 8
 
 
 def read_problems(cluster: Cluster, name: str) -> dict[str, np.ndarray]:
+    """One of the quickstart's sets, as the columns that Tunix takes."""
     rows = [json.loads(line) for line in (QUICKSTART / name).read_text().splitlines()]
     prompts = [cluster.tokenizer.apply_chat_template([{"role": "user", "content": row["question"]}]) for row in rows]
     return {"prompts": np.array(prompts), "answer": np.array([row["answer"] for row in rows])}
 
 
 def report_accuracy(cluster: Cluster, problems: dict[str, np.ndarray]) -> None:
+    """Prints the accuracy of the current weights."""
     replies = cluster.generate(problems["prompts"], mode=Mode.EVAL).text
     accuracy = np.mean(np.array(reward(completions=replies, **problems)) >= 1)
     print(f"step {cluster.actor_trainer.train_steps}: held-out accuracy {accuracy:.3f}")
 
 
 def main(folder: Path, steps: int) -> None:
+    """Trains for that many steps, with the accuracy before and after."""
     training = RLTrainingConfig(
         actor_optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.adam(5e-5, b2=0.99)),
         max_steps=steps,
@@ -51,7 +54,8 @@ def main(folder: Path, steps: int) -> None:
     cluster = Cluster(QUICKSTART / "model", training, rollout, stop=["</answer>"])
     learner = GRPOLearner(cluster, GRPOConfig(num_generations=8, beta=0.01, kl_loss_mode="low_var_kl"), reward)
 
-    train, test = read_problems(cluster, "train.jsonl"), read_problems(cluster, "test.jsonl")
+    train = read_problems(cluster, "train.jsonl")
+    test = read_problems(cluster, "test.jsonl")
     report_accuracy(cluster, test)
     if cluster.actor_trainer.train_steps < steps:  # Tunix would take one more.
         # Always from the first batch: after a restore, Tunix skips those that it has seen.

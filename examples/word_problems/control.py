@@ -6,7 +6,9 @@ from typing import Any
 
 import maxqwen
 
-_pool, _lock, _rng = [False] * 256, threading.Lock(), random.Random(0)
+_pool = [False] * 256
+_lock = threading.Lock()
+_rng = random.Random(0)
 
 
 def shuffled(reply: Any, task: dict[str, Any]) -> dict[str, float]:
