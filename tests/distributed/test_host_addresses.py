@@ -15,7 +15,7 @@ FIRST = "127.0.0.2"
 HOST = """
 import json, jax, numpy, psutil
 from jax.experimental import multihost_utils
-from maxqwen import hosts
+from maxqwen.distributed import hosts
 from maxqwen.distributed.hosts import links
 
 seen = set()
