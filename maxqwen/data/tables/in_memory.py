@@ -1,7 +1,7 @@
 """Rows from Python's own objects: an iterable of mappings, or a `datasets.Dataset`."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ class MemoryReader:
     `drop_nulls` takes out the nulls with which a Dataset gives each object the keys of all the others.
     """
 
-    def __init__(self, rows: Iterable[Any], label: str, max_chars: int, *, drop_nulls: bool = False) -> None:
-        self._rows: Any = rows
+    def __init__(self, rows: Any, label: str, max_chars: int, *, drop_nulls: bool = False) -> None:
+        self._rows = rows
         self._label = label
         self._max_chars = max_chars
         self._drop_nulls = drop_nulls
