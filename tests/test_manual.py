@@ -58,12 +58,14 @@ def reference_commands():
 class Reader:
     """Runs commands and programs in a folder that looks like a checkout. Servers run until `stack` closes."""
 
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, optimised):
         for name in ("configs", "examples", "benchmarks"):
             (folder / name).symlink_to(ROOT / name)
         self.folder = folder
         self.environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
         self.environment.pop("MAXQWEN_TOKEN", None)
+        if optimised:
+            self.environment.pop("XLA_FLAGS", None)
         self._options = {"cwd": folder, "env": self.environment, "text": True}
         self._stack = stack
         self._ports = {}
@@ -103,9 +105,13 @@ class Reader:
 
 
 @pytest.fixture
-def reader(tmp_path):
+def reader(request, tmp_path):
     with ExitStack() as stack:
-        yield Reader(tmp_path, stack)
+        yield Reader(tmp_path, stack, optimised=getattr(request, "param", False))
+
+
+# For runs that take enough steps to repay the compiler's optimisations, which other tests turn off.
+optimised = pytest.mark.parametrize("reader", [True], indirect=True, ids=["optimised"])
 
 
 def accuracies(run):
@@ -124,6 +130,7 @@ def test_only_the_installation_is_left_out_of_the_tutorial():
 
 @pytest.mark.slow
 @pytest.mark.ci
+@optimised
 def test_the_readmes_example_learns(reader):
     [(_, program)] = blocks(ROOT / "README.md", "python")
     assert len(list(filter(None, program.splitlines()))) <= 10
@@ -134,6 +141,7 @@ def test_the_readmes_example_learns(reader):
 
 
 @pytest.mark.slow
+@optimised
 def test_the_tutorial_leads_to_a_served_model_that_has_learnt_its_task(reader):
     for language, block in blocks(TUTORIAL):
         if file := re.match(r"# (\S+)\n", block):
