@@ -2,10 +2,9 @@
 
 # ruff: noqa: F811 (pytest finds the imported fixture by its name)
 
-import time
-
 import pytest
 
+from maxqwen.chat.tools import call_tags
 from maxqwen.chat.turns import TurnEncoder
 from tests.chat.test_quoting import TEXTS, WORD, Setting, setting  # noqa: F401
 from tests.sft.support import tokenizer
@@ -97,8 +96,6 @@ def test_results_keep_their_tags_under_a_template_that_writes_none(refuses):
 
 
 @pytest.mark.parametrize("piece", ["<tool_call>{", "<tool_call> ", "} \n", "\n", r"\n"])
-def test_a_megabyte_of_unclosed_calls_is_read_in_linear_time(piece):
-    message = assistant("<tool_call>{" + piece * (2**20 // len(piece)))
-    start = time.process_time()
-    tokenizer().quoter.message(message)
-    assert time.process_time() - start < 10
+def test_a_megabyte_of_unclosed_calls_is_one_call(piece):
+    # A client can send this to a server, and a search that started again at every tag would not finish.
+    assert call_tags("<tool_call>{" + piece * (2**20 // len(piece))) == [(0, len("<tool_call>"))]

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 import transformers
+from safetensors.numpy import load_file, save_file
 
 import maxqwen
 from maxqwen.engine.runner import Runner
@@ -28,12 +30,12 @@ QUESTIONS = [user(QUESTION.replace("22", str(number))) for number in range(10, 2
 
 
 @functools.cache
-def oracle():
-    return maxqwen.load_model(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
+def oracle(folder):
+    return maxqwen.load_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def greedy(messages, most=48, **options):
-    model, tokenizer = oracle()
+def greedy(messages, most=48, folder=MODEL, **options):
+    model, tokenizer = oracle(folder)
     tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
     start = len(tokens)
     width = -(-(start + most) // 128) * 128
@@ -209,3 +211,29 @@ def test_a_runs_checkpoint_loads_in_an_event_loop_on_a_thread_and_closing_frees_
     assert {id(array) for array in jax.live_arrays()} <= set(map(id, before))
     with pytest.raises(ValueError, match="is closed"):
         sampler.chat([MESSAGES])
+
+
+@pytest.mark.slow
+def test_an_adapter_on_two_devices_answers_as_its_merged_weights_do_and_sees_the_tools(tmp_path):
+    merged = shutil.copytree(MODEL, tmp_path / "merged")
+    template = merged / "chat_template.jinja"
+    template.write_text("{{ tools | tojson if tools }}" + template.read_text())
+    weights = {name: value.astype(np.float32) for name, value in load_file(MODEL / "model.safetensors").items()}
+    factors = {}
+    rng = np.random.default_rng(0)
+    for name in [name for name in weights if name.endswith("down_proj.weight")]:
+        rows, columns = weights[name].shape
+        a, b = (rng.normal(0, 0.5, shape).astype(np.float32) for shape in ((2, columns), (rows, 2)))
+        weights[name] += b @ a
+        stem = "base_model.model." + name.removesuffix("weight")
+        factors |= {f"{stem}lora_A.weight": a, f"{stem}lora_B.weight": b}
+    save_file(weights, merged / "model.safetensors")
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["down_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": str(MODEL)}))
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    with maxqwen.load_sampler(str(tmp_path), tokenizer=merged, tensor=2, slots=1) as sampler:
+        [[plain]] = sampler.chat([MESSAGES], temperature=0, max_new_tokens=24)
+        [[shown]] = sampler.chat([MESSAGES], temperature=0, max_new_tokens=24, tools=tools)
+    assert plain == greedy(MESSAGES, 24, merged) != greedy(MESSAGES, 24)
+    assert shown == greedy(MESSAGES, 24, merged, tools=tools) != plain
