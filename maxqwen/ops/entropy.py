@@ -17,9 +17,9 @@ def token_entropy(hidden: Float[Array, "B T H"], head: Float[Array, "V H"], temp
 
     @jax.checkpoint
     def at_position(states: Float[Array, "B H"]) -> Float[Array, " B"]:
-        logits = constrain(einsum("bh,vh->bv", states, head, jnp.float32), BATCH, "tensor")
-        logprobs = jax.nn.log_softmax(logits / temperature)
-        return -(jnp.exp(logprobs) * logprobs).sum(-1)
+        logits = constrain(einsum("bh,vh->bv", states, head, jnp.float32), BATCH, "tensor") / temperature
+        logits -= jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+        return jax.nn.logsumexp(logits, -1) - (jax.nn.softmax(logits) * logits).sum(-1)
 
     positions = min(length, max(1, TILE_TOKENS // rows_per_device))
     return jax.lax.map(at_position, hidden.swapaxes(0, 1), batch_size=positions).T

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 
 import maxqwen
 from maxqwen.chat import load_renderer
@@ -107,7 +108,7 @@ def first_sft_step(name, **parts):
 
 def test_an_entropy_bonus_has_the_gradient_of_the_entropy():
     metrics, gradient = first_sft_step("run", loss=lambda tokens: -tokens.entropy)
-    model, renderer = maxqwen.load_model("model"), load_renderer(resolve_model("model"))
+    model, renderer = maxqwen.load_model("model", dtype="float32"), load_renderer(resolve_model("model"))
     *prompt, _ = CONVERSATIONS[0]["messages"]
     start = len(renderer.encode(renderer.render(prompt)))
     count = metrics["trainer/trained_tokens"] // 2  # Each of the step's two rows has the one conversation.
@@ -117,8 +118,9 @@ def test_an_entropy_bonus_has_the_gradient_of_the_entropy():
         logprobs = jax.nn.log_softmax(model.logits(np.array([tokens]))[0, start - 1 : -1])
         return (jnp.exp(logprobs) * logprobs).sum(-1).mean()
 
-    value, expected = jax.value_and_grad(negative_entropy)(model)
-    assert metrics["loss"] == pytest.approx(float(value), rel=1e-5)
+    logits = np.asarray(model.logits(np.array([tokens]))[0, start - 1 : -1], np.float64)
+    assert metrics["loss"] == pytest.approx(-scipy.stats.entropy(np.exp(logits), axis=-1).mean(), rel=1e-5)
+    expected = jax.grad(negative_entropy)(model)
     assert np.abs(expected.head).max() > 1e-4
     np.testing.assert_allclose(gradient["embed_tokens.weight"], expected.head, atol=1e-6)
 
