@@ -12,10 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from maxqwen.config.architecture import Architecture
-from maxqwen.config.schema import Config, LoRAConfig
+from maxqwen.config.schema import LoRAConfig
 from maxqwen.data.batch import Batch, Layout, segment_positions
 from maxqwen.distributed.mesh import SAMPLER_RULES, TOKENS, TRAINER_RULES, axis_size, constrain
-from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.layers.block import Block
 from maxqwen.layers.cache import Cache, branch, empty_cache
@@ -172,21 +171,6 @@ def resolve_dtype(setting: str, platform: str) -> str:
     if setting != "auto":
         return setting
     return "float32" if platform == "cpu" else "bfloat16"
-
-
-def configured_model(config: Config, architecture: Architecture, platform: str) -> Model:
-    """The shapes of the model that a run trains, on no mesh yet."""
-    dtype = resolve_dtype(config.model.compute_dtype, platform)
-    adapters = config.lora if config.lora.rank else None
-    kernels = config.model.kernels
-    quantization = config.model.quantization
-    mtp = config.sft.mtp_weight > 0
-    remat = config.trainer.remat
-    unroll = config.trainer.unroll_layers
-    model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))
-    if adapters and lora.split(model)[1] is None:
-        raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
-    return model
 
 
 def placed_for_training(model: Model, mesh: Mesh | AbstractMesh, dtype: DTypeLike = jnp.float32) -> Model:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from maxqwen.errors import UserError
-from maxqwen.model import configured_model
 from maxqwen.plan import compiler
 from maxqwen.plan.activations import estimate_working_bytes
 from maxqwen.plan.footprint import KINDS, Footprint, footprints
@@ -13,6 +12,7 @@ from maxqwen.plan.report import Plan
 from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
 from maxqwen.train.memory import parameter_count, total_bytes
+from maxqwen.train.placement import configured_model
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.workload import Workload
 

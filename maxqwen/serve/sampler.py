@@ -1,10 +1,11 @@
 """Generates replies from Python, in the same process."""
 
 import gc
+import itertools
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -111,8 +112,8 @@ class Sampler:
             max_new_tokens: the most tokens in a reply, reasoning included. A reply that is cut off is `truncated`.
             temperature: divides the logits. At 0, the likeliest token is always taken.
             tools: JSON schemas of tools, which the chat template shows to the model.
-            seed: decides the random draws, together with the prompt. The other conversations have no part in them, so
-                two copies of a conversation get the same replies.
+            seed: decides the random draws, together with the prompt. Other conversations have no part in them, and
+                each copy of one conversation in a call draws its own.
             thinking: whether the model reasons before it answers. By default the chat template decides.
             top_k: samples only from this many of the likeliest tokens. 0 allows all.
             top_p: then samples only from the likeliest tokens that make up this probability.
@@ -137,7 +138,8 @@ class Sampler:
             seed=seed,
         )
         prompts = self._prompts(conversations, options.thinking, tools)
-        requests = [_request(number, prompt, options) for number, prompt in enumerate(prompts)]
+        copies: dict[Prompt, Iterator[int]] = defaultdict(itertools.count)
+        requests = [_request(number, prompt, next(copies[prompt]), options) for number, prompt in enumerate(prompts)]
         with self._lock:
             if self._sampling:
                 raise UserError("chat cannot be called from its own on_text")
@@ -344,10 +346,10 @@ def _checked_message(message: Any) -> Message:
     return {**message, "content": text}
 
 
-def _request(number: int, prompt: Prompt, options: ChatOptions) -> Request:
+def _request(number: int, prompt: Prompt, copy: int, options: ChatOptions) -> Request:
     sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k, options.top_p, tuple(options.stop))
     # The prompt is in the seed and its position is not, so that conversations draw independently in any order.
-    seed = (options.seed % 2**64, *prompt.tokens)
+    seed = (options.seed % 2**64, copy, *prompt.tokens)
     return Request(number, prompt.tokens, options.samples, sampling, seed, prompt.reasoning_prefilled)
 
 

@@ -1,12 +1,15 @@
-"""Where a run lies on its devices, from shapes alone. A run and its plan both come here."""
+"""A run's model and where it lies on the devices, from shapes alone. A run and its plan both come here."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import Config
 from maxqwen.distributed import hosts, mesh
 from maxqwen.errors import UserError
-from maxqwen.model import Model
+from maxqwen.layers import lora
+from maxqwen.model import Execution, Model, resolve_dtype
 from maxqwen.ops.backends import chosen_backends, describe_backends, describe_quantization
 from maxqwen.train.workload import Workload
 
@@ -18,6 +21,21 @@ class Placement(NamedTuple):
 
     trainer: Any
     sampler: Any  # None if the workload samples nothing
+
+
+def configured_model(config: Config, architecture: Architecture, platform: str) -> Model:
+    """The shapes of the model that a run trains, on no mesh yet."""
+    dtype = resolve_dtype(config.model.compute_dtype, platform)
+    adapters = config.lora if config.lora.rank else None
+    kernels = config.model.kernels
+    quantization = config.model.quantization
+    mtp = config.sft.mtp_weight > 0
+    remat = config.trainer.remat
+    unroll = config.trainer.unroll_layers
+    model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))
+    if adapters and lora.split(model)[1] is None:
+        raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
+    return model
 
 
 def place(workload: Workload, model: Model, devices: Sequence[Any] | int) -> Placement:

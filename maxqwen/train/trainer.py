@@ -20,12 +20,12 @@ from maxqwen.data.given import given_sets
 from maxqwen.distributed import hosts
 from maxqwen.distributed.compilation import CompilationCounter, compiling, configure_jax
 from maxqwen.errors import Cancelled, RunError, Stopped, UserError
-from maxqwen.model import Model, configured_model
+from maxqwen.model import Model
 from maxqwen.train import memory, run_folder, settings
 from maxqwen.train.best import best_so_far
 from maxqwen.train.identity import describe_run
 from maxqwen.train.loggers import check_loggers
-from maxqwen.train.placement import announce, place
+from maxqwen.train.placement import announce, configured_model, place
 from maxqwen.train.programs import Programs
 from maxqwen.train.recorder import Recorder
 from maxqwen.train.report import Report, numbers

@@ -15,10 +15,11 @@ from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.layers.weight import map_weights, named_weights, with_weights
-from maxqwen.model import Execution, Model, configured_model, placed_for_training
+from maxqwen.model import Execution, Model, placed_for_training
 from maxqwen.rl.conversation import _sample
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train import memory
+from maxqwen.train.placement import configured_model
 from maxqwen.train.saved import find_model
 from maxqwen.weights.origin import Origin
 from tests.models import GOLDENS, error, golden, load, mesh_of

@@ -14,11 +14,11 @@ from maxqwen.cli import plan as command
 from maxqwen.config.architecture import read_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.model import configured_model
 from maxqwen.plan import compiler
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
 from maxqwen.rl.workload import RLWorkload
+from maxqwen.train.placement import configured_model
 from tests.tpu_topology import NO_COMPILER
 
 # Recipe, model, the last layers kept, slice, overrides.

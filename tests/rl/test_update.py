@@ -12,12 +12,12 @@ from maxqwen.engine.sync import snapshot
 from maxqwen.errors import RunError
 from maxqwen.layers import lora
 from maxqwen.layers.weight import with_weights
-from maxqwen.model import configured_model
 from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.rl.update import check_parity, on_devices, update_policy
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.learner import Learner
 from maxqwen.train.optimizer import make_optimizer
+from maxqwen.train.placement import configured_model
 from maxqwen.train.scorer import Scorer
 from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
 

@@ -82,6 +82,8 @@ def test_a_seed_gives_the_same_replies_in_any_batch(sampler):
     assert chat(QUESTIONS[::-1], seed=1) == together[::-1]
     assert chat([QUESTIONS[7]], seed=1, samples=2) == [together[7][:2]]
     assert chat(QUESTIONS, seed=2) != together
+    first, second = chat([QUESTIONS[0]] * 2, seed=1)
+    assert first == together[0] != second
     # At this temperature the draws alone decide, so conversations that shared them would get the same replies.
     noise = chat(QUESTIONS, temperature=1e6)
     assert len({reply for group in noise for reply in group}) == 5 * len(QUESTIONS)

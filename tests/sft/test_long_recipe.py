@@ -12,11 +12,11 @@ from maxqwen.config.schema import Config
 from maxqwen.data.batch import lay_out
 from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh, check_divides, shaped_rows
 from maxqwen.layers.weight import shardings_of
-from maxqwen.model import configured_model, placed_for_training
+from maxqwen.model import placed_for_training
 from maxqwen.sft.loss import supervised_batch_loss
 from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train.memory import resident_bytes
-from maxqwen.train.placement import Placement
+from maxqwen.train.placement import Placement, configured_model
 from maxqwen.train.programs import Programs
 from tests.plan.test_tpu_compile import moved_shapes
 from tests.sft.mtp_cases import documents

@@ -109,10 +109,10 @@ def first_sft_step(name, **parts):
 def test_an_entropy_bonus_has_the_gradient_of_the_entropy():
     metrics, gradient = first_sft_step("run", loss=lambda tokens: -tokens.entropy)
     model, renderer = maxqwen.load_model("model", dtype="float32"), load_renderer(resolve_model("model"))
-    *prompt, _ = CONVERSATIONS[0]["messages"]
-    start = len(renderer.encode(renderer.render(prompt)))
-    count = metrics["trainer/trained_tokens"] // 2  # Each of the step's two rows has the one conversation.
-    tokens = renderer.encode(renderer.render(CONVERSATIONS[0]["messages"], prompt=False))[: start + count]
+    question, reply = CONVERSATIONS[0]["messages"]
+    prompt = renderer.encode(renderer.render([question]))
+    tokens = prompt + renderer.encode(f"{reply['reasoning_content']}\n</think>\n\n{reply['content']}<|im_end|>")
+    start = len(prompt)
 
     def negative_entropy(model):
         logprobs = jax.nn.log_softmax(model.logits(np.array([tokens]))[0, start - 1 : -1])

@@ -10,9 +10,10 @@ from safetensors.numpy import load_file, save_file
 from maxqwen.config.schema import ModelConfig
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.errors import UserError
-from maxqwen.model import Execution, configured_model
+from maxqwen.model import Execution
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.identity import check_same_run, describe_run, newest_identity
+from maxqwen.train.placement import configured_model
 from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import find_model
 from maxqwen.weights.origin import WEIGHTS, Origin

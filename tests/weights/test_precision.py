@@ -14,10 +14,11 @@ from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.engine.sync import to_compute_dtype
 from maxqwen.layers import lora
 from maxqwen.layers.weight import named_weights
-from maxqwen.model import configured_model, placed_for_training
+from maxqwen.model import placed_for_training
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run, describe_run
+from maxqwen.train.placement import configured_model
 from maxqwen.train.run_folder import write_config
 from maxqwen.weights.origin import Origin
 from maxqwen.weights.precision import config_with_dtype
