@@ -2,7 +2,7 @@
 
 import logging
 
-from maxqwen.config.schema import OWN_TEST_SPLIT, Config, DataConfig
+from maxqwen.config.schema import OWN_TEST_SPLIT, DataConfig, SFTConfig
 from maxqwen.config.sources import eval_revision
 from maxqwen.data.conversations import ChatColumns, Conversation
 from maxqwen.data.corpus import Corpus
@@ -25,16 +25,22 @@ class SkippingEncoder(Encoder):
 
 
 def open_sets(
-    config: Config, encoder: Encoder, rows_per_pass: int, given: Given = NONE_GIVEN
+    data: DataConfig,
+    sft: SFTConfig,
+    encoder: Encoder,
+    rows_per_pass: int,
+    *,
+    seed: int = 0,
+    eval_limit: int | None = None,
+    given: Given = NONE_GIVEN,
 ) -> tuple[Stream, dict[str, Stream]]:
     """Opens the training set, and the evaluation sets by their names. `given` holds the sets that are in memory."""
-    data = config.data
     train, trained = _open(data, encoder, data.train, "train", data.revision, None, given)
     sets = {}
     for name, spec in evaluation_sources(data, train.commit, given):
         try:
             revision = eval_revision(data, spec, train.commit)
-            corpus, columns = _open(data, encoder, spec, "test", revision, config.eval.limit, given)
+            corpus, columns = _open(data, encoder, spec, "test", revision, eval_limit, given)
         except UserError as error:
             if data.eval == OWN_TEST_SPLIT:
                 error.add_note(AUTOMATIC_NOTE)
@@ -46,13 +52,13 @@ def open_sets(
             )
         rows = [(corpus[index].origin, key) for index, key in enumerate(columns.question_keys) if key]
         report_overlap(spec, rows, data.train, trained.question_keys)
-        sets[name] = Stream(corpus, encoder, config.sft, config.seed, rows_per_pass)
+        sets[name] = Stream(corpus, encoder, sft, seed, rows_per_pass)
 
     def format_1() -> Corpus:
         columns = Format1Columns(data.question_column, data.answer_column)
         return Corpus(data.train, columns, split="train", revision=train.commit, given=given)
 
-    return Stream(train, encoder, config.sft, config.seed, rows_per_pass, format_1), sets
+    return Stream(train, encoder, sft, seed, rows_per_pass, format_1), sets
 
 
 def _open(

@@ -130,7 +130,9 @@ class SFTTrainer(Trainer):
         encoder = SkippingEncoder(
             config.sft, config.data.thinking, self._renderer, self._origin.architecture.vocab_size
         )
-        self._train_set, self._eval_sets = open_sets(config, encoder, rows_per_pass, given=given)
+        self._train_set, self._eval_sets = open_sets(
+            config.data, config.sft, encoder, rows_per_pass, seed=config.seed, eval_limit=config.eval.limit, given=given
+        )
         self._workload = replace(self._workload, validates=bool(self._eval_sets))
         corpus = self._train_set.corpus
         identity = {"data.train": f"{len(corpus)} conversations", "data.prompt": config.data.prompt}
@@ -149,7 +151,7 @@ def preview(config: Config) -> tuple[str, SFTWorkload]:
     origin = starting_point(config)
     renderer = load_renderer(origin.tokenizer)
     encoder = SkippingEncoder(config.sft, config.data.thinking, renderer, origin.architecture.vocab_size)
-    train_set, eval_sets = open_sets(config, encoder, 1)
+    train_set, eval_sets = open_sets(config.data, config.sft, encoder, 1, eval_limit=config.eval.limit)
     corpus = train_set.corpus
     for index in range(len(corpus)):
         if samples := encoder(corpus[index]).samples:

@@ -61,7 +61,12 @@ def rl(config, given):
 
 def sft(config, given):
     train, sets = open_sets(
-        config, SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6), 1, given=given
+        config.data,
+        config.sft,
+        SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6),
+        1,
+        eval_limit=config.eval.limit,
+        given=given,
     )
     content = [train.corpus[at][1:] for at in range(len(train.corpus))], train.digest(train.start._replace(format=2))
     return content, {name: [s.corpus[at].origin for at in range(len(s.corpus))] for name, s in sets.items()}
@@ -156,8 +161,12 @@ def test_a_dataset_is_read_where_it_is_and_its_tools_keep_their_own_arguments(tm
 
     rows = [row("city"), {"messages": None}, row("day")]
     config, given = configured(datasets.Dataset.from_list(rows))
-    corpus = open_sets(config, SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6), 1, given)[
-        0
-    ].corpus
+    corpus = open_sets(
+        config.data,
+        config.sft,
+        SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6),
+        1,
+        given=given,
+    )[0].corpus
     assert corpus[1].origin == "train[2]" and corpus._file.tell() == 0
     assert sft(config, given) == sft(*configured(write_rows(tmp_path / "rows.jsonl", rows)))

@@ -55,7 +55,14 @@ def rl_evaluation(*arguments):
 
 def sft_sets(*arguments):
     config = settings(*arguments)
-    return open_sets(config, SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6), 1)
+    return open_sets(
+        config.data,
+        config.sft,
+        SkippingEncoder(config.sft, config.data.thinking, tokenizer(TEMPLATE), 10**6),
+        1,
+        seed=config.seed,
+        eval_limit=config.eval.limit,
+    )
 
 
 def sft_evaluation(*arguments):

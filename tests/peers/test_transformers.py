@@ -187,7 +187,9 @@ def test_smollm2_follows_the_loss_of_transformers_in_sft(test_data, tmp_path, on
     ours = [row["loss"] for row in read_metrics(tmp_path / "run") if "loss" in row]
 
     config = read_config(Config, "quickstart_sft", settings)
-    stream, _ = open_sets(config, Encoder(config.sft, None, load_renderer(resolve_model(SMOLLM)), 10**6), 1)
+    stream, _ = open_sets(
+        config.data, config.sft, Encoder(config.sft, None, load_renderer(resolve_model(SMOLLM)), 10**6), 1
+    )
     steps = [step.batches[0] for step in islice(stream.steps(stream.start), 20)]
     rows = jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
     arrays = {"ids": rows.layout.segment_ids, "tokens": rows.tokens, "targets": rows.targets}
