@@ -161,7 +161,7 @@ def test_log_lines_do_not_tear_the_terminal_display(tmp_path):
     shown = "\n".join(line.rstrip() for line in screen if "Logging before flag parsing" not in line)
     expected = (
         r"step 1/2  eval/\[red\]/accuracy 0.250  eval/b/loss 0.01234\n"
-        r"first \[/note\]\nW.*\] second\nstep 2/2 .*\nloss 0.125\nW.* third\n"
+        r"first \[/note\]\nsecond\nstep 2/2 .*\nloss 0.125\nthird\n"
     )
     assert re.fullmatch(expected, shown), shown
 
