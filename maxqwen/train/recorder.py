@@ -161,5 +161,5 @@ class Recorder:
             origin.export_adapter(model, self.folder / "adapter")
         if "export" in missing:
             origin.export(model, self.folder / "export")
-        curves = f"tensorboard --logdir {self.folder / 'tensorboard'}"
-        _log.info("The model is in %s. For the curves: %s", self.folder / "export", curves)
+        curves = f". For the curves: tensorboard --logdir {self.folder / 'tensorboard'}" if self._config.log.to else ""
+        _log.info("The model is in %s%s", self.folder / "export", curves)
