@@ -7,11 +7,11 @@ from maxqwen.distributed import hosts
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.errors import UserError
 from maxqwen.rl.episodes import check_failures
-from maxqwen.rl.offline_eval import episode_records, evaluate_saved
-from maxqwen.rl.score_report import all_metrics, comparison_table, table
+from maxqwen.rl.evaluation.offline import episode_records, evaluate_saved
+from maxqwen.rl.evaluation.subject import config_to_score
+from maxqwen.rl.evaluation.table import all_metrics, comparison_table, table
 from maxqwen.storage import files
 from maxqwen.train.report import plain
-from maxqwen.train.scored_model import config_to_score
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from maxqwen.cli.command import config_parser, parse_request
 from maxqwen.config.usage import refuse_unread
 from maxqwen.integrations.xpk.checks import check_no_token
-from maxqwen.integrations.xpk.workload import Workload, create_workload
+from maxqwen.integrations.xpk.launch import Workload, create_workload
 
 # Set before the plan imports jax, which must neither take this machine's accelerators nor ask the network about them.
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}

@@ -51,7 +51,8 @@ def staging_mesh(trainer: Mesh, sampler: Mesh) -> Mesh:
 class WeightSync:
     """Moves weights from the trainer's layout to an engine's, by way of the `staging` mesh."""
 
-    def __init__(self, staging: Mesh, engine: Engine) -> None:
+    def __init__(self, staging: Mesh, engine: Engine, *, is_remote: bool = False) -> None:
+        self._is_remote = is_remote
         self._engine = engine
         self._staging = staging
         self._shapes, self._frozen_shapes = lora.split(engine.shapes)
@@ -80,9 +81,13 @@ class WeightSync:
             self._frozen_checksums = {} if frozen is None else Checksummer(_as_sampled)(frozen)[0]
         return hosts.from_leader(self._frozen_checksums | self._trainers_checksums(trained)[0])
 
-    def check_prepared(self, weights: Model, expected: Checksums, version: int) -> None:
-        """For weights that leave this process, whose engine has no devices on which to check them."""
-        check_same_weights(self._prepared_checksums(weights), expected, version)
+    def prepare_with_checksums(self, model: Model | None, version: int) -> tuple[Model, Checksums]:
+        """The weights for the engine, and what they must give there. A server's are checked now, before they leave."""
+        weights = self.prepare(model)
+        checksums = self.checksums(model)
+        if self._is_remote:
+            check_same_weights(self._prepared_checksums(weights), checksums, version)
+        return weights, checksums
 
     def prepare(self, model: Model | None) -> Model:
         """The weights as the engine takes them. A host that only samples has no model to give.

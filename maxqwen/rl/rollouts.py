@@ -16,6 +16,7 @@ from maxqwen.data.problems import ProblemSet
 from maxqwen.distributed import hosts
 from maxqwen.engine import Engine, Sampling
 from maxqwen.engine.checksums import Checksums, check_same_weights
+from maxqwen.engine.sync import WeightSync, snapshot
 from maxqwen.errors import Cancelled, RunError, Stopped
 from maxqwen.model import Model
 from maxqwen.rl.draw import Rollout, draw_step
@@ -27,7 +28,7 @@ from maxqwen.train.timer import BusyClock
 _TRAINING_STREAM = 0
 
 
-class Published(NamedTuple):
+class _Published(NamedTuple):
     """One version of the weights, on its way from the trainer to the engine."""
 
     version: int
@@ -42,6 +43,7 @@ class Rollouts:
     def __init__(
         self,
         engine: Engine,
+        sync: WeightSync,
         tasks: Tasks,
         problems: ProblemSet,
         config: RLConfig,
@@ -50,6 +52,7 @@ class Rollouts:
         cancelled: threading.Event,
     ) -> None:
         self._engine = engine
+        self._sync = sync
         self._tasks = tasks
         self._problems = problems
         self._config = config
@@ -59,9 +62,9 @@ class Rollouts:
         self._order = PromptOrder(len(problems), seed)
         self._has_thread = config.max_staleness > 0
         self._changed = threading.Condition()
-        self._newest: Published | None = None
+        self._newest: _Published | None = None
         self._loaded_version = -1
-        self._side_job: tuple[Callable[[], Any], Future[Any]] | None = None
+        self._evaluation: tuple[Callable[[], Any], Future[Any]] | None = None
         self._ready: deque[Rollout] = deque()
         self._failure: BaseException | None = None
         self._clock = BusyClock()
@@ -91,18 +94,20 @@ class Rollouts:
         """The next step's episodes. Without a thread, they are sampled now."""
         if not self._has_thread:
             assert self._newest
-            self._work(self._newest, is_side_job=False)
+            self._work(self._newest, for_evaluation=False)
         self._wait_for(lambda: bool(self._ready))
         return self._ready.popleft()
 
-    def publish(self, prepare: Callable[[], Published]) -> None:
-        """Gives the engine new weights. `prepare` makes them, once those that nobody needs have been freed."""
+    def publish(self, model: Model | None, version: int) -> None:
+        """Gives the engine the trainer's weights, which have had `version` steps. A sampler's host has no `model`."""
         with self._changed:
-            self._newest = None
+            self._newest = None  # First, so that weights which nobody took are freed before the next are made.
         if not self._has_thread:
             self._engine.unload()
             self._loaded_version = -1
-        published = prepare()
+        copy = snapshot(model) if model is not None and self._has_thread else None
+        weights, checksums = self._sync.prepare_with_checksums(model, version)
+        published = _Published(version, weights, checksums, copy)
         if not self._has_thread:
             self._load(published)
         with self._changed:
@@ -120,13 +125,13 @@ class Rollouts:
         return [problem.origin for problem in self._problems.pick(indices)]
 
     def with_newest[T](self, job: Callable[[], T]) -> T:
-        """Runs `job` with the newest weights in the engine, once the step that is being sampled is done."""
+        """Runs an evaluation with the newest weights in the engine, once the step that is being sampled is done."""
         if not self._has_thread:
             with self._clock.busy():
                 return job()
         future: Future[T] = Future()
         with self._changed:
-            self._side_job = job, future
+            self._evaluation = job, future
             self._changed.notify_all()
         self._wait_for(future.done)
         return future.result()
@@ -135,25 +140,25 @@ class Rollouts:
         """The share of the time since the last call in which the sampler had nothing to do."""
         return self._clock.pop_idle_share()
 
-    def _work(self, published: Published, *, is_side_job: bool) -> None:
+    def _work(self, published: _Published, *, for_evaluation: bool) -> None:
         with self._clock.busy():
             self._load(published)
-            if is_side_job and self._side_job:
-                job, future = self._side_job
-                self._side_job = None
+            if for_evaluation and self._evaluation:
+                job, future = self._evaluation
+                self._evaluation = None
                 future.set_result(job())
             else:
                 self._ready.append(self._sample(published))
         with self._changed:
             self._changed.notify_all()
 
-    def _load(self, published: Published) -> None:
+    def _load(self, published: _Published) -> None:
         if published.version != self._loaded_version:
             self._engine.load(published.weights, published.version)
             check_same_weights(self._engine.checksums(), published.checksums, published.version)
             self._loaded_version = published.version
 
-    def _sample(self, published: Published) -> Rollout:
+    def _sample(self, published: _Published) -> Rollout:
         start = time.perf_counter()
         rollout = draw_step(self._play, self._next_step, self._position, self._config, self._sampling.max_new_tokens)
         self._next_step += 1
@@ -186,12 +191,12 @@ class Rollouts:
         with self._changed:
             self._changed.wait_for(lambda: self._cancelled.is_set() or self._has_work())
             newest = self._newest
-            is_side_job = bool(self._side_job)
-        views = hosts.gather([self._cancelled.is_set(), newest and newest.version, is_side_job], "rollout")
+            for_evaluation = bool(self._evaluation)
+        views = hosts.gather([self._cancelled.is_set(), newest and newest.version, for_evaluation], "rollout")
         if any(cancelled for cancelled, _, _ in views):
             raise Cancelled
         if newest and all(view == views[0] for view in views):
-            self._work(newest, is_side_job=is_side_job)
+            self._work(newest, for_evaluation=for_evaluation)
         else:  # Hosts publish at slightly different moments.
             time.sleep(0.005)
 
@@ -199,7 +204,7 @@ class Rollouts:
         if not self._newest:
             return False
         is_fresh_enough = self._next_step - 1 - self._newest.version <= self._config.max_staleness
-        return bool(self._side_job) or (is_fresh_enough and self._next_step in self._steps)
+        return bool(self._evaluation) or (is_fresh_enough and self._next_step in self._steps)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         with self._changed:

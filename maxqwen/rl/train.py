@@ -16,7 +16,6 @@ from maxqwen.chat import load_renderer
 from maxqwen.config.reader import Overrides
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
-from maxqwen.data.batch import Batch
 from maxqwen.distributed import hosts
 from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine.lockstep import LockstepEngine
@@ -27,8 +26,8 @@ from maxqwen.model import Model
 from maxqwen.rl.advantages import Advantage, training_samples
 from maxqwen.rl.draw import Rollout
 from maxqwen.rl.episodes import EpisodesFailed
-from maxqwen.rl.evaluate import evaluate, evaluation_report
-from maxqwen.rl.rollouts import Published, Rollouts
+from maxqwen.rl.evaluation import evaluate, evaluation_report
+from maxqwen.rl.rollouts import Rollouts
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.rl.update import check_parity, on_devices, update_policy
@@ -58,6 +57,7 @@ class RLTrainer(Trainer):
     - `loss`: a function from `Tokens` to a loss for each token. It replaces the objective's clipping and KL term.
     - `optimizer`: an optax optimiser. Of the `optimizer` settings only `max_grad_norm` then applies.
     - `callbacks`: functions `(step, metrics)` that are called after each step. One that returns True ends `fit`.
+      One that also has the methods `episodes`, `flush` and `close` is a logger, and gets all that the run logs.
     """
 
     _command = "rl"
@@ -88,21 +88,25 @@ class RLTrainer(Trainer):
         )
 
     def _train(self, step: int) -> tuple[Report, Any]:
-        rl = self._config.rl
+        config = self._config
         timer = PhaseTimer()
         self._rollouts.idle_share()  # Leaves out the evaluation and the save before this step.
         with timer("step"):
+            # Sample and score: the engine writes replies, and the environments answer them with rewards.
             with timer("wait"):
                 rollout = self._rollouts.next()
+            # Update. The learner's loss is `objective_loss` in objectives.py, unless the user gave another.
             with timer("train"):
-                self._check_stale_samples(rollout)
+                self._check_stale_samples([rollout, *self._rollouts.ready()])
                 metrics = rollout.metrics | {"rollout/staleness": float(step - 1 - rollout.version)}
                 if hosts.holds(self._learner.mesh):
-                    batches, count = self._batches(rollout)
-                    batches = on_devices(batches, self._scorer, self._reference, rl)
-                    metrics |= update_policy(self._learner, self._scorer, batches, count, rl, version=step - 1)
+                    limit = config.rollout.max_new_tokens
+                    samples, count = training_samples(rollout.groups, config.rl, limit, self._advantage)
+                    batches = on_devices(self._pack(samples), self._scorer, self._reference, config.rl)
+                    metrics |= update_policy(self._learner, self._scorer, batches, count, config.rl, version=step - 1)
+            # Sync: the engine gets the new weights.
             with timer("sync"):
-                self._rollouts.publish(lambda: self._weights_to_publish(version=step))
+                self._rollouts.publish(self._local_model(), version=step)
         metrics |= timer.pop()
         metrics["time/sampler_idle_share"] = self._rollouts.idle_share()
         metrics["time/trainer_idle_share"] = metrics["time/wait"] / metrics["time/step"]
@@ -110,32 +114,18 @@ class RLTrainer(Trainer):
         in_flight = self._rollouts.in_flight(rollout)
         return report, {"next_prompt": rollout.next_prompt, "in_flight": in_flight, "baselines": self._baselines}
 
-    def _batches(self, rollout: Rollout) -> tuple[list[Batch], int]:
-        """The step's host batches, and what their summed loss is divided by."""
-        config = self._config
-        samples, count = training_samples(rollout.groups, config.rl, config.rollout.max_new_tokens, self._advantage)
-        return self._packer.pack(samples), count
+    def _check_stale_samples(self, rollouts: list[Rollout]) -> None:
+        """The parity check for episodes that earlier weights sampled. Fresh ones are checked by the update itself.
 
-    def _check_stale_samples(self, rollout: Rollout) -> None:
-        """Also checks the steps that wait their turn, so that their snapshots can be freed. One pass will do."""
+        Steps that still wait their turn are checked too, so that their snapshots of the weights can be freed.
+        """
         config = self._config
-        for each in [rollout, *self._rollouts.ready()]:
-            if each.snapshot is not None:
-                samples, _ = training_samples(each.groups, config.rl, config.rollout.max_new_tokens)
-                batch = self._packer.pack(samples)[0]
-                each.metrics |= check_parity(self._scorer, each.snapshot, batch, config.rl, each.version)
-                each.snapshot = None
-
-    def _weights_to_publish(self, version: int) -> Published:
-        sync = self._programs.sync
-        assert sync
-        model = self._local_model()
-        copy = snapshot(model) if model is not None and self._config.rl.max_staleness else None
-        weights = sync.prepare(model)
-        checksums = sync.checksums(model)
-        if self._workload.sampler.is_remote:
-            sync.check_prepared(weights, checksums, version)
-        return Published(version, weights, checksums, copy)
+        for rollout in rollouts:
+            if rollout.snapshot is not None:
+                samples, _ = training_samples(rollout.groups, config.rl, config.rollout.max_new_tokens)
+                first_pass = self._pack(samples)[0]
+                rollout.metrics |= check_parity(self._scorer, rollout.snapshot, first_pass, config.rl, rollout.version)
+                rollout.snapshot = None
 
     def _evaluate(self) -> Report:
         if not self._eval_sets:
@@ -164,8 +154,8 @@ class RLTrainer(Trainer):
         eval_sets = loader.evaluation_sets(self._train_set.commit)
         self._eval_sets = list(eval_sets.values())
         self._workload = replace(self._workload, prompt_tokens=prompt_tokens)
-        self._packer = self._workload.packer(batch_shards(self._placement.trainer))
-        _log.info("%s", self._packer.description)
+        self._pack, description = self._workload.packer(batch_shards(self._placement.trainer))
+        _log.info("%s", description)
         # The environment's name and not its code, since mending that and going on is what a failing one asks for.
         environment = {"environment.name": (config.environment.name or "maths").rpartition(":")[2]}
         commits = {source: problems.commit for source, problems in eval_sets.items()}
@@ -186,15 +176,16 @@ class RLTrainer(Trainer):
         for name in names:
             if name not in self._baselines:
                 _log.warning("%s was added after step 0, so it has no baseline. `maxqwen eval` gives one.", name)
-        assert self._programs.engine
+        sync = self._programs.sync
+        assert self._programs.engine and sync
         self._engine = LockstepEngine(self._programs.engine) if hosts.count() > 1 else self._programs.engine
         sampling = self._workload.sampling
         self._rollouts = Rollouts(
-            self._engine, self._tasks, self._train_set, config.rl, sampling, config.seed, self._interrupted
+            self._engine, sync, self._tasks, self._train_set, config.rl, sampling, config.seed, self._interrupted
         )
         steps = range(self.steps_done + 1, config.steps + 1)
         self._stack.enter_context(self._rollouts.running(steps, progress["next_prompt"]))
-        self._rollouts.publish(lambda: self._weights_to_publish(self.steps_done))
+        self._rollouts.publish(self._local_model(), self.steps_done)
 
 
 def preview(config: Config) -> tuple[str, RLWorkload]:

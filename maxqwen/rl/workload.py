@@ -1,4 +1,4 @@
-"""What RL asks of the devices."""
+"""What RL computes on the devices: its loss, the shapes of its batches, and its sampler."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial

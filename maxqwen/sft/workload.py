@@ -1,4 +1,4 @@
-"""What SFT asks of the devices."""
+"""What SFT computes on the devices: its loss, and the shapes of its batches."""
 
 import math
 from dataclasses import dataclass

@@ -23,12 +23,13 @@ from etils import epath
 from jax.sharding import Mesh
 
 from maxqwen.distributed import hosts
-from maxqwen.errors import RunError, UserError, is_out_of_device_memory
+from maxqwen.errors import RunError, UserError, is_out_of_device_memory, writing
 from maxqwen.storage import bucket, files, lease
 from maxqwen.train.run_folder import COMMIT_FILE, FORMAT, NewerFormat, is_whole, read_record, saved_steps
 
 # How tensorstore, which Orbax quotes, says that a bucket refused a request or did not answer.
 _STORE_FAULTS = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED")
+_AMENDMENT = "run/amendment.json"
 _UNFINISHED = ocp.path.step.TMP_DIR_SUFFIX
 
 
@@ -86,7 +87,16 @@ class Checkpoints:
             record = read_record(self.folder / str(step))
             if record.pop("checksum") != _json_checksum(record):
                 raise ValueError("it does not match its checksum")
-        return record
+        with self._reading(step, lambda _: [_AMENDMENT]):
+            amendment = self.folder / str(step) / _AMENDMENT
+            return record | (json.loads(amendment.read_bytes()) if amendment.exists() else {})
+
+    def amend(self, step: int, fields: dict[str, Any]) -> None:
+        """Replaces fields of a checkpoint's record, by a file beside it, since Orbax's own are never written twice."""
+        path = self.folder / str(step) / _AMENDMENT
+        lease.confirm(self.folder)
+        with writing(path), bucket.errors():
+            files.replace(path, [json.dumps(fields).encode()])
 
     def restore(self, step: int, shapes: dict[str, Any]) -> dict[str, Any]:
         """Reads the parts of the state that `shapes` names into its shardings, whatever mesh saved them."""

@@ -1,6 +1,7 @@
 """FP32 master weights and their optimiser. Gradients are summed over any number of batches and divided once."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -136,7 +137,8 @@ class Learner:
             return "built in"
         states = re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(self._state_shapes)))
         kinds = ", ".join(name for name in states if name != "EmptyState")
-        return f"given in Python, with {kinds or 'no state'}"
+        layout = [(jax.tree_util.keystr(path), x.shape) for path, x in jax.tree.leaves_with_path(self._state_shapes)]
+        return f"given in Python, with {kinds or 'no state'} (layout {zlib.crc32(repr(layout).encode()):08x})"
 
     def _scalars(self, count: float) -> tuple[np.float32, np.int32, np.float32]:
         rate = self._optimizer.peak_rate

@@ -17,6 +17,7 @@ from maxqwen.layers import lora
 from maxqwen.layers.cache import cache_specs, empty_cache, slot_length
 from maxqwen.layers.weight import named_weights, place
 from maxqwen.model import Model, placed_for_training
+from maxqwen.train.optimizer import state_copies
 from maxqwen.train.placement import Placement
 from maxqwen.train.workload import Workload
 
@@ -29,14 +30,17 @@ def parameter_count(model: Model) -> int:
 
 
 def resident_bytes(model: Model, workload: Workload, placement: Placement) -> tuple[Bytes, Bytes]:
-    """On one device of the trainer, and on one of the sampler. The optimiser is taken to be AdamW."""
+    """On one device of the trainer, and on one of the sampler."""
     dtype = model.execution.dtype
     trainer = placement.trainer.abstract_mesh
     master, frozen = _weight_bytes(model, trainer, "float32")
     # Under LoRA the reference is the frozen weights.
     copies = (workload.has_reference and not frozen) + workload.snapshots
     reference = copies * _weight_bytes(model, trainer, dtype)[0]
-    training = Counter(weights=master, optimiser=2 * master, gradient=master, reference=reference, frozen=frozen)
+    optimiser = 2 * master
+    if workload.optimizer is not None:
+        optimiser = int(state_copies(workload.optimizer, lora.split(model)[0]) * master)
+    training = Counter(weights=master, optimiser=optimiser, gradient=master, reference=reference, frozen=frozen)
     needs = workload.sampler
     if not needs or placement.sampler is None:
         return training, Counter()

@@ -22,13 +22,25 @@ class Optimizer(NamedTuple):
     schedule: optax.Schedule = optax.constant_schedule(1.0)
 
 
+def checked_optimizer(given: Any) -> optax.GradientTransformation | None:
+    """Refuses what is neither None nor an optax optimiser."""
+    if given is not None and not (hasattr(given, "init") and hasattr(given, "update")):
+        raise UserError(f"optimizer must be an optax optimiser, such as optax.lion(1e-5), not {given!r}")
+    return given
+
+
+def state_copies(given: optax.GradientTransformation, trained: Model) -> float:
+    """The size of the optimiser's state, as a multiple of that of the FP32 weights which train."""
+    weights = {name: jax.ShapeDtypeStruct(x.shape, jnp.float32) for name, x in named_weights(trained).items()}
+    state = jax.tree.leaves(jax.eval_shape(given.init, weights))
+    return sum(x.size * x.dtype.itemsize for x in state) / sum(4 * x.size for x in weights.values())
+
+
 def make_optimizer(
     config: OptimizerConfig, shapes: Model, updates: int, given: optax.GradientTransformation | None = None
 ) -> Optimizer:
     """The optimiser for a run of that many updates. One that is `given` takes only the clipping from `config`."""
     if given is not None:
-        if not (hasattr(given, "init") and hasattr(given, "update")):
-            raise UserError(f"optimizer must be an optax optimiser, such as optax.lion(1e-5), not {given!r}")
         return Optimizer(given, config.max_grad_norm)
     decays = named_weights(map_weights(lambda _, weight: weight.kind in MATRICES, shapes))
     adamw = optax.chain(
@@ -58,10 +70,20 @@ def stored_state(optimizer: Optimizer, state: optax.OptState) -> dict[str, Any]:
 
 
 def restored_state(optimizer: Optimizer, shapes: optax.OptState, stored: dict[str, Any]) -> optax.OptState:
-    """Undoes `stored_state`. `stored` also has the `count` of updates."""
+    """Undoes `stored_state`. `stored` also has the `weights` and the `count` of updates."""
     if optimizer.peak_rate is not None:
         return optax.ScaleByAdamState(stored["count"], stored["mu"], stored["nu"]), *shapes[1:]
-    return jax.tree.map_with_path(lambda path, shape: _narrowed(stored["optimizer"][_name(path)], shape), shapes)
+
+    # `optax.inject_hyperparams` keeps settings such as the rate in its state, where the stored ones would win.
+    def settings_in(state: optax.OptState) -> dict[str, Any]:
+        named = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        return {name: leaf for name, leaf in named.items() if "hyperparams" in name.split(".")}
+
+    leaves = dict(stored.get("optimizer", {}))
+    if layout := {name: shape.sharding for name, shape in settings_in(shapes).items()}:
+        first = jax.jit(lambda weights: settings_in(optimizer.transformation.init(weights)), out_shardings=layout)
+        leaves |= first(stored["weights"])
+    return jax.tree.map_with_path(lambda path, shape: _narrowed(leaves[_name(path)], shape), shapes)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
-import optax
 from jax.stages import Lowered
 
 from maxqwen.config.schema import RolloutConfig, SyncConfig
@@ -33,14 +32,13 @@ class Programs:
         placement: Placement,
         stop_ids: tuple[int, ...],
         decode: Callable[[Sequence[int]], str],
-        optimizer: optax.GradientTransformation | None = None,
     ) -> None:
         config = workload.config
         mesh = placement.trainer
         self._workload = workload
         self.shapes = placed_for_training(model, mesh)
         updates = config.steps * workload.updates_per_step
-        chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, optimizer)
+        chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, workload.optimizer)
         self.learner = Learner(self.shapes, mesh, workload.batch_loss, chosen)
         self.scorer = Scorer(mesh, *workload.scoring)
         self.engine: Engine | None = None
@@ -48,7 +46,7 @@ class Programs:
         if needs := workload.sampler:
             arguments = model.architecture, model.execution, placement.sampler, needs.capacity, stop_ids, decode
             self.engine = _build_engine(config.rollout, config.sync, arguments)
-            self.sync = WeightSync(staging_mesh(mesh, self.engine.mesh), self.engine)
+            self.sync = WeightSync(staging_mesh(mesh, self.engine.mesh), self.engine, is_remote=needs.is_remote)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs that this host runs, by name."""

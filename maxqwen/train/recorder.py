@@ -1,8 +1,8 @@
 """Keeps a run in its folder: where it resumes from, its logs, checkpoints and export. One host writes."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -14,10 +14,12 @@ from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
 from maxqwen.distributed import hosts
 from maxqwen.model import Model
+from maxqwen.storage import files
 from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run
 from maxqwen.train.loggers import Logger, open_loggers
+from maxqwen.train.loggers.protocol import Guarded
 from maxqwen.train.report import Report
 from maxqwen.train.settings import check_resume
 from maxqwen.weights.origin import Origin
@@ -40,7 +42,8 @@ class Recorder:
     """Locks the folder until `stack` is closed, and finds the step that the run starts from."""
 
     def __init__(self, config: Config, provenance: Provenance, mesh: Mesh, stack: ExitStack) -> None:
-        self.folder = run_folder.run_path(config.output_dir)
+        folder = run_folder.run_path(config.output_dir)
+        self.folder = folder if files.is_remote(folder) else folder.absolute()  # The program may change directory.
         self._config = config
         self._provenance = provenance
         self._stack = stack
@@ -85,7 +88,7 @@ class Recorder:
         """The learner's state at the step that the run starts from."""
         return self._checkpoints.restore(self.start.step, shapes)
 
-    def begin(self) -> None:
+    def begin(self, own_loggers: Sequence[Logger] = ()) -> None:
         """Writes the config and opens the logs. Call it once nothing more can be refused."""
         if not hosts.leads():
             return
@@ -98,6 +101,9 @@ class Recorder:
         self._loggers = self._stack.enter_context(
             open_loggers(self.folder, config.log, settings_of(config), total_steps=config.steps, resume_step=logged)
         )
+        for logger in own_loggers:
+            guarded = Guarded(type(logger).__name__, lambda logger=logger: logger)  # type: ignore[misc]
+            self._loggers.append(self._stack.enter_context(closing(guarded)))
 
     def _start(self) -> History:
         run_folder.keep_attempt(self.folder, self._config)
@@ -147,6 +153,13 @@ class Recorder:
         self._checkpoints.save(record.step, state, fields, keep, best=record.best["step"] if record.best else None)
         if hosts.leads() and not self._history.has_saved:
             self._remember(has_saved=True)
+
+    def amend(self, record: StepRecord) -> None:
+        """Adds the result of an evaluation that came after the step's checkpoint."""
+        if hosts.leads() and record.step:
+            for logger in self._loggers:
+                logger.flush()
+            self._checkpoints.amend(record.step, {"evaluated": record.is_evaluated, "best": record.best})
 
     def export(self, origin: Origin, model: Model | None) -> None:
         """Writes what is missing of `export/` and `adapter/`. Every host calls it; a sampler's has no `model`."""

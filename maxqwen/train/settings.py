@@ -11,7 +11,7 @@ from maxqwen.config.history import History, read_history
 from maxqwen.config.reader import ConfigSource, Overrides, Request, read_request, settings_of, validate
 from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import keep_pins
+from maxqwen.config.sources import keep_pins, with_settings
 from maxqwen.config.usage import refuse_unread
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError
@@ -70,6 +70,13 @@ def with_earlier_pins(config: Config) -> Config:
     """A resumed run reads the hub commits that it began with."""
     folder = run_folder.run_path(config.output_dir)
     return keep_pins(config, run_folder.read_run_config(folder)) if run_folder.has_checkpoints(folder) else config
+
+
+def with_absolute_model(config: Config) -> Config:
+    """The export reads the model's folder again, and by then the program may have changed directory."""
+    paths = {"path": config.model.path, "tokenizer": config.model.tokenizer}
+    local = {key: Path(path).absolute() for key, path in paths.items() if path and Path(path).is_dir()}
+    return with_settings(config, "model", **{key: str(path) for key, path in local.items()})
 
 
 def settle_for_dry_run(command: str, source: ConfigSource, overrides: Overrides) -> Config:

@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -14,6 +15,7 @@ import optax
 from maxqwen.chat import load_renderer
 from maxqwen.config.console import show_log
 from maxqwen.config.reader import Overrides
+from maxqwen.config.resume import Provenance
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
 from maxqwen.data.given import given_sets
@@ -24,10 +26,12 @@ from maxqwen.model import Model
 from maxqwen.train import memory, run_folder, settings
 from maxqwen.train.best import best_so_far
 from maxqwen.train.identity import describe_run
-from maxqwen.train.loggers import check_loggers
+from maxqwen.train.interrupts import ctrl_c_after_block, drop_arrays_from_traceback
+from maxqwen.train.loggers import Logger, check_loggers
+from maxqwen.train.optimizer import checked_optimizer
 from maxqwen.train.placement import announce, configured_model, place
 from maxqwen.train.programs import Programs
-from maxqwen.train.recorder import Recorder
+from maxqwen.train.recorder import Recorder, StepRecord
 from maxqwen.train.report import Report, numbers
 from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
@@ -63,7 +67,12 @@ class Trainer(ABC):
         callbacks: Iterable[Callback] | Callback,
         more_settings: Mapping[str, Any],
     ) -> None:
-        self._callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+        callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+        self._callbacks = [each for each in callbacks if not isinstance(each, Logger)]
+        self._own_loggers = [each for each in callbacks if isinstance(each, Logger)]
+        self._optimizer = checked_optimizer(optimizer)
+        self._in_callback = False
+        self._save_has_failed = False
         self._interrupted = threading.Event()
         self._should_stop = False
         self._is_open = False
@@ -71,24 +80,13 @@ class Trainer(ABC):
         set_names, given = given_sets(train, eval)
         configure_jax()
         config, provenance = settings.settle(self._command, config, overrides, {**set_names, **more_settings})
-        with ExitStack() as stack:
-            self._stack = stack
-            check_loggers(config.log)
-            stack.enter_context(hosts.joined())
-            run_folder.check_free(config.output_dir)
-            settings.check_hosts_agree(config)
-            self._config = settings.with_earlier_pins(config)
-            self._build(given, optimizer)
-            self._recorder = Recorder(self._config, provenance, self._learner.mesh, stack)
-            self._origin.keep_in(self._recorder.folder)
-            self._last = self._recorder.find_start(self._identity)
-            self._saved_step = self._last.step
-            self._load_weights()
-            self._updates_at_last: int | None = self._learner.updates
-            self._begin(self._last.progress)
-            self._recorder.begin()
-            self._compilations = stack.enter_context(CompilationCounter())
-            self._stack = stack.pop_all()
+        check_loggers(config.log)
+        self._stack = ExitStack()
+        try:
+            self._open(config, provenance, given)
+        except BaseException as error:
+            self._release(error)
+            raise
         self._is_open = True
 
     @property
@@ -116,8 +114,10 @@ class Trainer(ABC):
             return self._take_step(evaluates=False)
 
     def evaluate(self) -> dict[str, float]:
-        """Scores the current weights on the evaluation sets, and returns the metrics. It logs nothing."""
+        """Scores the current weights and returns the metrics. It logs them only as the baseline, before any step."""
         with self._working():
+            if not self.steps_done and not self._last.is_evaluated:
+                return self._log_evaluation()
             metrics = numbers(self._evaluate().metrics)
             self._compilations.pop()
             return metrics
@@ -137,7 +137,7 @@ class Trainer(ABC):
                 metrics = self._take_step(evaluates=self._is_due(self.steps_done + 1, config.eval.every))
                 if self._is_due(self.steps_done, config.checkpoint.every):
                     self._save(config.checkpoint.keep)
-            if not self._last.is_evaluated and (self._saved_step < self.steps_done or self._lacks_export()):
+            if not self._last.is_evaluated:
                 metrics |= self._log_evaluation()
             self._check_interrupted()
             self._save(config.checkpoint.keep)
@@ -168,10 +168,14 @@ class Trainer(ABC):
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error is None:
-            self.close()
-        elif self._is_open:
+        if error is not None and self._is_open:
             self._fail(error)
+        try:
+            self.close()
+        except BaseException as failure:
+            if self._is_open:
+                self._release(failure)
+            raise
 
     # What each kind of training supplies.
 
@@ -200,11 +204,28 @@ class Trainer(ABC):
 
     # Starting.
 
-    def _build(self, given: Mapping[str, Any], optimizer: optax.GradientTransformation | None) -> None:
+    def _open(self, config: Config, provenance: Provenance, given: Mapping[str, Any]) -> None:
+        self._stack.enter_context(hosts.joined())
+        run_folder.check_free(config.output_dir)
+        settings.check_hosts_agree(config)
+        self._config = settings.with_absolute_model(settings.with_earlier_pins(config))
+        self._build(given)
+        self._recorder = Recorder(self._config, provenance, self._learner.mesh, self._stack)
+        self._origin.keep_in(self._recorder.folder)
+        self._last = self._recorder.find_start(self._identity)
+        self._saved_step = self._last.step
+        self._load_weights()
+        # The learner's count of updates when the last step finished. While it stands, the weights are that step's.
+        self._finished_updates = self._learner.updates
+        self._begin(self._last.progress)
+        self._recorder.begin(self._own_loggers)
+        self._compilations = self._stack.enter_context(CompilationCounter())
+
+    def _build(self, given: Mapping[str, Any]) -> None:
         """Everything but the weights. Whatever can be refused is refused before any of those are fetched."""
         devices = jax.devices()
         self._origin = starting_point(self._config)
-        self._workload = self._make_workload()
+        self._workload = replace(self._make_workload(), optimizer=self._optimizer)
         model = configured_model(self._config, self._origin.architecture, devices[0].platform)
         memory.check_fits_machine(model, self._workload, devices)
         self._placement = place(self._workload, model, devices)
@@ -212,8 +233,11 @@ class Trainer(ABC):
         announce(self._workload, model, self._placement, memory.parameter_count(model))
         self._renderer = load_renderer(self._origin.tokenizer)
         self._data = self._open_data(given)
+        best = self._config.checkpoint.keep_best
+        if best and best.startswith("eval/") and not self._data.eval_commits:
+            raise UserError(f"checkpoint.keep_best={best} needs an evaluation set, and this run has none")
         self._programs = Programs(
-            self._workload, model, self._placement, self._renderer.stop_ids, self._renderer.decode, optimizer
+            self._workload, model, self._placement, self._renderer.stop_ids, self._renderer.decode
         )
         if self._programs.engine:
             self._stack.callback(self._programs.engine.close)
@@ -252,16 +276,16 @@ class Trainer(ABC):
     def _take_step(self, *, evaluates: bool) -> dict[str, float]:
         self._check_interrupted()
         step = self.steps_done + 1
-        report, progress = self._train(step)
-        is_last = step == self._config.steps
-        self._last = self._last._replace(
-            step=step, progress=progress, unlogged=report, is_last=is_last, is_evaluated=False
-        )
-        self._updates_at_last = self._learner.updates
+        with ctrl_c_after_block(self._interrupted):
+            report, progress = self._train(step)
+            self._last = StepRecord(step, progress, report, is_last=step == self._config.steps, best=self._last.best)
+            self._finished_updates = self._learner.updates
         metrics = self._finish_step(report, evaluates=evaluates)
+        self._in_callback = True
         for callback in self._callbacks if hosts.leads() else ():
             answer = callback(step, dict(metrics))
             self._should_stop |= isinstance(answer, bool | np.bool_) and bool(answer)
+        self._in_callback = False
         return metrics
 
     def _finish_step(self, report: Report, *, evaluates: bool) -> dict[str, float]:
@@ -290,7 +314,10 @@ class Trainer(ABC):
         if report.metrics or not self.steps_done:
             self._recorder.log(self.steps_done, report)
         self._last = self._last._replace(is_evaluated=True)
-        return self._keep_if_best(report)
+        metrics = self._keep_if_best(report)
+        if self._saved_step == self.steps_done:
+            self._recorder.amend(self._last)
+        return metrics
 
     def _keep_if_best(self, report: Report) -> dict[str, float]:
         metrics = numbers(report.metrics)
@@ -300,14 +327,13 @@ class Trainer(ABC):
         agreed = hosts.from_leader(metrics) if checkpoint.keep_best else metrics
         self._last = self._last._replace(best=best_so_far(checkpoint, earlier, self.steps_done, agreed))
         if self._last.best and self._last.best != earlier:
+            if self._saved_step == self.steps_done:
+                self._recorder.amend(self._last)
             self._save(checkpoint.keep)
         return metrics
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._config.steps or (every > 0 and step % every == 0)
-
-    def _lacks_export(self) -> bool:
-        return hosts.from_leader(hosts.leads() and not run_folder.has_current_export(self._recorder.folder))
 
     def _check_interrupted(self) -> None:
         """All hosts call it together, since a signal may reach only one."""
@@ -317,10 +343,11 @@ class Trainer(ABC):
     def _save(self, keep: int | None) -> None:
         if self._saved_step == self.steps_done:
             return
-        self._updates_at_last = None  # A save that fails is not tried again on the way out.
+        self._save_has_failed = True  # until it has come to its end
         if hosts.holds(self._learner.mesh):
             self._recorder.save(self._last, self._learner.state(), keep)
         hosts.gather(None)  # A host that left now would die of a late SIGTERM, and end the save with it.
+        self._save_has_failed = False
         self._saved_step = self.steps_done
         self._compilations.pop()  # The checksums' program is no step's.
 
@@ -334,6 +361,9 @@ class Trainer(ABC):
     def _working(self) -> Iterator[None]:
         """Work that fails may have left the sampler or the data half way, so it closes the trainer."""
         self._check_open()
+        if self._in_callback and hosts.count() > 1:
+            raise UserError("on many hosts only the first calls the callbacks, so one cannot step, evaluate or save")
+        self._save_has_failed = False
         try:
             try:
                 yield
@@ -342,7 +372,9 @@ class Trainer(ABC):
                 saved = f"step {self._saved_step} is saved" if self._saved_step else "no step had finished"
                 raise Stopped(f"stopped by a signal; {saved}, and the same command continues") from None
         except BaseException as error:
-            if self._is_open:
+            # A checkpoint that could not be written has harmed nothing, and the only copy of the weights is here.
+            can_go_on = self._save_has_failed and isinstance(error, RunError) and hosts.count() == 1
+            if self._is_open and not can_go_on:
                 self._fail(error)
             raise
 
@@ -358,7 +390,7 @@ class Trainer(ABC):
     def _save_before(self, error: BaseException) -> None:
         together = hosts.count() == 1 or isinstance(error, self._shared_faults)
         try:
-            if together and self._learner.updates == self._updates_at_last:
+            if together and not self._save_has_failed and self._learner.updates == self._finished_updates:
                 # These weights may be what went wrong, so they do not replace the last ones that were due.
                 self._save(keep=None)
         except (RuntimeError, ValueError) as second:  # Also jax's, for arrays that a failed update has consumed.
@@ -373,5 +405,6 @@ class Trainer(ABC):
             self._stack.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
         finally:
             # A notebook keeps the trainer, or a traceback that points at it, for long after.
+            drop_arrays_from_traceback(error)
             kept = ("_config", "_last", "_is_open", "_interrupted")
             self.__dict__ = {name: value for name, value in vars(self).items() if name in kept}

@@ -1,10 +1,11 @@
-"""What a kind of training asks of the devices. The placement, the programs and the plan all follow from it."""
+"""What a kind of training computes on the devices. The placement, the programs and the plan all follow from it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import jax
+import optax
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import Config, MeshAxes
@@ -30,9 +31,10 @@ class SamplerNeeds:
 
 @dataclass(frozen=True)
 class Workload(ABC):
-    """It knows the settings and nothing of the data, so a run can be planned on any machine."""
+    """The loss, the shapes and the memory of one kind of training. It knows no data, so any machine can plan it."""
 
     config: Config
+    optimizer: optax.GradientTransformation | None = field(default=None, kw_only=True)  # in place of AdamW
 
     name: ClassVar[str]  # as people write it, such as RL
     row_length_setting: ClassVar[str]

@@ -14,9 +14,9 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
 from maxqwen.rl.episodes import Episode
+from maxqwen.rl.evaluation.subject import config_to_score
 from maxqwen.train.run_folder import write_config
 from maxqwen.train.saved import SavedModel, find_model
-from maxqwen.train.scored_model import config_to_score
 from tests.faults.support import maxqwen, train, workspace
 from tests.runs import QUICKSTART, read_metrics
 

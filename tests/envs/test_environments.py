@@ -14,7 +14,7 @@ from maxqwen.engine import Sampling
 from maxqwen.errors import RunError, UserError
 from maxqwen.rl import play as playing
 from maxqwen.rl.episodes import rollout_metrics
-from maxqwen.rl.evaluate import evaluation_metrics
+from maxqwen.rl.evaluation import evaluation_metrics
 from tests.rl.scripted import (
     ScriptedEngine,
     config_with,

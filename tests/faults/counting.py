@@ -45,7 +45,7 @@ class Counting(Trainer):
             source, overrides, train=None, eval=None, optimizer=None, callbacks=callbacks, more_settings={}
         )
 
-    def _build(self, given, optimizer):
+    def _build(self, given):
         self._learner = self._origin = Counter(self.config.lora.rank)
 
     def _identity(self):

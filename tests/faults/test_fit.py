@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 
 import pytest
 
@@ -126,3 +127,64 @@ def test_a_metric_that_is_never_logged_is_refused_at_once(tmp_path, name, meant,
     with pytest.raises(UserError, match=f"logs no metric {name}. Did you mean {meant}"):
         take(tmp_path, 9, {"checkpoint.keep_best": name})
     assert read_metrics(tmp_path)[-1]["step"] == steps
+
+
+def test_a_step_that_proves_best_after_its_checkpoint_is_kept(tmp_path):
+    settings = {"eval.every": 2, "checkpoint.keep_best": "eval/score"}
+    score = [0, 0, 1, 5, 2, 0, 2].__getitem__
+    take(tmp_path, 6, settings, score=score, callbacks=[lambda step, _: step == 3])
+    assert Checkpoints(tmp_path).record(3)["best"]["step"] == 3
+    take(tmp_path, 6, settings, score=score)
+    assert saved_steps(tmp_path) == [3, 6]
+
+
+def test_ctrl_c_just_after_an_update_saves_that_step(tmp_path):
+    class Interrupted(Counting):
+        def _train(self, step):
+            result = super()._train(step)
+            if step == 2:
+                signal.raise_signal(signal.SIGINT)
+            return result
+
+    with pytest.raises(KeyboardInterrupt, match="Step 2 is saved"):
+        Interrupted({"output_dir": tmp_path, "steps": 3, "model": {"path": "."}}).fit()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    take(tmp_path, 3)
+    assert scores(tmp_path) == [(0, 0), (1, None), (2, None), (3, 3)]
+
+
+def test_a_checkpoint_that_cannot_be_written_can_be_tried_again(tmp_path):
+    with trainer(tmp_path, 4) as counting:
+        (tmp_path / "checkpoints").write_text("in the way")
+        with pytest.raises(RunError, match="checkpoint of step 3 could not be written"):
+            counting.fit()
+        (tmp_path / "checkpoints").unlink()
+        counting.save()
+        assert saved_steps(tmp_path) == [3]
+        counting.fit()
+    assert exported(tmp_path) == 4
+
+
+def test_a_run_stays_in_its_folder_when_the_program_changes_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "elsewhere").mkdir()
+    with trainer("run", 1) as counting:
+        monkeypatch.chdir("elsewhere")
+        counting.fit()
+    assert exported(tmp_path / "run") == 1 and not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_logger_among_the_callbacks_gets_all_that_is_logged_and_may_fail(tmp_path, caplog):
+    rows = []
+
+    class Mine:
+        episodes = flush = close = lambda *_: None
+
+        def __call__(self, step, metrics):
+            rows.append({"step": step} | metrics)
+            assert step < 2
+
+    with trainer(tmp_path, 3, callbacks=[Mine()]) as counting:
+        counting.evaluate()
+        counting.fit()
+    assert rows == read_metrics(tmp_path)[:3] and rows[0]["step"] == 0 and "Logging to Mine failed" in caplog.text

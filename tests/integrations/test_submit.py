@@ -15,8 +15,8 @@ from maxqwen.cli import submit as xpk
 from maxqwen.config.reader import read_config, read_request, recipes_dir, validate
 from maxqwen.config.schema import Config
 from maxqwen.errors import RunError, UserError
+from maxqwen.integrations.xpk.launch import workload_name
 from maxqwen.integrations.xpk.payload import decode_request, job_command
-from maxqwen.integrations.xpk.workload import workload_name
 from tests.faults.counting import Counting
 from tests.runs import QUICKSTART, run
 

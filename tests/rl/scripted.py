@@ -2,6 +2,8 @@
 
 import functools
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -13,12 +15,14 @@ from maxqwen.data.problems import load_problems
 from maxqwen.engine import Completion, Sampling
 from maxqwen.rl import play as playing
 from maxqwen.rl.advantages import training_samples
-from maxqwen.rl.rollouts import Published, Rollouts
+from maxqwen.rl.rollouts import Rollouts
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
+
+SYNC = SimpleNamespace(prepare_with_checksums=lambda model, version: (None, {"version": version}))
 
 
 @functools.cache
@@ -75,11 +79,12 @@ def tasks_for(config, tokenizer=None, code=None):
 
 def rollouts_for(engine, config):
     problems, sampling = load_problems(config.data.train, split="train"), RLWorkload(config).sampling
-    return Rollouts(engine, tasks_for(config), problems, config.rl, sampling, config.seed, threading.Event())
+    return Rollouts(engine, SYNC, tasks_for(config), problems, config.rl, sampling, config.seed, threading.Event())
 
 
 def publish(rollouts, version):
-    rollouts.publish(lambda: Published(version, None, {"version": version}, f"weights {version}"))
+    with mock.patch("maxqwen.rl.rollouts.snapshot", str):
+        rollouts.publish(f"weights {version}", version)
 
 
 def first_steps(reply, *overrides, steps=1):

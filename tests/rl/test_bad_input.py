@@ -17,8 +17,8 @@ class Checked(Exception):
 
 
 class CheckedOnly(RLTrainer):
-    def _build(self, given, optimizer):
-        super()._build(given, optimizer)
+    def _build(self, given):
+        super()._build(given)
         raise Checked(self)
 
 
@@ -56,6 +56,7 @@ def test_mistakes_exit_2_with_one_line_and_leave_no_folder(tmp_path):
         (["rollout.max_new_tokens=4000"], "trainer.row_length=256 is less than"),
         (["mesh.tensor=0"], "mesh.tensor"),
         (["rl.group_size=1"], "rl.group_size"),
+        (["data.eval=null", "checkpoint.keep_best=eval/test/accuracy"], "needs an evaluation set"),
     ],
 )
 def test_a_mistake_is_named_before_any_weights_load(overrides, message):

@@ -7,7 +7,7 @@ import pytest
 from maxqwen.data.batch import pack
 from maxqwen.errors import UserError
 from maxqwen.rl.episodes import rollout_metrics
-from maxqwen.rl.evaluate import evaluation_metrics, pass_at
+from maxqwen.rl.evaluation import evaluation_metrics, pass_at
 from tests.rl.scripted import (
     first_steps,
     play,

@@ -37,7 +37,8 @@ def test_a_fast_sampler_runs_ahead_to_the_limit_and_no_further(staleness):
             until(lambda ahead=ahead: len(rollouts.ready()) == ahead)
             time.sleep(0.02)
             assert len(rollouts.ready()) == ahead and len(rollouts.in_flight(rollout)) == 2 * ahead
-            assert rollout.version == max(0, step - 1 - staleness) and rollout.snapshot == f"weights {rollout.version}"
+            assert rollout.version == max(0, step - 1 - staleness)
+            assert rollout.snapshot == (f"weights {rollout.version}" if staleness else None)
             assert set(rollout.groups[0][0].samples[0].signals["versions"]) == {-1, rollout.version}
             origins += [group[0].origin for group in rollout.groups]
     alone, _ = first_steps(lambda *_: "<|im_end|>", "rl.prompts_per_step=2", steps=STEPS)

@@ -7,8 +7,8 @@ import pytest
 
 from maxqwen.errors import RunError
 from maxqwen.rl.episodes import Episode, rollout_metrics
-from maxqwen.rl.evaluate import evaluation_metrics, scores
-from maxqwen.rl.score_report import table
+from maxqwen.rl.evaluation import evaluation_metrics, scores
+from maxqwen.rl.evaluation.table import table
 from maxqwen.train.loggers.terminal import TerminalLogger
 from tests.rl.scripted import first_steps, play
 

@@ -117,3 +117,15 @@ def test_any_optax_optimiser_gives_its_own_updates_across_a_checkpoint_and_a_new
     assert_weights_close(second.model, with_weights(second.model, two_steps(weights)), 1e-5)
     as_large_as_the_head = [x for x in jax.tree.leaves(second.optimizer_state) if x.shape == second.model.head.shape]
     assert all(x.sharding == second.model.head.sharding for x in as_large_as_the_head)
+
+
+def test_an_injected_rate_is_the_new_one_after_a_restore():
+    def injected(rate):
+        return learner_for(OptimizerConfig(), 2, given=optax.inject_hyperparams(optax.adam)(rate))
+
+    first, second = injected(1e-2), injected(1e-4)
+    first.update(first.accumulate([10.0]), count=1)
+    second.restore(first.state())
+    before = np.asarray(second.model.head).copy()
+    second.update(second.accumulate([10.0]), count=1)
+    np.testing.assert_allclose(second.model.head - before, 1e-4, rtol=0.01)

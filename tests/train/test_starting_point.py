@@ -15,9 +15,9 @@ from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import placed_for_training
+from maxqwen.rl.evaluation.subject import model_to_compare
 from maxqwen.train.placement import configured_model
 from maxqwen.train.saved import find_model
-from maxqwen.train.scored_model import model_to_compare
 from maxqwen.train.starting_point import starting_point
 from maxqwen.weights import fingerprint
 from maxqwen.weights.shards import Shards

@@ -25,6 +25,7 @@ from maxqwen.layers.weight import named_weights
 from maxqwen.storage.hub import resolve_model
 from tests.faults.support import STORED, assert_same_outcome, train, workspace
 from tests.runs import checksum, read_metrics
+from tests.several_hosts import as_hosts, finish
 
 PROBLEMS = [json.loads(line) for line in (STORED / "inputs/problems.jsonl").read_text().splitlines()]
 CONVERSATIONS = [json.loads(line) for line in (STORED / "inputs/solutions.jsonl").read_text().splitlines()]
@@ -94,8 +95,10 @@ def test_everything_can_be_given_in_python_in_a_running_loop_and_then_off_the_ma
     ):
         with pytest.raises(UserError, match=message):
             make(**parts | {left_out: None})
-    with pytest.raises(UserError, match="the optimizer was given in Python, with ScaleByLionState and is built in"):
+    with pytest.raises(UserError, match=r"the optimizer was given in Python, with ScaleByLionState .* and is built in"):
         make(**parts, optimizer=None)
+    with pytest.raises(UserError, match="holds a different run: the optimizer was"):
+        make(**parts, optimizer=optax.chain(optax.clip(1), optax.lion(0.01)))
 
 
 def first_sft_step(name, **parts):
@@ -153,7 +156,8 @@ def test_a_loss_that_reads_the_reference_gets_one_whatever_the_settings_say():
 
 
 @pytest.mark.slow
-def test_a_closed_trainer_holds_no_device_memory():
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_closed_trainer_holds_no_device_memory(monkeypatch, fails):
     def live_bytes():
         gc.collect()
         return sum(array.nbytes for array in jax.live_arrays())
@@ -162,6 +166,10 @@ def test_a_closed_trainer_holds_no_device_memory():
     with maxqwen.RLTrainer("rl.yml", {"rl.max_staleness": 1}) as trainer:
         trainer.step()
         in_use = live_bytes()
+        if fails:
+            monkeypatch.setattr("maxqwen.rl.update.loss_metrics", lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError) as kept_as_a_notebook_does:  # noqa: F841
+                trainer.step()
     assert live_bytes() - before < 0.01 * (in_use - before)
 
 
@@ -172,3 +180,28 @@ def test_fit_gives_what_the_command_gives(tmp_path, kind, trainer):
     script = f"import maxqwen\nwith maxqwen.{trainer}('{kind}.yml') as trainer: trainer.fit()"
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, check=True)
     assert_same_outcome(tmp_path / "run", tmp_path / "by_command")
+
+
+def test_the_memory_check_counts_the_optimiser_that_is_given(monkeypatch):
+    monkeypatch.setattr("maxqwen.train.memory.host_bytes", lambda: 4 * 7348 * 2.2)  # The weights and their gradient.
+    with pytest.raises(UserError, match="needs at least"):
+        maxqwen.SFTTrainer("sft.yml", optimizer=optax.sgd(1, momentum=0.9))
+    monkeypatch.setattr("maxqwen.train.trainer.Trainer._load_weights", lambda _: None)
+    maxqwen.SFTTrainer("sft.yml", optimizer=optax.sgd(1)).close()
+
+
+@pytest.mark.slow
+def test_two_hosts_make_one_trainer_after_another_and_stop_together():
+    script = """
+import maxqwen
+for last in (1, 2):
+    with maxqwen.SFTTrainer("sft.yml", callbacks=[lambda step, _: step == last]) as trainer:
+        trainer.fit()
+    assert trainer.steps_done == last
+"""
+    environments = (os.environ | {"JAX_NUM_CPU_DEVICES": "1"} for _ in range(2))
+    with as_hosts(
+        [{"args": [sys.executable, "-c", script], "env": env, "text": True} for env in environments]
+    ) as hosts:
+        finish(hosts)
+    assert Path("run/exports/step_1/export").exists() and Path("run/export").exists()

@@ -14,17 +14,21 @@ from maxqwen.errors import Stopped, UserError
 # Every host must use a channel in the same order, so each thread has its own.
 Channel = Literal["main", "rollout"]
 _groups: dict[str, HostGroup] = {}
+_monitors: list[FailureMonitor] = []  # this process's one, once it has joined
 _process_indices: list[int] = []  # jax's number for each host
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """Joins the other hosts, if there are any. When one of them fails or dies, all exit and say so."""
-    if not start_distributed():
+    if not _monitors and start_distributed():  # jax can join only once, so a later run keeps the connections.
+        _groups.update({name: connect(name) for name in ("main", "rollout", "monitor")})
+        _monitors.append(FailureMonitor(_groups["monitor"]))
+    if not _monitors:
         yield
         return
-    _groups.update({name: connect(name) for name in ("main", "rollout", "monitor")})
-    monitor = FailureMonitor(_groups["monitor"])
+    [monitor] = _monitors
+    monitor.begin()
     stopped = None
     try:
         _process_indices[:] = gather(jax.process_index())

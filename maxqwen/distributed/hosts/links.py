@@ -91,6 +91,10 @@ class FailureMonitor:
         self._ending = threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
+    def begin(self) -> None:
+        """Tells the monitor that a run begins, from which no host may leave."""
+        self._finishing = False
+
     def finish(self, group: HostGroup) -> None:
         """Tells the monitor that all hosts are finishing. No host returns from it until every host has called it."""
         self._finishing = True

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from maxqwen.config.redaction import printable
 
@@ -11,6 +11,7 @@ _log = logging.getLogger(__name__)
 type Records = Sequence[Mapping[str, Any]]
 
 
+@runtime_checkable
 class Logger(Protocol):
     """A callback that also takes a step's episodes. For each step it gets the episodes first."""
 

@@ -18,12 +18,12 @@ from maxqwen.engine.lockstep import LockstepEngine
 from maxqwen.engine.native import NativeEngine
 from maxqwen.errors import UserError
 from maxqwen.rl.episodes import Group
-from maxqwen.rl.evaluate import evaluate
+from maxqwen.rl.evaluation import evaluate
+from maxqwen.rl.evaluation.subject import model_to_compare
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.train.placement import configured_model
 from maxqwen.train.saved import SavedModel, check_fits, find_model
-from maxqwen.train.scored_model import model_to_compare
 
 _log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from maxqwen.rl.episodes import Episode
-from maxqwen.rl.score_report import all_metrics, comparison_table
+from maxqwen.rl.evaluation.table import all_metrics, comparison_table
 
 
 def played(rewards):

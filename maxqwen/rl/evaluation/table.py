@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from maxqwen.rl.episodes import Group, survivors
-from maxqwen.rl.evaluate import pass_at, scores, verdict
+from maxqwen.rl.evaluation import pass_at, scores, verdict
 
 _MEAN_REWARD = "reward/mean"
 # Prefixes of the metrics' names: of the first model, of the second, and of the first minus the second.
