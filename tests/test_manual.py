@@ -31,7 +31,6 @@ SHORTER = {
     r"word_problems/(rl|control)": "rl.prompts_per_step=1 rollout.max_new_tokens=8 trainer.row_length=128",
     r"qwen35_35b_gsm8k": "model.path={0}/configs/Qwen3.5-35B-A3B model.tokenizer={0}/tokenizer "
     "data.train={0}/gsm8k/train.jsonl",
-    r"qwen35_35b_sft": "model.path={0}/configs/Qwen3.5-35B-A3B",
 }
 
 
