@@ -74,6 +74,7 @@ class Learner:
         self._trained = named_weights(trained)
         with jax.set_mesh(self.mesh):
             self.optimizer_state = self._first_state(self._trained)
+        lower(self._zeros, self.mesh).compile()  # so that the first step compiles nothing
 
     @property
     def model(self) -> Model:
@@ -130,6 +131,7 @@ class Learner:
         self.updates = int(state["count"])
         self._trained = state["weights"]
         self.optimizer_state = restored_state(self._optimizer, self._state_shapes, state)
+        lower(self._zeros, self.mesh).compile()
 
     def describe_optimizer(self) -> str:
         """Tells apart the optimisers whose states could not stand in for one another."""

@@ -65,8 +65,8 @@ def test_too_late_a_call_names_the_flags_to_start_with(tmp_path):
 def test_late_calls_leave_the_environment_alone_speak_once_and_still_cache_programs(tmp_path):
     script = f"""
 import jax
-from absl import logging
-logging.set_verbosity(logging.INFO)
+import logging
+logging.basicConfig(level=logging.INFO)
 jax.config.update("jax_compilation_cache_dir", None)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.jit(lambda x: x + 1)(1)

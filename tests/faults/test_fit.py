@@ -138,7 +138,15 @@ def test_a_step_that_proves_best_after_its_checkpoint_is_kept(tmp_path):
     assert saved_steps(tmp_path) == [3, 6]
 
 
-def test_ctrl_c_just_after_an_update_saves_that_step(tmp_path):
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_just_after_an_update_saves_that_step(tmp_path, ctrl_c_raises):
     class Interrupted(Counting):
         def _train(self, step):
             result = super()._train(step)

@@ -7,10 +7,9 @@ import sys
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from maxqwen.cli import rl, sft
-from maxqwen.config.reader import read_config
-from maxqwen.config.schema import Config
+from maxqwen.cli import sft
 from maxqwen.errors import UserError
+from maxqwen.plan import kinds
 from maxqwen.train import identity
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.export import export_run
@@ -32,7 +31,7 @@ def assert_refused(kind, run, message, *overrides):
     """Here, since a refusal comes before anything is compiled."""
     before = contents(run)
     with pytest.raises(UserError, match=message):
-        {"rl": rl, "sft": sft}[kind].train(read_config(Config, f"{kind}.yml", [*MADE_WITH[kind], *overrides]))
+        kinds.KINDS[kind].trainer(f"{kind}.yml", [*MADE_WITH[kind], *overrides])
     assert contents(run) == before
 
 

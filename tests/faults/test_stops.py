@@ -83,6 +83,6 @@ def test_faults_are_named_and_lose_nothing(folder, unbroken, kind):
 
     export = "maxqwen.weights.origin:Origin.export"
     errors = train(kind, folder, before=fault(export, 1, fill_the_disk, 10_000), code=1).errors
-    assert "the export to run/export is unfinished" in errors and not list(run.glob("*export*"))
+    assert f"the export to {run}/export is unfinished" in errors and not list(run.glob("*export*"))
     maxqwen(folder, "export", "run", "run/export")
     assert_same_outcome(run, unbroken(kind))

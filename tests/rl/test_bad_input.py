@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +20,7 @@ class Checked(Exception):
 class CheckedOnly(RLTrainer):
     def _build(self, given):
         super()._build(given)
-        raise Checked(self)
+        raise Checked(SimpleNamespace(config=self.config, identity=self._data.identity))
 
 
 def job(*overrides, recipe="quickstart"):
@@ -69,9 +70,7 @@ def test_long_prompts_are_skipped_only_on_request_and_counted(tmp_path, caplog):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with pytest.raises(UserError, match=r"rows\.jsonl:2.*data\.long_prompts=skip"):
         job(f"data.train={tmp_path}/rows.jsonl")
-    assert (
-        job(f"data.train={tmp_path}/rows.jsonl", "data.long_prompts=skip")._data.identity["data.train"].startswith("1 ")
-    )
+    assert job(f"data.train={tmp_path}/rows.jsonl", "data.long_prompts=skip").identity["data.train"].startswith("1 ")
     assert "1 of 2 prompts are too long" in caplog.text
 
 
@@ -91,7 +90,7 @@ def test_every_gsm8k_prompt_fits_the_recipes_limit(test_data, tmp_path, recipe):
     (tmp_path / "config.json").write_text(json.dumps(config))
     data = [f"data.train={test_data}/gsm8k/train.jsonl", f"data.eval={test_data}/gsm8k/test.jsonl"]
     built = job(f"model.path={tmp_path}", "model.init=random", *data, recipe=recipe)
-    assert built._data.identity["data.train"].startswith("7473 ")
+    assert built.identity["data.train"].startswith("7473 ")
 
 
 def test_the_resolved_config_works_from_any_directory(monkeypatch):
