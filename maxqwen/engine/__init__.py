@@ -25,7 +25,10 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt for which an engine is to draw `samples` completions."""
+    """A prompt for which an engine is to draw `samples` completions.
+
+    The last three fields say what is worth caching. An engine that keeps nothing between requests ignores them.
+    """
 
     id: int
     prompt: Sequence[int]
@@ -33,6 +36,9 @@ class Request:
     sampling: Sampling
     seed: tuple[int, ...]  # alone decides the draws: they do not depend on slots, batching or the mesh
     reasoning_prefilled: bool = False
+    resumable: bool = False  # whether a later prompt may begin with this one and a completion of it
+    stable_tokens: int = 0  # if a template may rewrite the rest of the prompt, how many tokens it will leave alone
+    oldest_version: int | None = None  # of the weights whose caches it may start from; by default, the loaded ones
 
 
 @dataclass
@@ -44,12 +50,21 @@ class Completion:
 
     request_id: int
     index: int
-    version: int
+    version: int  # of the oldest weights that read or sampled any of its tokens, the prompt's included
     tokens: list[int] = field(default_factory=list)  # the token that stopped it included
     logprobs: list[float] = field(default_factory=list)
     truncated: bool = False
     # For an MoE, [tokens, layers, k] in pieces: the experts of the prompt's tokens and of every new one but the last.
     experts: list[np.ndarray] = field(default_factory=list, compare=False)
+    # If newer weights were loaded on the way: the first token that each sampled, and their version.
+    switches: list[tuple[int, int]] = field(default_factory=list)
+
+    def token_versions(self) -> np.ndarray:
+        """The version of the weights that sampled each token."""
+        versions = np.full(len(self.tokens), self.version, np.int32)
+        for first, version in self.switches:
+            versions[first:] = version
+        return versions
 
 
 @dataclass(frozen=True)
@@ -70,15 +85,16 @@ class Engine(Protocol):
 
     mesh: Mesh
     shapes: Model  # what `load` takes: the unrolled model on `mesh`, in the compute dtype
+    loads_midway: bool  # whether `load` may come between any two steps, and not only when every request has finished
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs that can be compiled ahead."""
 
     def unload(self) -> None:
-        """Frees the weights. Nothing is sampled until the next `load` succeeds."""
+        """Frees the weights and the caches, once every request has finished. Sampling needs a new `load`."""
 
     def load(self, weights: Model, version: int) -> None:
-        """Samples from these weights from now on. Call it only when every submitted request has finished."""
+        """Samples from these weights from now on. Unfinished requests go on from the caches that they have."""
 
     def checksums(self) -> list[Checksums]:
         """The checksums of the arrays that it samples from, once for each of its devices on this host."""

@@ -17,6 +17,7 @@ class LockstepEngine:
     def __init__(self, engine: Engine) -> None:
         self.mesh = engine.mesh
         self.shapes = engine.shapes
+        self.loads_midway = engine.loads_midway
         self._engine = engine
         self._samples_here = hosts.holds(engine.mesh)
         self._new: list[Request] = []

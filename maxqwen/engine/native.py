@@ -27,6 +27,8 @@ def sampler_shapes(architecture: Architecture, execution: Execution, mesh: Mesh)
 class NativeEngine:
     """maxqwen's own `Engine`: a scheduler on the host, and a runner on the devices."""
 
+    loads_midway = False
+
     def __init__(
         self,
         architecture: Architecture,

@@ -47,6 +47,8 @@ class RemoteEngine:
     It keeps the last weights on `mesh`, for a server that returns and as the next delta's base.
     """
 
+    loads_midway = False
+
     def __init__(
         self,
         architecture: Architecture,

@@ -31,6 +31,8 @@ _HONOURED = ("max_new_tokens", "temperature", "top_k", "top_p", "stop")
 class VllmEngine:
     """An `Engine` that spreads samples over vLLM engine cores in this process."""
 
+    loads_midway = False
+
     def __init__(
         self,
         architecture: Architecture,
