@@ -97,6 +97,11 @@ def row_numbers(shape: tuple[int, ...]) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
 
 
+def column_numbers(shape: tuple[int, ...]) -> Array:
+    """The matrix whose entry [i, j] is j, in the layout of a wgmma's result."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=plgpu.Layout.WGMMA)
+
+
 def zero_rows_outside(block: Any, start: Array | int, stop: Array) -> None:
     """Rewrites shared memory, 64 columns at a time to spare registers."""
     rows = row_numbers((block.shape[0], 64))
