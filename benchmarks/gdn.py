@@ -148,14 +148,13 @@ def _jax_steps(work: _Work, backend: str, deferred: bool = False) -> Case:
     import jax
     import jax.numpy as jnp
 
-    from kernels_pallas.gdn import can_defer, gated_delta_step, normalize_query_key
-    from kernels_pallas.gdn.deferred import defer
+    from kernels_pallas.gdn import gated_delta_step, normalize_query_key, open_states
 
     arrays, first_state = _step_inputs(work)
     inputs = jax.device_put([x[:, 0].astype(jnp.bfloat16 if x.ndim == 4 else np.float32) for x in arrays])
     state: Any = jnp.array(first_state)
-    if deferred := deferred and can_defer(state, jnp.bfloat16):
-        state = defer(state, jnp.bfloat16)
+    if deferred:
+        state = open_states(state, jnp.arange(len(state)), jnp.bfloat16, backend)
 
     @partial(jax.jit, donate_argnums=0)
     def advance(state: Any, q: jax.Array, k: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
@@ -166,7 +165,7 @@ def _jax_steps(work: _Work, backend: str, deferred: bool = False) -> Case:
         nonlocal state
         for _ in range(_STEPS):
             output, state = advance(state, *inputs)
-        return output, state.written if deferred else state
+        return output, getattr(state, "pool", state)
 
     return Case(run, lambda got: _step_error(np.asarray(got[0][-1]), np.asarray(got[1][-1]), arrays, first_state[-1]))
 

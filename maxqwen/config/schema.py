@@ -265,7 +265,10 @@ class RolloutConfig(Section):
         default=(), description="Strings that end a completion outside its reasoning, as end-of-turn tokens do."
     )
     slots: int | None = Field(default=None, ge=1, description="Sequences decoded at once; null is a step's, up to 256.")
-    prefill_chunk: int = Field(default=128, ge=1, description="Prompt tokens read in one pass.")
+    prefill_chunk: int = Field(default=128, ge=1, description="Tokens read of each prompt in a pass over many.")
+    draft_tokens: int = Field(
+        default=0, ge=0, le=8, description="Tokens that the MTP layer guesses ahead while few sequences are live."
+    )
     device_fraction: float = Field(
         default=0.0, ge=0, lt=1, description="Share of the devices that only sample; 0 shares all."
     )

@@ -14,7 +14,7 @@ GIB = 2**30
 def available_bytes(mesh: Mesh) -> float:
     """The memory of one of the mesh's devices. CPU devices share their host's."""
     device = mesh.devices.flat[0]
-    return host_bytes() / len(mesh.local_devices) if device.platform == "cpu" else device_bytes(device)
+    return host_bytes() / max(1, len(mesh.local_devices)) if device.platform == "cpu" else device_bytes(device)
 
 
 def device_bytes(device: Any) -> float:

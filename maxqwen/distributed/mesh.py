@@ -150,6 +150,11 @@ def row_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(BATCH))
 
 
+def shard_bytes(shapes: Any) -> int:
+    """One device's share of a tree of arrays or of their shapes."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
 def shaped_rows(tree: Any, mesh: Mesh) -> Any:
     """The shapes that these arrays would have on the mesh, split by rows."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=row_sharding(mesh)), tree)

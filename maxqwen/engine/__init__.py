@@ -75,6 +75,8 @@ class Capacity:
     max_prompt_tokens: int
     max_new_tokens: int
     prefill_chunk: int
+    episodes: int = 0  # how many may be waiting at once for a later turn, with their caches parked
+    draft_tokens: int = 0
 
 
 class Engine(Protocol):

@@ -1,22 +1,29 @@
-"""The native rollout engine: continuous batching over a fixed number of slots."""
+"""The native rollout engine: continuous batching over paged keys and values and a pool of GDN states."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Lowered
 
 from maxqwen.config.architecture import Architecture
-from maxqwen.distributed.mesh import SAMPLER_RULES, pad_to_batch_shards
+from maxqwen.distributed.devices import available_bytes
+from maxqwen.distributed.mesh import SAMPLER_RULES, batch_shards, pad_to_batch_shards, shard_bytes
 from maxqwen.engine import Capacity, Completion, Request
 from maxqwen.engine.checks import WeightCheck, check_finite, check_request
 from maxqwen.engine.checksums import Checksummer, Checksums
-from maxqwen.engine.runner import BURST, Arrays, Runner
-from maxqwen.engine.scheduler import Scheduler
+from maxqwen.engine.decode import BURST
+from maxqwen.engine.runner import Arrays, Runner
+from maxqwen.engine.scheduler import Batch, Scheduler
+from maxqwen.engine.sizes import choose_sizes
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import named_weights, place
 from maxqwen.model import Execution, Model
+
+# The most prefill calls in a step: few while they hold up sequences that have begun to decode, and otherwise many.
+_CALLS_WHILE_DECODING = 4
+_CALLS_ALONE = 64
+_HOST_SHARE = 0.25  # On a CPU, other programs need the memory too.
 
 
 def sampler_shapes(architecture: Architecture, execution: Execution, mesh: Mesh) -> Model:
@@ -25,9 +32,12 @@ def sampler_shapes(architecture: Architecture, execution: Execution, mesh: Mesh)
 
 
 class NativeEngine:
-    """maxqwen's own `Engine`: a scheduler on the host, and a runner on the devices."""
+    """maxqwen's own `Engine`: a scheduler on the host, and a runner on the devices.
 
-    loads_midway = False
+    `free_bytes` is the memory of a device that its caches may take. By default, that is what its weights leave.
+    """
+
+    loads_midway = True
 
     def __init__(
         self,
@@ -37,12 +47,17 @@ class NativeEngine:
         capacity: Capacity,
         stop_ids: tuple[int, ...],
         decode: Callable[[Sequence[int]], str],
+        free_bytes: float | None = None,
     ) -> None:
         self.shapes = sampler_shapes(architecture, execution, mesh)
         self.mesh = mesh
         self.capacity = replace(capacity, slots=pad_to_batch_shards(capacity.slots, mesh, "rollout.slots"))
-        self.runner = Runner(self.shapes, mesh, self.capacity, stop_ids)
-        self._scheduler = Scheduler(self.capacity.slots, stop_ids, decode)
+        free_bytes = _beside_weights(self.shapes, mesh) if free_bytes is None else free_bytes
+        if mesh.devices.flat[0].platform == "cpu":
+            free_bytes *= _HOST_SHARE
+        self.sizes = choose_sizes(self.shapes, mesh, self.capacity, free_bytes)
+        self.runner = Runner(self.shapes, mesh, self.sizes, stop_ids)
+        self._scheduler = Scheduler(self.sizes, batch_shards(mesh), stop_ids, decode)
         self._check = WeightCheck(self.shapes)
         self._checksummer = Checksummer(lambda arrays: dict(zip(named_weights(self.shapes), arrays, strict=True)))
         self._weights: Model | None = None
@@ -57,19 +72,26 @@ class NativeEngine:
         return self._weights, self._version
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
-        """The decode, prefill and fork programs, ready to compile."""
-        return self.runner.lower(self._scheduler.table())
+        """The programs, in each of their shapes, ready to compile."""
+        return self.runner.lower()
 
     def unload(self) -> None:
-        """Frees the weights. It is an error while a sequence is running."""
-        if self._scheduler.running:
-            raise RunError("the sampler's weights cannot change while it holds caches that the old ones filled")
+        """Frees the weights and the caches. It is an error while a sequence is running."""
+        if self._scheduler.has_begun:
+            raise RunError("the sampler's weights cannot be taken away while it holds caches of unfinished sequences")
+        self._scheduler.forget()
+        self.runner.pools = None
         self._weights = None
         self._arrays = []
 
     def load(self, weights: Model, version: int) -> None:
-        """Checks the weights against `shapes`, and samples from them from now on."""
-        self.unload()
+        """Checks the weights against `shapes`, and samples from them from now on.
+
+        Caches are told apart by their version, so they outlast only a load that raises it.
+        """
+        if version <= self._version:
+            self.unload()
+        self._weights = None
         self._arrays = self._check(weights)
         self._weights = weights
         self._version = version
@@ -83,7 +105,7 @@ class NativeEngine:
         for request in requests:
             check_request(request, self.capacity, self.shapes.architecture.vocab_size)
         for request in requests:
-            self._scheduler.submit(request)
+            self._scheduler.submit(request, self._version)
 
     def cancel(self, request_id: int) -> None:
         """Frees the request's slots. What had not finished is never returned."""
@@ -91,30 +113,59 @@ class NativeEngine:
 
     def running(self) -> list[Completion]:
         """The unfinished completions, which the next step extends in place."""
-        return [completion for _, completion in self._scheduler.running.values()]
+        return [sequence.completion for sequence in self._scheduler.running]
 
     def step(self, most_tokens: int = BURST) -> list[Completion]:
-        """Prefills the requests that fit, decodes up to `most_tokens` for each slot, and returns what finished.
+        """Starts and prefills what fits, decodes a burst for each sequence, and returns the completions that finished.
 
-        A lower `most_tokens` shows the same tokens sooner, with more visits to the host. It may be rounded up.
+        A lower `most_tokens` shows the same tokens sooner, with more visits to the host. Drafts may add a few.
         """
         _, version = self.loaded
-        while admitted := self._scheduler.admit(self.runner.prefill_rows, version):
-            # A prompt's last token is the first input of decoding, so that prefill needs no logits.
-            prompts = [np.asarray(request.prompt[:-1]) for request, _ in admitted]
-            slots = [slots for _, slots in admitted]
-            if (experts := self.runner.prefill(self._arrays, prompts, slots)) is not None:
-                for row, prompt in enumerate(prompts):
-                    self._scheduler.record_prompt(slots[row], experts[row, : len(prompt)])
-        if not self._scheduler.running:
-            return []
-        finished = self._scheduler.record(*self.runner.decode(self._arrays, self._scheduler.table(), most_tokens))
+        scheduler = self._scheduler
+        is_decoding = any(sequence.completion.tokens for sequence in scheduler.running)
+        self._admit()
+        for _ in range(_CALLS_WHILE_DECODING if is_decoding else _CALLS_ALONE):
+            if not (work := scheduler.next_prefill()):
+                break
+            batch, shape = work
+            scheduler.record_prefill(batch, shape[1], self.runner.prefill(self._arrays, batch, shape))
+            self._copy()  # The snapshots come before the sequences that start from them.
+            self._admit()
+        batch = scheduler.next_decode(most_tokens)
+        finished = self._decode(batch, most_tokens) if any(batch) else []
         check_finite(finished, version)
         return finished
 
     def metrics(self) -> dict[str, float]:
-        """It has no metrics of its own."""
-        return {}
+        """The prompt tokens that it computed, how often a sequence lost its caches, and what drafts gave."""
+        counts = self._scheduler.counts
+        metrics = {f"rollout/{name}": float(counts[name]) for name in ("prefill_tokens", "preemptions")}
+        if counts["verifications"]:
+            metrics["rollout/accepted_tokens"] = counts["verified_tokens"] / counts["verifications"]
+        counts.clear()
+        return metrics
 
     def close(self) -> None:
         """Does nothing, since the engine holds only arrays."""
+
+    def _admit(self) -> None:
+        self._scheduler.admit(self._version)
+        self._copy()
+
+    def _copy(self) -> None:
+        self.runner.copy([shard.allocator for shard in self._scheduler.shards])
+
+    def _decode(self, batch: Batch, most_tokens: int) -> list[Completion]:
+        burst = self.runner.decode(self._arrays, batch, most_tokens)
+        if self.runner.drafts_at(burst.counts.shape[1]):
+            self._scheduler.counts.update(
+                verifications=int(burst.passes.sum()), verified_tokens=int(burst.counts.sum())
+            )
+        return self._scheduler.record_decode(batch, burst, self._version)
+
+
+def _beside_weights(shapes: Model, mesh: Mesh) -> float:
+    """Where two sets of weights fit, room is left for the second, since new ones arrive before the old are freed."""
+    weights = shard_bytes(shapes)
+    free = available_bytes(mesh) - weights
+    return free - weights if free > weights else free

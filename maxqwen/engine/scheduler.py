@@ -1,127 +1,227 @@
-"""The native engine's host side: which sequence is in which slot, and when it is finished."""
+"""The native engine's host side: which sequences run, where they start from, and which gives way when memory is short.
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+It reads no clock, so every host that is given the same requests makes the same choices.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int, UInt32
 
-from maxqwen.chat.reasoning import split_reasoning
 from maxqwen.engine import Completion, Request
+from maxqwen.engine.allocator import Allocator, Prefix
+from maxqwen.engine.decode import BURST, Burst
+from maxqwen.engine.sequence import Decode, Sequence, as_text, token_count
+from maxqwen.engine.sizes import Sizes
 
-Decode = Callable[[Sequence[int]], str]
+# A start that prompts have in common is cached from this length on. Reading a shorter one again costs less.
+_LEAST_SHARED = 32
+_NEIGHBOURS = 8  # how many other prompts are searched for such a start
+
+# The sequences of one call of a program: for each shard, those in its rows.
+type Batch = list[list[Sequence]]
 
 
-class SlotTable(NamedTuple):
-    """What the decode program needs to know of each slot, besides its cache."""
+class Shard:
+    """The sequences whose caches lie on one batch shard of the mesh."""
 
-    tokens: Int[Any, " slots"]  # the next input, which is not in the cache yet
-    positions: Int[Any, " slots"]
-    budgets: Int[Any, " slots"]  # tokens still allowed; 0 for a free slot
-    seeds: UInt32[Any, "slots 2"]
-    temperature: Float[Any, " slots"]
-    top_k: Int[Any, " slots"]
-    top_p: Float[Any, " slots"]
+    def __init__(self, sizes: Sizes) -> None:
+        self.allocator = Allocator(sizes)
+        self.running: list[Sequence] = []  # from the oldest on
+        self.waiting: deque[Sequence] = deque()
+        self._sizes = sizes
+        self._last_prompt = np.zeros(0, np.int32)
+
+    @property
+    def free_slots(self) -> int:
+        """How many more sequences it could run at once."""
+        return self._sizes.slots - len(self.running) - len(self.waiting)
+
+    def start_waiting(self, version: int) -> None:
+        """Starts sequences in order while there is room. One whose prefix is being read keeps its slot and waits."""
+        for sequence in list(itertools.islice(self.waiting, self._sizes.slots - len(self.running))):
+            oldest = _oldest_version(sequence, version)
+            prefix = self.allocator.find(sequence.text, oldest)
+            if self._longer_prefix_is_coming(sequence, prefix, oldest):
+                continue
+            # A spare page for each running sequence, or the new one would be the first to give way again.
+            if not self.allocator.has_room(prefix, sequence.length + 1, spare_pages=len(self.running)):
+                return
+            self.waiting.remove(sequence)
+            self._start(sequence, prefix, version)
+
+    def make_room(self, tokens: int) -> int:
+        """Gives each sequence that can decode pages for more tokens. Returns how many of the youngest gave way."""
+        preempted = 0
+        for sequence in self.running:  # It shrinks from the end as we go.
+            if sequence.cached.length < sequence.length:
+                continue
+            length = sequence.length + min(tokens, sequence.budget) + self._sizes.draft_tokens
+            while not self.allocator.grow(sequence.cached, length):
+                preempted += 1
+                if self._preempt() is sequence:
+                    break
+        return preempted
+
+    def finish(self, sequence: Sequence) -> None:
+        """Frees its slot, and parks its caches if a later turn may want them."""
+        self.running.remove(sequence)
+        # After a stop string the device went on for a few tokens, and a GDN state cannot be rewound.
+        if sequence.request.resumable and sequence.cached.length == sequence.length:
+            sequence.note_sampled_text()
+            self.allocator.park(sequence.cached, sequence.text)
+        else:
+            self.allocator.release(sequence.cached)
+
+    def _longer_prefix_is_coming(self, sequence: Sequence, prefix: Prefix | None, oldest: int) -> bool:
+        known = len(prefix.text) if prefix else 0
+        coming = (text for other in self.running for text in other.snapshots if other.cached.version >= oldest)
+        return known < len(sequence.text) and any(
+            len(text) > known and sequence.text.startswith(text) for text in coming
+        )
+
+    def _start(self, sequence: Sequence, prefix: Prefix | None, version: int) -> None:
+        sequence.cached = self.allocator.start(prefix, version)
+        self.allocator.grow(sequence.cached, sequence.length + 1)
+        self.running.append(sequence)
+        if not sequence.completion.tokens:
+            sequence.completion.version = sequence.cached.version
+            sequence.snapshots = [as_text(sequence.prompt[:end]) for end in self._worth_caching(sequence)]
+            self._last_prompt = sequence.prompt
+
+    def _worth_caching(self, sequence: Sequence) -> list[int]:
+        """The lengths at which a sequence that has just started should leave a snapshot."""
+        request = sequence.request
+        start = sequence.cached.length
+        lengths = {min(request.stable_tokens, sequence.length)}
+        if request.resumable and request.sampling.stop:  # Its end may not be parked.
+            lengths.add(sequence.length)
+        if sequence.completion.index + 1 < request.samples:
+            lengths.add(sequence.length)
+        # Only first turns: the neighbours of a later one depend on timing, and so would the last bits of its result.
+        if request.oldest_version is None and sequence.length >= start + _LEAST_SHARED:
+            others = (each.prompt for each in self.waiting if each.request is not request and not each.completion.index)
+            prompts = [self._last_prompt, *itertools.islice(others, _NEIGHBOURS)]
+            shared = (_common_length(sequence.prompt[:-1], prompt[:-1]) for prompt in prompts)
+            lengths.add(min((length for length in shared if length >= start + _LEAST_SHARED), default=0))
+        return sorted(length for length in lengths if length > start)
+
+    def _preempt(self) -> Sequence:
+        """The youngest loses its caches, and is read again when there is room."""
+        sequence = self.running.pop()
+        self.allocator.release(sequence.cached)
+        sequence.note_sampled_text()
+        sequence.snapshots = []
+        self.waiting.appendleft(sequence)
+        return sequence
 
 
 class Scheduler:
-    """Assigns waiting requests to free slots, and builds each slot's completion from the decoded tokens."""
+    """Deals sequences to the shards, chooses each call's rows, and builds completions from the decoded tokens."""
 
-    def __init__(self, slots: int, stop_ids: Sequence[int], decode: Decode) -> None:
-        self._slots = slots
+    def __init__(self, sizes: Sizes, shards: int, stop_ids: Collection[int], decode: Decode) -> None:
+        self.sizes = sizes
+        self.shards = [Shard(sizes) for _ in range(shards)]
+        self.counts = Counter[str]()  # for the metrics
         self._stop_ids = stop_ids
         self._decode = decode
-        self._waiting: deque[tuple[Request, range]] = deque()
-        self.running: dict[int, tuple[Request, Completion]] = {}
-        self._seeds = np.zeros((slots, 2), np.uint32)
+        self._queue: deque[Sequence] = deque()  # those that have no shard yet
 
-    def submit(self, request: Request) -> None:
-        """Queues a request. One with more samples than there are slots is split into several groups."""
-        for start in range(0, request.samples, self._slots):
-            self._waiting.append((request, range(request.samples)[start : start + self._slots]))
+    @property
+    def running(self) -> list[Sequence]:
+        """The sequences that hold caches."""
+        return [sequence for shard in self.shards for sequence in shard.running]
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any unfinished sequence has been read or sampled in part."""
+        return bool(self.running) or any(each.completion.tokens for shard in self.shards for each in shard.waiting)
+
+    def forget(self) -> None:
+        """Drops every cached prefix. No sequence may have begun."""
+        waiting = [sequence for shard in self.shards for sequence in shard.waiting]
+        self._queue.extendleft(reversed(waiting))
+        self.shards = [Shard(self.sizes) for _ in self.shards]
+
+    def submit(self, request: Request, version: int) -> None:
+        """Queues a request's samples. A later turn goes ahead of the queue, to the shard that has its history."""
+        prompt = np.array(request.prompt, np.int32)
+        sequences = [Sequence(request, index, prompt) for index in range(request.samples)]
+        if request.resumable or request.oldest_version is not None:
+            oldest = _oldest_version(sequences[0], version)
+            found = [(shard, shard.allocator.find(sequences[0].text, oldest)) for shard in self.shards]
+            shard, prefix = max(found, key=lambda pair: len(pair[1].text) if pair[1] else 0)
+            if prefix and (prefix.is_parked or request.oldest_version is not None):
+                return shard.waiting.extend(sequences)
+        self._queue += sequences
 
     def cancel(self, request_id: int) -> None:
         """Drops a request's waiting and running samples."""
-        self._waiting = deque(group for group in self._waiting if group[0].id != request_id)
-        self.running = {slot: held for slot, held in self.running.items() if held[0].id != request_id}
+        self._queue = deque(each for each in self._queue if each.request.id != request_id)
+        for shard in self.shards:
+            shard.waiting = deque(each for each in shard.waiting if each.request.id != request_id)
+            for sequence in [each for each in shard.running if each.request.id == request_id]:
+                shard.running.remove(sequence)
+                shard.allocator.release(sequence.cached)
 
-    def admit(self, most: int, version: int) -> list[tuple[Request, list[int]]]:
-        """Up to `most` waiting groups with the slots that they now hold. A group waits until it fits whole."""
-        free = [slot for slot in range(self._slots) if slot not in self.running]
-        admitted: list[tuple[Request, list[int]]] = []
-        while self._waiting and len(admitted) < most and len(self._waiting[0][1]) <= len(free):
-            request, indices = self._waiting.popleft()
-            slots = free[: len(indices)]
-            free = free[len(indices) :]
-            for slot, index in zip(slots, indices, strict=True):
-                self.running[slot] = request, Completion(request.id, index, version)
-                self._seeds[slot] = sample_seed(request, index)
-            admitted.append((request, slots))
-        return admitted
+    def admit(self, version: int) -> None:
+        """Fills the free slots. A group stays on one shard as far as it fits, so that its prompt is read once."""
+        while self._queue and (shard := max(self.shards, key=lambda shard: shard.free_slots)).free_slots > 0:
+            request = self._queue[0].request
+            while self._queue and self._queue[0].request is request and shard.free_slots > 0:
+                shard.waiting.append(self._queue.popleft())
+        for shard in self.shards:
+            shard.start_waiting(version)
 
-    def record_prompt(self, slots: list[int], experts: np.ndarray) -> None:
-        """Notes the experts of a prompt's tokens in each completion that continues it."""
-        for slot in slots:
-            self.running[slot][1].experts.append(experts)
+    def next_prefill(self) -> tuple[Batch, tuple[int, int]] | None:
+        """The sequences to read next, and the shape of the program that reads most of them. None if all can decode."""
+        reading = [[each for each in shard.running if each.cached.length < each.length] for shard in self.shards]
 
-    def table(self) -> SlotTable:
-        """The decode program's input for the sequences that are running now."""
-        tokens, positions, budgets, top_k = np.zeros((4, self._slots), np.int32)
-        temperature, top_p = np.ones((2, self._slots), np.float32)
-        for slot, (request, completion) in self.running.items():
-            sampling = request.sampling
-            sampled = len(completion.tokens)
-            tokens[slot] = (completion.tokens or request.prompt)[-1]
-            positions[slot] = len(request.prompt) + sampled - 1
-            budgets[slot] = sampling.max_new_tokens - sampled
-            temperature[slot] = sampling.temperature
-            top_k[slot] = sampling.top_k
-            top_p[slot] = sampling.top_p
-        return SlotTable(tokens, positions, budgets, self._seeds.copy(), temperature, top_k, top_p)
+        def tokens_read(shape: tuple[int, int]) -> int:
+            rows, length = shape
+            return sum(min(length, len(each.unread())) for sequences in reading for each in sequences[:rows])
 
-    def record(
-        self, tokens: np.ndarray, logprobs: np.ndarray, counts: np.ndarray, experts: np.ndarray | None
-    ) -> list[Completion]:
-        """Takes in a burst of tokens, frees the slots that finished and returns their completions."""
+        shape = max(self.sizes.chunks, key=tokens_read)
+        return ([sequences[: shape[0]] for sequences in reading], shape) if any(reading) else None
+
+    def record_prefill(self, batch: Batch, length: int, experts: np.ndarray | None) -> None:
+        """Notes that each sequence has read a chunk, and takes the snapshots that are due. `experts` is by shard."""
+        for number, (shard, sequences) in enumerate(zip(self.shards, batch, strict=True)):
+            for row, sequence in enumerate(sequences):
+                cached = sequence.cached
+                count = min(length, len(sequence.unread()))
+                cached.length += count
+                self.counts["prefill_tokens"] += count
+                if experts is not None:
+                    cached.experts.append(experts[number, row, :count].copy())
+                if sequence.snapshots and token_count(sequence.snapshots[0]) == cached.length:
+                    shard.allocator.snapshot(cached, sequence.snapshots.pop(0))
+
+    def next_decode(self, tokens: int = BURST) -> Batch:
+        """The sequences that can decode, each with pages for that many tokens."""
+        self.counts["preemptions"] += sum(shard.make_room(tokens) for shard in self.shards)
+        return [[each for each in shard.running if each.cached.length == each.length] for shard in self.shards]
+
+    def record_decode(self, batch: Batch, burst: Burst, version: int) -> list[Completion]:
+        """Takes in a burst, whose arrays are by shard. Frees the slots that finished and returns their completions."""
         finished = []
-        for slot, (request, completion) in list(self.running.items()):
-            before = len(completion.tokens)
-            completion.tokens += tokens[slot, : counts[slot]].tolist()
-            completion.logprobs += logprobs[slot, : counts[slot]].tolist()
-            end = end_of_stop_string(completion.tokens, before, request, self._decode)
-            if experts is not None:
-                completion.experts.append(experts[slot, : end - before if end else counts[slot]])
-            if end:
-                del completion.tokens[end:], completion.logprobs[end:]
-            elif completion.tokens[-1] not in self._stop_ids:
-                if len(completion.tokens) < request.sampling.max_new_tokens:
-                    continue
-                completion.truncated = True
-            finished.append(self.running.pop(slot)[1])
+        for number, (shard, sequences) in enumerate(zip(self.shards, batch, strict=True)):
+            for row, sequence in enumerate(sequences):
+                own: Any = Burst._make(None if part is None else part[number, row] for part in burst)
+                if sequence.record(own, version, self._stop_ids, self._decode):
+                    shard.finish(sequence)
+                    finished.append(sequence.completion)
         return finished
 
 
-def sample_seed(request: Request, index: int) -> np.ndarray:
-    """The random key of one of a request's samples, as two 32-bit words."""
-    return np.random.SeedSequence(request.seed, spawn_key=(index,)).generate_state(2)
+def _oldest_version(sequence: Sequence, loaded: int) -> int:
+    if sequence.completion.tokens:
+        return sequence.completion.version
+    return loaded if sequence.request.oldest_version is None else sequence.request.oldest_version
 
 
-def end_of_stop_string(tokens: list[int], checked: int, request: Request, decode: Decode) -> int | None:
-    """The fewest tokens, more than `checked`, whose last completes a stop string outside reasoning."""
-    if not (stops := request.sampling.stop):
-        return None
-    # A token is at least a byte. One more, because some tokenizers drop the space that starts a text.
-    start = max(0, checked - max(len(stop.encode()) for stop in stops) - 1)
-
-    def hits(end: int) -> int:
-        text = decode(tokens[start:end])
-        return sum(text.count(stop) for stop in stops)
-
-    if hits(len(tokens)):
-        for end in range(checked + 1, len(tokens) + 1):
-            if hits(end) > hits(end - 1):
-                _, after = split_reasoning(decode(tokens[:end]), request.reasoning_prefilled)
-                if after is not None:
-                    return end
-    return None
+def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())

@@ -1,7 +1,8 @@
 """What a sequence carries from one call of the model to the next.
 
-Layers call the two protocols at the top. The native cache below implements them with a row for each sequence, and
-`integrations/vllm/caches.py` implements them over vLLM's pages and slots. A cache is never changed or rewound: each
+Layers call the two protocols at the top. The cache below, with which training shares a prompt, has a row for each
+sequence. `engine/pools.py` implements the protocols over the engine's pages, and `integrations/vllm/caches.py` over
+vLLM's. A cache is never changed or rewound: each
 call returns a new one.
 """
 
@@ -14,9 +15,6 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.arrays import round_up
-from kernels_pallas.gdn import can_defer
-from kernels_pallas.gdn.deferred import DeferredState, defer
 from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.data.batch import Layout
 from maxqwen.distributed.mesh import BATCH, axis_size, constrain
@@ -49,7 +47,7 @@ Cache = tuple[LayerCache, ...]  # one for each layer
 
 
 class KVCache(NamedTuple):
-    """The native cache of an attention layer. Each row holds one sequence, in the first `lengths` of its S places."""
+    """The cache of an attention layer. Each row holds one sequence, in the first `lengths` of its S places."""
 
     keys: Float[Array, "B Hkv S D"]
     values: Float[Array, "B Hkv S D"]
@@ -70,16 +68,20 @@ class KVCache(NamedTuple):
         keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, tokens), (0, 0))) for x in (self.keys, self.values))
         return KVCache(keys, values, self.lengths)
 
-    def can_defer(self, backend: str) -> bool:
-        """Keys and values are always written at once."""
-        return False
-
 
 class GDNCache(NamedTuple):
-    """The native cache of a GDN layer. Each row holds one sequence."""
+    """The cache of a GDN layer. Each row holds one sequence."""
 
     conv_tail: Float[Array, "B taps_less_one C"]  # the convolution's last inputs
     state: Float[Array, "B Hv K V"]  # FP32 whatever the compute dtype: rounding it compounds with every token
+
+    @classmethod
+    def empty(cls, architecture: Architecture, rows: int, dtype: DTypeLike) -> "GDNCache":
+        """The cache of that many sequences, none of which has begun."""
+        gdn = architecture.gdn
+        assert gdn
+        tail = jnp.zeros((rows, gdn.conv_taps - 1, gdn.conv_channels), dtype)
+        return cls(tail, jnp.zeros((rows, gdn.value_heads, gdn.key_size, gdn.value_size), jnp.float32))
 
     def advance(self, recur: Recurrence, inputs: tuple[Array, ...], layout: Layout) -> tuple[Array, "GDNCache"]:
         """Runs `recur` on `inputs` from each row's state, and returns its output with the advanced cache."""
@@ -90,74 +92,28 @@ class GDNCache(NamedTuple):
         """The same cache, since a state's size does not depend on the length of its sequence."""
         return self
 
-    def can_defer(self, backend: str) -> bool:
-        """Whether the backend's decode kernel can write the state only once in several steps."""
-        return can_defer(self.state, self.conv_tail.dtype, backend)
 
-
-NativeCache = tuple[KVCache | GDNCache, ...]
+RowCache = tuple[KVCache | GDNCache, ...]
 
 ATTENTION_SPECS = KVCache(P(BATCH, "tensor"), P(BATCH, "tensor"), P(BATCH))  # type: ignore[arg-type]
 GDN_SPECS = GDNCache(P(BATCH, None, "tensor"), P(BATCH, "tensor"))  # type: ignore[arg-type]
 
 
-def cache_specs(architecture: Architecture) -> NativeCache:
-    """How each array of the native cache is split over the mesh."""
-    return tuple(GDN_SPECS if kind == GDN else ATTENTION_SPECS for kind in architecture.layer_types)
-
-
-def slot_length(tokens: int) -> int:
-    """The capacity that a cache needs to decode this many tokens, in the kernels' whole blocks."""
-    return round_up(tokens, 128)
-
-
-def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> NativeCache:
-    """A native cache for `rows` sequences of up to `capacity` tokens, none of which has begun."""
+def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> RowCache:
+    """A cache for `rows` sequences of up to `capacity` tokens, none of which has begun."""
     attention = architecture.attention
-    gdn = architecture.gdn
 
     def layer(kind: str) -> KVCache | GDNCache:
-        if gdn and kind == GDN:
-            return GDNCache(
-                jnp.zeros((rows, gdn.conv_taps - 1, gdn.conv_channels), dtype),
-                jnp.zeros((rows, gdn.value_heads, gdn.key_size, gdn.value_size), jnp.float32),
-            )
+        if kind == GDN:
+            return GDNCache.empty(architecture, rows, dtype)
         shape = (rows, max(attention.kv_heads, axis_size("tensor")), capacity, attention.head_size)
         return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(rows, jnp.int32))
 
     cache = tuple(layer(kind) for kind in architecture.layer_types)
-    return jax.tree.map(lambda array, spec: constrain(array, *spec), cache, cache_specs(architecture))
+    specs = tuple(GDN_SPECS if kind == GDN else ATTENTION_SPECS for kind in architecture.layer_types)
+    return jax.tree.map(lambda array, spec: constrain(array, *spec), cache, specs)
 
 
-def deferring(cache: NativeCache, backend: str) -> NativeCache:
-    """The cache for a run of decode steps, with each GDN state's writes deferred where the backend can."""
-
-    def deferred(layer: Any) -> GDNCache:
-        parts = (constrain(part, *GDN_SPECS.state) for part in defer(layer.state, layer.conv_tail.dtype))
-        return layer._replace(state=DeferredState(*parts))
-
-    return tuple(deferred(layer) if layer.can_defer(backend) else layer for layer in cache)
-
-
-def as_written(cache: NativeCache) -> NativeCache:
-    """Undoes `deferring`. The result is right only for the rows that took a multiple of `WRITE_EVERY` steps."""
-
-    def is_deferred(node: Any) -> bool:
-        return isinstance(node, DeferredState)
-
-    return jax.tree.map(lambda node: node.written if is_deferred(node) else node, cache, is_leaf=is_deferred)
-
-
-def branch(cache: NativeCache, copies: int, room: int) -> NativeCache:
+def branch(cache: RowCache, copies: int, room: int) -> RowCache:
     """Repeats each row `copies` times, with capacity for `room` more tokens. Gradients flow back to the one row."""
     return jax.tree.map(lambda array: array.repeat(copies, axis=0), tuple(layer.with_room(room) for layer in cache))
-
-
-def fork(source: NativeCache, source_rows: Int[Array, " N"], into: NativeCache, rows: Int[Array, " N"]) -> NativeCache:
-    """Copies rows of `source` over rows of `into`, which may have more capacity. Rows past its end are skipped."""
-
-    def copy(source: Array, into: Array) -> Array:
-        region = (rows, *(slice(size) for size in source.shape[1:]))
-        return into.at[region].set(source[source_rows], mode="drop", unique_indices=True)
-
-    return jax.tree.map(copy, source, into)

@@ -73,14 +73,14 @@ class GatedDeltaNet(nnx.Module):
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
         g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
         if cache is None:
-            output, _, _ = self._recur(qkv, g, beta, layout.segment_ids, None, None)
+            output, _, _ = self.recur(qkv, g, beta, layout.segment_ids, None, None)
         else:
-            output, cache = cache.advance(self._recur, (qkv, g, beta), layout)
+            output, cache = cache.advance(self.recur, (qkv, g, beta), layout)
         gate = jax.nn.silu(self.in_proj_z(x).reshape(output.shape).astype(jnp.float32))
         output = (self.norm(output, jnp.float32) * gate).astype(x.dtype)
         return self.out_proj(output.reshape(*x.shape[:2], -1)), cache
 
-    def _recur(
+    def recur(
         self,
         qkv: Float[Array, "B T C"],
         g: Array,

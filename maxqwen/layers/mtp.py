@@ -1,5 +1,7 @@
 """The multi-token prediction layer: from position t's final hidden state and token t + 1, a state for token t + 2."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -25,7 +27,8 @@ class MTP(nnx.Module):
         self.norm = RMSNorm(*norm)
 
     def __call__(
-        self, next_embeddings: Float[Array, "B T H"], hidden: Float[Array, "B T H"], layout: Layout
-    ) -> Float[Array, "B T H"]:
+        self, next_embeddings: Float[Array, "B T H"], hidden: Float[Array, "B T H"], layout: Layout, cache: Any = None
+    ) -> tuple[Float[Array, "B T H"], Any]:
         both = jnp.concatenate([self.pre_fc_norm_embedding(next_embeddings), self.pre_fc_norm_hidden(hidden)], axis=-1)
-        return self.norm(self.layers[0](constrain(self.fc(both), *TOKENS), layout, None, None)[0])
+        output, cache, _ = self.layers[0](constrain(self.fc(both), *TOKENS), layout, cache, None)
+        return self.norm(output), cache

@@ -17,7 +17,7 @@ from maxqwen.data.batch import Batch, Layout, segment_positions
 from maxqwen.distributed.mesh import SAMPLER_RULES, TOKENS, TRAINER_RULES, axis_size, constrain
 from maxqwen.layers import lora
 from maxqwen.layers.block import Block
-from maxqwen.layers.cache import Cache, branch, empty_cache
+from maxqwen.layers.cache import AttentionCache, Cache, branch, empty_cache
 from maxqwen.layers.linear import FROM_HIDDEN, Linear
 from maxqwen.layers.moe import Routing
 from maxqwen.layers.mtp import MTP
@@ -122,7 +122,14 @@ class Model(nnx.Module):
     def mtp_states(self, hidden: Float[Array, "B T H"], batch: Batch) -> Float[Array, "B T H"]:
         """Takes the result of `hidden_states`, and returns states that predict the token after each target."""
         call = jax.checkpoint(MTP.__call__, policy=REMAT_POLICIES[self.execution.remat])
-        return call(self.mtp, self._embed(batch.targets), hidden, batch.layout)
+        return call(self.mtp, self._embed(batch.targets), hidden, batch.layout)[0]
+
+    def draft(
+        self, tokens: Int[Array, "B T"], before: Float[Array, "B T H"], layout: Layout, cache: AttentionCache
+    ) -> tuple[Float[Array, "B T H"], Any]:
+        """Runs the MTP layer on tokens and the hidden states `before` them. Its states predict the next tokens."""
+        assert self.mtp
+        return self.mtp(self._embed(tokens), before, layout, cache)
 
     @property
     def head(self) -> Float[Array, "V H"]:

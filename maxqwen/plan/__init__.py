@@ -30,7 +30,7 @@ def make_plan(
     plan = Plan(workload, target, *sizes, {}, even, "lower bound", {}, price_per_chip_hour)
     margin = 1.0
     try:
-        layout = lay_out(workload, model, target.chips)
+        layout = lay_out(workload, model, target)
     except UserError as error:
         if plan.fits:  # Then the mesh is the only thing wrong.
             raise

@@ -4,13 +4,10 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN, Architecture
-from maxqwen.distributed.mesh import batch_shards, exchange_shards
-from maxqwen.engine import Capacity
-from maxqwen.engine.runner import FORK_WIDTH
+from maxqwen.distributed.mesh import exchange_shards
 from maxqwen.ops.logprobs import KEPT_TILES, TILE_TOKENS
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.roofline import weights_used
-from maxqwen.train.memory import cache_bytes
 
 _FP32 = 4
 
@@ -27,26 +24,27 @@ def estimate_working_bytes(layout: RunLayout) -> dict[str, int]:
     # A pass's own gradient is whole before it is added to the step's. The kept softmax is gone by then.
     working = {"gradient": max(weights, softmax) + rounded + _activations(layout, size)}
     if layout.workload.sampler:
-        working |= _sampling(layout, layout.workload.sampler.capacity, size)
+        working |= _sampling(layout, size)
     return {name: int(needs) for name, needs in working.items()}
 
 
-def _sampling(layout: RunLayout, capacity: Capacity, size: int) -> dict[str, float]:
+def _sampling(layout: RunLayout, size: int) -> dict[str, float]:
     model = layout.model
     sampler = layout.meshes.sampler
-    shards = batch_shards(sampler)
-    prompt = capacity.max_prompt_tokens
-    staging = cache_bytes(model, sampler, layout.prefill_rows * shards, prompt)
-    chunk = layout.prefill_rows * min(capacity.prefill_chunk, prompt)
+    sizes = layout.engine
+    rows, length = sizes.chunks[0]
+    # Without a kernel, decoding works on a copy of its rows' states. So does verifying drafts.
+    copied = max(0 if layout.has_kernels else sizes.slots, sizes.widths[0] if sizes.draft_tokens else 0)
+    sampled = max(sizes.slots, sizes.widths[0] * (1 + sizes.draft_tokens))
     # Split weights are gathered outside the loop over tokens, so all of them at once.
     gathered = weights_used(model, sampler) * size if sampler.shape["fsdp"] > 1 else 0
-    logits = layout.slots * model.architecture.vocab_size // sampler.shape["tensor"] * _FP32
+    logits = sampled * model.architecture.vocab_size // sampler.shape["tensor"] * _FP32
     return {
         # Over several chips, the weights are gathered as stacks and then copied out layer by layer.
         "sync": layout.resident[1]["engine"] * min(2, layout.meshes.trainer.size),
-        "prefill": staging + chunk * max(_layer_widths(model.architecture, sampler)) * _FP32,
-        "fork": staging + cache_bytes(model, sampler, FORK_WIDTH * shards, prompt),
-        "decode": gathered + 3 * logits,
+        "prefill": rows * (sizes.state_bytes + length * max(_layer_widths(model.architecture, sampler)) * _FP32),
+        "copy": sizes.copies * (sizes.state_bytes + sizes.page_bytes),
+        "decode": gathered + 3 * logits + copied * sizes.state_bytes,
     }
 
 

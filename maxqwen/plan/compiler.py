@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -35,8 +36,9 @@ _ARGUMENTS = {
     "update": ("weights", "optimiser", "gradient"),
     "score": ("frozen", "reference", "weights"),
     "sync": ("weights",),
-    "prefill": ("frozen", "engine"),
-    "fork": ("caches",),
+    "pools": (),
+    "copy": ("caches",),
+    "prefill": ("frozen", "engine", "caches"),
     "decode": ("frozen", "engine", "caches"),
 }
 
@@ -62,7 +64,7 @@ def lower_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Low
     """The run's programs, by name, lowered for the target's chips."""
     placement = place(layout.workload, layout.model, compile_only_devices(target))
     # Two stop ids, as Qwen has; which they are changes no program's size.
-    return Programs(layout.workload, layout.model, placement, (0, 1), str).lower()
+    return Programs(layout.workload, layout.model, placement, (0, 1), str, least_caches=True).lower()
 
 
 def compile_programs(layout: RunLayout, target: Target) -> Iterator[tuple[str, Compiled]]:
@@ -76,14 +78,16 @@ def compiled_working_bytes(layout: RunLayout, programs: Iterable[tuple[str, Comp
     """What each program needs beyond the resident arrays, with the code of all that share its chips."""
     training, sampling = layout.resident
     resident = training | sampling
-    working = {}
-    code = {}
+    working = Counter[str]()
+    code = Counter[str]()
     for name, program in programs:
         sizes: Any = program.memory_analysis()
         # Batches, and the padding of arrays to whole tiles.
         inputs = max(0, sizes.argument_size_in_bytes - sum(resident[kind] for kind in _ARGUMENTS[name]))
-        working[name] = inputs + sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        code[name] = sizes.generated_code_size_in_bytes
+        needs = inputs + sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        working[name] = max(working[name], needs)  # over the program's shapes
+        code[name] += sizes.generated_code_size_in_bytes
+    del working["pools"], code["pools"]  # Its result is resident.
 
     def together(one: str, other: str) -> bool:
         return layout.workload.shares_devices or (one in SAMPLER_PROGRAMS) == (other in SAMPLER_PROGRAMS)

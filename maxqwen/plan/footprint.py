@@ -11,7 +11,7 @@ from maxqwen.train.memory import Bytes
 USABLE_FRACTION = 0.9
 KINDS = ("frozen", "weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
 TRAINER_PROGRAMS = ("gradient", "update", "score", "sync")
-SAMPLER_PROGRAMS = ("prefill", "fork", "decode")
+SAMPLER_PROGRAMS = ("prefill", "copy", "decode")
 # The gradient is freed after each update.
 _HOLD_THE_GRADIENT = ("gradient", "update")
 
@@ -33,14 +33,22 @@ def footprints(layout: RunLayout, working: Mapping[str, int]) -> dict[str, Footp
     """The footprint of each role that a chip can have. `working` is what each program adds to what is resident."""
     training, sampling = layout.resident
     if layout.workload.shares_devices:
-        return {"shared": _fullest(training + sampling, TRAINER_PROGRAMS + SAMPLER_PROGRAMS, working)}
+        both = training + sampling
+        # The pools are freed while the trainer has the devices to itself.
+        updating = both - Counter(caches=both["caches"] * layout.workload.takes_turns)
+        phases = _during(updating, TRAINER_PROGRAMS, working) + _during(both, SAMPLER_PROGRAMS, working)
+        return {"shared": _fullest(phases)}
     return {
-        "trainer": _fullest(training, TRAINER_PROGRAMS, working),
-        "sampler": _fullest(sampling, SAMPLER_PROGRAMS, working),
+        "trainer": _fullest(_during(training, TRAINER_PROGRAMS, working)),
+        "sampler": _fullest(_during(sampling, SAMPLER_PROGRAMS, working)),
     }
 
 
-def _fullest(resident: Bytes, programs: tuple[str, ...], working: Mapping[str, int]) -> Footprint:
+def _fullest(phases: list[Footprint]) -> Footprint:
+    return max(phases, key=lambda each: each.total)
+
+
+def _during(resident: Bytes, programs: tuple[str, ...], working: Mapping[str, int]) -> list[Footprint]:
     def during(program: str) -> Footprint:
         held = resident + Counter(activations=working[program])
         if program not in _HOLD_THE_GRADIENT:
@@ -49,4 +57,4 @@ def _fullest(resident: Bytes, programs: tuple[str, ...], working: Mapping[str, i
             del held["engine"]  # The old copy goes first, and the new one is this program's result.
         return Footprint(program, {kind: held[kind] for kind in KINDS})
 
-    return max((during(program) for program in programs if program in working), key=lambda each: each.total)
+    return [during(program) for program in programs if program in working]

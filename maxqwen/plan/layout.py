@@ -1,11 +1,11 @@
 """The sizes that a run's programs would have on a number of chips. Nothing here touches a device."""
 
-import math
 from dataclasses import dataclass
 
 from maxqwen.distributed.mesh import batch_shards
-from maxqwen.engine.runner import prefill_rows
+from maxqwen.engine.sizes import Sizes, choose_sizes
 from maxqwen.model import Model
+from maxqwen.plan.targets import Target
 from maxqwen.train.memory import Bytes, resident_bytes
 from maxqwen.train.placement import Placement, place
 from maxqwen.train.workload import Workload
@@ -20,24 +20,25 @@ class RunLayout:
     meshes: Placement
     pass_tokens: int  # in one pass of the trainer
     shares_prompts: bool
-    slots: int = 0
-    prefill_rows: int = 0
+    has_kernels: bool
 
     @property
     def resident(self) -> tuple[Bytes, Bytes]:
         """What stays on a chip of the trainer, and on one of the sampler."""
         return resident_bytes(self.model, self.workload, self.meshes)
 
+    @property
+    def engine(self) -> Sizes:
+        """The sizes of the sampler's programs, and of the least pools that it needs."""
+        assert self.workload.sampler
+        return choose_sizes(self.model, self.meshes.sampler, self.workload.sampler.capacity)
 
-def lay_out(workload: Workload, model: Model, chips: int) -> RunLayout:
+
+def lay_out(workload: Workload, model: Model, target: Target) -> RunLayout:
     """Places the workload as a run would, and so refuses the same meshes."""
-    meshes = place(workload, model, chips)
+    meshes = place(workload, model, target.chips)
     batch = workload.example_batch(model.architecture, batch_shards(meshes.trainer))
     tokens = batch.tokens.size + (batch.prefixes.tokens.size if batch.prefixes else 0)
     tokens //= batch_shards(meshes.trainer) * meshes.trainer.shape["context"]
-    if not workload.sampler:
-        return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes))
-    shards = batch_shards(meshes.sampler)
-    slots = math.ceil(workload.sampler.capacity.slots / shards)
-    rows = prefill_rows(slots * shards, shards) // shards
-    return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes), slots, rows)
+    has_kernels = target.chip.has_kernels and model.execution.kernels != "xla"
+    return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes), has_kernels)

@@ -40,7 +40,7 @@ def fitting_settings(workload: Workload, model: Model, target: Target, margin: f
 
     def excess(settings: Settings) -> float:
         try:
-            layout = lay_out(changed(settings), model, target.chips)
+            layout = lay_out(changed(settings), model, target)
         except UserError:
             return float("inf")
         roles = footprints(layout, estimate_working_bytes(layout))

@@ -60,7 +60,7 @@ def assumptions(workload: Workload) -> list[str]:
     return [
         peaks,
         "every completion runs to rollout.max_new_tokens, and tokens spread evenly over the experts",
-        "a decode step reads its whole cache; links carry only the trainer's weights, its gradients and the sync",
+        "a decode step reads its live caches; links carry only the trainer's weights, its gradients and the sync",
         free,
         f"prompts average {workload.sampler.prompt_tokens:.0f} tokens",
     ]
@@ -97,8 +97,11 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
     if not needs:
         return {"train": train}
     sampled, _ = workload.step_tokens(shares_prompts=True)
-    waves = math.ceil(needs.completions / (layout.slots * batch_shards(sampler)))
-    decode_bytes = waves * needs.capacity.max_new_tokens * (_weights_read(layout) * size + sampling["caches"])
+    sizes = layout.engine
+    waves = math.ceil(needs.completions / (sizes.slots * batch_shards(sampler)))
+    mean_pages = (needs.prompt_tokens + needs.capacity.max_new_tokens / 2) / sizes.page_size
+    caches = sizes.slots * (sizes.state_bytes + mean_pages * sizes.page_bytes)
+    decode_bytes = waves * needs.capacity.max_new_tokens * (_weights_read(layout) * size + caches)
     arriving = max(0, sampling["engine"] - workload.shares_devices * training["weights"] * size / 4)
     return {
         "rollout": phase(sampler.size, sampled * per_token, decode_bytes, 0),
@@ -118,5 +121,5 @@ def _weights_read(layout: RunLayout) -> float:
     """In one decode step, which skips the experts that no token chose."""
     moe = layout.model.architecture.moe
     sampler = layout.meshes.sampler
-    tokens = layout.slots * sampler.shape["expert"]
+    tokens = layout.engine.slots * sampler.shape["expert"]
     return weights_used(layout.model, sampler, 1 - (1 - moe.top_k / moe.experts) ** tokens if moe else 0)

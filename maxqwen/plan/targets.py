@@ -22,6 +22,11 @@ class Chip:
     hbm_bandwidth: float = 0  # bytes a second
     link_bandwidth: float = 0  # bytes a second into the chip, over all its ICI links or NVLink
 
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the Pallas kernels run on it."""
+        return self.platform == "tpu" or self.name in ("h100", "h200")
+
 
 CHIPS = {
     chip.name: chip

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import Config
 from maxqwen.data.batch import Batch, Sample, pack
 from maxqwen.engine import Capacity, Sampling
 from maxqwen.errors import UserError
@@ -112,16 +113,18 @@ class RLWorkload(Workload):
         config = self.config
         rollout = config.rollout
         prompt_limit = config.data.max_prompt_tokens
+        completions = config.rl.prompts_per_step * config.rl.group_size
         return SamplerNeeds(
             mesh=config.sampler_mesh,
             device_fraction=rollout.device_fraction,
-            capacity=Capacity(config.slots, prompt_limit, rollout.max_new_tokens, rollout.prefill_chunk),
+            capacity=capacity(config, config.slots, completions * (1 + (config.rl.max_staleness > 0))),
             is_remote=rollout.engine == "remote",
+            runs_ahead=config.rl.max_staleness > 0,
             shares_frozen_weights=config.shares_frozen_weights,
             # Beside those in use: the next weights, and the base of a delta.
             weight_copies=1 + (config.rl.max_staleness > 0) + (config.sync.mode == "delta"),
             prompts=config.rl.prompts_per_step,
-            completions=config.rl.prompts_per_step * config.rl.group_size,
+            completions=completions,
             prompt_tokens=self.prompt_tokens or prompt_limit / 2,
         )
 
@@ -137,6 +140,14 @@ class RLWorkload(Workload):
                 "rl.max_staleness needs a sampler with devices of its own, since two programs' collectives on one mesh "
                 "can deadlock. Set rollout.device_fraction, or rollout.engine=remote"
             )
+
+
+def capacity(config: Config, slots: int, episodes: int) -> Capacity:
+    """The sizes of an engine that plays up to that many episodes at once."""
+    rollout = config.rollout
+    limits = config.data.max_prompt_tokens, rollout.max_new_tokens
+    parked = 0 if config.is_single_turn else episodes
+    return Capacity(slots, *limits, rollout.prefill_chunk, parked, rollout.draft_tokens)
 
 
 def _shortest_sample(has_reference: bool, experts: np.ndarray | None) -> Sample:

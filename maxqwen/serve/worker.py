@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from maxqwen.engine import Completion, Request
 from maxqwen.engine.checks import check_request
+from maxqwen.engine.decode import BURST
 from maxqwen.engine.native import NativeEngine
 from maxqwen.engine.remote.transfer import Snapshot
 from maxqwen.engine.remote.wire import HEARTBEAT_SECONDS, Refusal
-from maxqwen.engine.runner import BURST
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import named_weights, with_weights
 

@@ -10,11 +10,11 @@ import jax
 from jax.sharding import AbstractMesh
 
 from maxqwen.config.schema import MeshConfig
-from maxqwen.distributed.devices import GIB, device_bytes, host_bytes
-from maxqwen.distributed.mesh import SAMPLER_RULES, abstract_mesh, batch_shards
+from maxqwen.distributed.devices import GIB, available_bytes, device_bytes, host_bytes
+from maxqwen.distributed.mesh import SAMPLER_RULES, abstract_mesh, shard_bytes
+from maxqwen.engine.sizes import choose_sizes
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
-from maxqwen.layers.cache import cache_specs, empty_cache, slot_length
 from maxqwen.layers.weight import named_weights, place
 from maxqwen.model import Model, placed_for_training
 from maxqwen.train.optimizer import state_copies
@@ -46,10 +46,9 @@ def resident_bytes(model: Model, workload: Workload, placement: Placement) -> tu
         return training, Counter()
     sampler = placement.sampler.abstract_mesh
     engine, frozen_again = _weight_bytes(model, sampler, dtype, sampling=True)
-    length = slot_length(needs.capacity.max_prompt_tokens + needs.capacity.max_new_tokens)
     return training, Counter(
         engine=engine * needs.weight_copies,
-        caches=0 if needs.is_remote else cache_bytes(model, sampler, needs.capacity.slots, length),
+        caches=0 if needs.is_remote else choose_sizes(model, sampler, needs.capacity).pool_bytes,
         frozen=0 if needs.shares_frozen_weights else frozen_again,
     )
 
@@ -62,30 +61,30 @@ def _weight_bytes(model: Model, mesh: AbstractMesh, dtype: str, *, sampling: boo
     return shard_bytes(trained), shard_bytes(frozen)
 
 
-def shard_bytes(shapes: Model | None) -> int:
-    """One device's share of the weights."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+def held_together(training: Bytes, sampling: Bytes, workload: Workload) -> Bytes:
+    """The most that devices which do both hold at once. If the two take turns, so do the gradient and the caches."""
+    both = training + sampling
+    if workload.takes_turns:
+        del both[min("caches", "gradient", key=both.__getitem__)]
+    return both
 
 
-def cache_bytes(model: Model, mesh: AbstractMesh, rows: int, length: int) -> int:
-    """One device's share of the caches for that many sequences."""
-    return math.ceil(rows / batch_shards(mesh)) * _row_bytes(model, mesh.shape["tensor"], length)
-
-
-@lru_cache
-def _row_bytes(model: Model, tensor: int, length: int) -> int:
-    mesh = abstract_mesh(MeshConfig(tensor=tensor), tensor)
-    with jax.sharding.use_abstract_mesh(mesh):
-        cache = jax.eval_shape(lambda: empty_cache(model.architecture, 1, length, model.execution.dtype))
-    arrays = zip(jax.tree.leaves(cache), jax.tree.leaves(cache_specs(model.architecture)), strict=True)
-    return sum(x.size * x.dtype.itemsize // (tensor if "tensor" in spec else 1) for x, spec in arrays)
+def bytes_free_for_caches(model: Model, workload: Workload, placement: Placement) -> float:
+    """What a device of the sampler has left while it samples."""
+    training, sampling = resident_bytes(model, workload, placement)
+    free = available_bytes(placement.sampler) - sampling.total() + sampling["caches"]
+    if not workload.shares_devices:
+        return free
+    if workload.takes_turns:
+        return free - training.total() + training["gradient"]
+    return (free - training.total()) / 3  # The rest is for the trainer's activations.
 
 
 def total_bytes(model: Model, workload: Workload) -> Bytes:
     """Over all devices, if nothing were held twice."""
     whole = abstract_mesh(MeshConfig(), 1)
     training, sampling = resident_bytes(model, workload, Placement(whole, whole))
-    return training + sampling
+    return held_together(training, sampling, workload)
 
 
 def check_fits_machine(model: Model, workload: Workload, devices: Sequence[Any]) -> None:
@@ -105,7 +104,7 @@ def check_fits_devices(model: Model, workload: Workload, placement: Placement) -
     if device.platform == "cpu":
         return  # CPU devices have no memory of their own.
     training, sampling = resident_bytes(model, workload, placement)
-    for needs in [training + sampling] if workload.shares_devices else [training, sampling]:
+    for needs in [held_together(training, sampling, workload)] if workload.shares_devices else [training, sampling]:
         _refuse_above(device_bytes(device), +needs, model, workload, "on one device, which has")
 
 

@@ -16,6 +16,7 @@ from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.model import Model, placed_for_training
 from maxqwen.train.learner import Learner
+from maxqwen.train.memory import bytes_free_for_caches
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.placement import Placement
 from maxqwen.train.scorer import Scorer
@@ -23,7 +24,10 @@ from maxqwen.train.workload import Workload
 
 
 class Programs:
-    """A run's learner and scorer and, if it samples, its engine and the sync between the two."""
+    """A run's learner and scorer and, if it samples, its engine and the sync between the two.
+
+    The engine's caches take the memory that is free, or with `least_caches` only what they need.
+    """
 
     def __init__(
         self,
@@ -32,6 +36,8 @@ class Programs:
         placement: Placement,
         stop_ids: tuple[int, ...],
         decode: Callable[[Sequence[int]], str],
+        *,
+        least_caches: bool = False,
     ) -> None:
         config = workload.config
         mesh = placement.trainer
@@ -45,7 +51,8 @@ class Programs:
         self.sync: WeightSync | None = None
         if needs := workload.sampler:
             arguments = model.architecture, model.execution, placement.sampler, needs.capacity, stop_ids, decode
-            self.engine = _build_engine(config.rollout, config.sync, arguments)
+            free_bytes = 0 if least_caches else bytes_free_for_caches(model, workload, placement)
+            self.engine = _build_engine(config.rollout, config.sync, arguments, free_bytes)
             self.sync = WeightSync(staging_mesh(mesh, self.engine.mesh), self.engine, is_remote=needs.is_remote)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
@@ -69,9 +76,9 @@ class Programs:
         return lora.split(rounded)[1] if kind == "frozen" else rounded
 
 
-def _build_engine(rollout: RolloutConfig, sync: SyncConfig, arguments: tuple[Any, ...]) -> Engine:
+def _build_engine(rollout: RolloutConfig, sync: SyncConfig, arguments: tuple[Any, ...], free_bytes: float) -> Engine:
     if rollout.engine == "native":
-        return NativeEngine(*arguments)
+        return NativeEngine(*arguments, free_bytes=free_bytes)  # type: ignore[misc]
     if hosts.count() > 1:
         raise UserError(f"rollout.engine={rollout.engine} needs a trainer in one process; this run has several")
     if rollout.engine == "remote":

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from maxqwen.config.schema import LoRAConfig, MeshConfig, ModelConfig
 from maxqwen.distributed import hosts
 from maxqwen.distributed.devices import GIB, available_bytes
-from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh
+from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, shard_bytes
 from maxqwen.engine import Capacity
 from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.sizes import choose_sizes
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.layers.weight import map_weights, named_weights, place, with_weights
 from maxqwen.model import Execution, Model, placed_for_training
 from maxqwen.storage import bucket, files
 from maxqwen.storage.hub import ModelSource, hub_id, resolve_model
-from maxqwen.train import memory
 from maxqwen.train.identity import newest_identity
 from maxqwen.train.lineage import COPY_FOLDER, local_model, read_lineage, run_base, run_model, with_tokenizer
 from maxqwen.train.run_folder import has_current_export, read_run_config, run_path
@@ -231,10 +231,8 @@ def checked_step(text: str | None) -> str | None:
 
 
 def needed_bytes(engine: NativeEngine, capacity: Capacity) -> tuple[int, int]:
-    """Returns the bytes that one device needs for the engine's weights, and for caches of this capacity."""
-    length = capacity.max_prompt_tokens + capacity.max_new_tokens
-    caches = memory.cache_bytes(engine.shapes, engine.mesh.abstract_mesh, capacity.slots, length)
-    return memory.shard_bytes(engine.shapes), caches
+    """Returns the bytes that one device needs for the engine's weights, and at least for caches of this capacity."""
+    return shard_bytes(engine.shapes), choose_sizes(engine.shapes, engine.mesh, capacity).pool_bytes
 
 
 def check_fits(engine: NativeEngine, name: str, remedy: str) -> None:

@@ -22,6 +22,7 @@ class SamplerNeeds:
     device_fraction: float  # 0 if it shares the trainer's devices
     capacity: Capacity
     is_remote: bool
+    runs_ahead: bool  # whether it samples while the trainer updates
     shares_frozen_weights: bool
     weight_copies: int
     prompts: int  # in a step
@@ -91,6 +92,11 @@ class Workload(ABC):
     def shares_devices(self) -> bool:
         """Whether every device runs every program."""
         return not (self.sampler and self.sampler.device_fraction)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether sampler and trainer share their devices, and never work at the same time."""
+        return self.shares_devices and not (self.sampler and self.sampler.runs_ahead)
 
     def check(self, devices: int) -> None:  # noqa: B027
         """Refuses settings that cannot run on that many devices."""

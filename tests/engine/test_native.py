@@ -12,7 +12,6 @@ from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.native import NativeEngine
 from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import RunError
-from maxqwen.layers.cache import GDNCache
 from maxqwen.layers.weight import map_weights
 from tests.models import VOCAB, load, mesh_of
 
@@ -81,7 +80,8 @@ def test_a_seed_alone_decides_the_samples(engine):
 
 def test_a_slot_keeps_nothing_of_its_last_sequence(engine):
     before = generate(engine, requests())
-    engine.runner.cache = jax.tree.map(lambda x: x + (9 if x.dtype == jnp.int32 else jnp.nan), engine.runner.cache)
+    engine._scheduler.forget()
+    engine.runner.pools = jax.tree.map(lambda x: x + jnp.nan, engine.runner.pools)
     assert generate(engine, requests()[:1]) == before[:1]
     assert generate(engine, requests()) == before
 
@@ -110,17 +110,18 @@ def test_a_stop_string_ends_a_completion_at_its_last_token(engine):
 
 
 def test_a_group_is_prefilled_once_and_nothing_compiles_after_warm_up(engine, monkeypatch):
-    generate(engine, requests([1], max_new_tokens=1))
+    generate(engine, requests([2], max_new_tokens=1))
     changed, sync, read = jax.tree.map(lambda weight: weight * 1.1, load("moe")), shared()[1], []
-    program = engine.runner.prefill_program
-    monkeypatch.setattr(engine.runner, "prefill_program", lambda *a: read.append(a[3].segment_ids) or program(*a))
+    program = engine.runner._prefill
+    monkeypatch.setattr(engine.runner, "_prefill", lambda *a: read.append(a[-1]) or program(*a))
+    engine.metrics()
     with CompilationCounter() as compilations:
         sync(changed, 1)
         groups = generate(engine, requests([70, 2, 33], samples=5, top_p=0.5, max_new_tokens=50))
         assert compilations.pop() == 0
         jax.jit(lambda x: x + 1)(1)
         assert compilations.pop() == 1
-    assert np.sum(read) == 69 + 1 + 32
+    assert np.sum(read) == engine.metrics()["rollout/prefill_tokens"] == 69 + 1 + 32
     assert {completion.version for group in groups for completion in group} == {1}
 
 
@@ -186,7 +187,7 @@ def test_no_cache_outlives_a_sync(engine):
     engine.submit(requests([5], samples=6, max_new_tokens=50))
     finished = engine.step()
     with pytest.raises(RunError, match="holds caches"):
-        engine.load(load("moe").unrolled(), 1)
+        shared()[1](load("moe"), 1)
     while len(finished) < 6:
         finished += engine.step()
 
@@ -214,9 +215,9 @@ def test_under_bfloat16_the_state_stays_fp32_over_2000_slow_tokens():
     engine, sync = build(model, mesh_of(), mesh_of(), Capacity(1, 1, 2000, 1), stop_ids=())
     sync(model, 0)
     [[completion]] = generate(engine, [Request(0, [5], 1, Sampling(2000), (0,))])
-    for layer in engine.runner.cache:
-        dtypes = [array.dtype.name for array in layer[:2]]
-        assert dtypes == ["bfloat16", "float32" if isinstance(layer, GDNCache) else "bfloat16"]
+    pools = engine.runner.pools
+    assert {array.dtype.name for array in jax.tree.leaves(pools.pages)} == {"bfloat16"}
+    assert {(tail.dtype.name, state.dtype.name) for tail, state in pools.states.layers} == {("bfloat16", "float32")}
 
     block = model.unrolled().layers[0]
     mixer, tokens = block.linear_attn, np.array([[5, *completion.tokens[:-1]]])
@@ -239,5 +240,5 @@ def test_under_bfloat16_the_state_stays_fp32_over_2000_slow_tokens():
     def distance(state):
         return np.linalg.norm(state - exact) / np.linalg.norm(exact)
 
-    assert distance(engine.runner.cache[0].state[0]) < 2e-3
+    assert distance(pools.states.layers[0].state[1]) < 2e-3
     assert distance(final_state(lambda state: state.astype(jnp.bfloat16).astype(np.float64))) > 2e-2

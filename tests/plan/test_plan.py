@@ -106,7 +106,7 @@ def test_resident_bytes_are_those_of_the_real_arrays(tmp_path, monkeypatch):
     trainer, sampler = memory["trainer"].by_kind, memory["sampler"].by_kind
     assert (trainer["weights"], trainer["optimiser"]) == (held(learner.model), held(learner.optimizer_state[0][1:]))
     assert trainer["reference"] == held(run._reference)
-    assert (sampler["engine"], sampler["caches"]) == (held(run._engine._weights), held(run._engine.runner.cache))
+    assert (sampler["engine"], sampler["caches"]) == (held(run._engine._weights), held(run._engine.runner._allocate()))
 
 
 def test_the_roofline_agrees_with_the_rules_of_thumb(test_data):

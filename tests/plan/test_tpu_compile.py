@@ -47,7 +47,7 @@ def planned(test_data, run):
     model = configured_model(
         config, replace(architecture, layer_types=architecture.layer_types[-(layers or 0) :]), "tpu"
     )
-    return lay_out(RLWorkload(config), model, target.chips), target
+    return lay_out(RLWorkload(config), model, target), target
 
 
 def expected_kernels(layout):

@@ -44,8 +44,11 @@ def fresh_engine(weights=None, version=0):
     """With slots of its own, and the programs that `local` compiled."""
     first, tokenizer = local()
     engine = copy.copy(first)
-    engine.runner, engine._scheduler = copy.copy(first.runner), Scheduler(SLOTS, tokenizer.stop_ids, tokenizer.decode)
-    del engine.runner.cache
+    engine.runner, engine._scheduler = (
+        copy.copy(first.runner),
+        Scheduler(first.sizes, 1, tokenizer.stop_ids, tokenizer.decode),
+    )
+    engine.runner.pools = None
     engine.load(weights or first.loaded[0], version)
     return engine
 

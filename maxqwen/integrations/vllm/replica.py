@@ -18,7 +18,7 @@ from vllm.v1.request import Request as VllmRequest
 
 from maxqwen.engine import Completion, Request
 from maxqwen.engine.checksums import Checksummer, Checksums
-from maxqwen.engine.scheduler import Decode, end_of_stop_string, sample_seed
+from maxqwen.engine.sequence import Decode, end_of_stop_string, sample_seed
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.vllm.model import ARCHITECTURE
 from maxqwen.integrations.vllm.runner import Rollout, Worker

@@ -13,8 +13,8 @@ from kernels_pallas.arrays import round_up
 from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.engine import Capacity
 from maxqwen.engine.native import sampler_shapes
-from maxqwen.engine.runner import prefill_rows
-from maxqwen.layers.cache import GDN_SPECS, slot_length
+from maxqwen.engine.sizes import PAGE_SIZE, prefill_rows
+from maxqwen.layers.cache import GDN_SPECS
 from maxqwen.model import Execution, Model
 
 _FEWEST_ROWS = 8  # the runner pads every batch to at least this many requests
@@ -56,7 +56,7 @@ class Setup:
     @property
     def max_length(self) -> int:
         """The most tokens that one sequence can hold."""
-        return slot_length(self.capacity.max_prompt_tokens + self.capacity.max_new_tokens)
+        return round_up(self.capacity.max_prompt_tokens + self.capacity.max_new_tokens, PAGE_SIZE)
 
     @property
     def page_size(self) -> int:

@@ -13,7 +13,7 @@ from maxqwen.config.sources import with_settings
 from maxqwen.data.problems import ProblemSet
 from maxqwen.distributed import hosts
 from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, check_divides, describe
-from maxqwen.engine import Capacity, Engine
+from maxqwen.engine import Engine
 from maxqwen.engine.lockstep import LockstepEngine
 from maxqwen.engine.native import NativeEngine
 from maxqwen.errors import UserError
@@ -22,6 +22,7 @@ from maxqwen.rl.evaluation import evaluate
 from maxqwen.rl.evaluation.subject import model_to_compare
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
+from maxqwen.rl.workload import capacity
 from maxqwen.train.placement import configured_model
 from maxqwen.train.saved import SavedModel, check_fits, find_model
 
@@ -112,10 +113,11 @@ def _build_engine(config: Config, candidate: _Candidate, problems: int) -> Nativ
     execution = replace(trained, mtp=False, quantization=None)
     mesh = build_mesh(rollout.mesh, devices, "rollout.mesh")
     check_divides(architecture, mesh, SAMPLER_RULES, "rollout.mesh")
-    slots = rollout.slots or min(256, problems * config.eval.samples)
-    capacity = Capacity(slots, config.data.max_prompt_tokens, rollout.max_new_tokens, rollout.prefill_chunk)
+    episodes = problems * config.eval.samples
+    # Without drafts, which change no result, so that a model with no MTP layer can be compared.
+    sizes = replace(capacity(config, rollout.slots or min(256, episodes), episodes), draft_tokens=0)
     renderer = candidate.renderer
-    engine = NativeEngine(architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
+    engine = NativeEngine(architecture, execution, mesh, sizes, renderer.stop_ids, renderer.decode)
     check_fits(engine, candidate.name, "Lower rollout.slots, or split it with rollout.mesh")
     _log.info("Model: %s, %s, with the native engine on %s", candidate.name, execution.dtype, describe(mesh))
     return engine

@@ -1,0 +1,120 @@
+"""The sizes of the native engine's pools and programs. They follow from shapes alone, so a plan can ask for them."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from kernels_pallas.arrays import round_up
+from kernels_pallas.gdn import steps_in_pool
+from maxqwen.config.schema import MeshConfig
+from maxqwen.distributed.mesh import abstract_mesh, batch_shards
+from maxqwen.engine import Capacity
+from maxqwen.engine.pools import empty_pools, pool_specs
+from maxqwen.model import Model
+
+PAGE_SIZE = 128
+_NARROWEST = 8  # Below this many rows, a step only reads the weights and gets no faster.
+_STRIDE = 4  # between the sizes of two programs. A smaller one would waste less, and compile more.
+_COPIES = 32
+# The pools take at least enough for this many tokens in every slot. With less, most slots would stand empty.
+_LEAST_TOKENS = 1024
+_POOL_SHARE = 0.8  # of the free memory. The rest is for the programs' own buffers.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All are for one batch shard."""
+
+    slots: int
+    states: int
+    pages: int
+    page_size: int
+    table_width: int  # the most pages that a sequence can have
+    widths: tuple[int, ...]  # the rows of each decode program, from the fewest up
+    chunks: tuple[tuple[int, int], ...]  # the rows and their length for each prefill program, from the most rows down
+    copies: int  # in one call of the copy program
+    draft_tokens: int  # at the narrowest width
+    state_bytes: int  # of one state, on one device
+    page_bytes: int
+
+    @property
+    def pool_bytes(self) -> int:
+        """What the pools take of one device."""
+        return self.states * self.state_bytes + self.pages * self.page_bytes
+
+
+def prefill_rows(slots: int, shards: int) -> int:
+    """How many prompts are prefilled at once: an eighth of the slots, from 1 to 16, rounded up to the shards."""
+    return round_up(min(max(slots // 8, 1), 16), shards)
+
+
+def choose_sizes(model: Model, mesh: Mesh | AbstractMesh, capacity: Capacity, free_bytes: float = 0) -> Sizes:
+    """Gives the pools what they could use of a device's `free_bytes`, and in any case the least that they need."""
+    shards = batch_shards(mesh)
+    slots = math.ceil(capacity.slots / shards)
+    parked = math.ceil(capacity.episodes / shards)
+    rows = prefill_rows(slots * shards, shards) // shards
+    longest = capacity.max_prompt_tokens + capacity.max_new_tokens + capacity.draft_tokens
+    table_width = math.ceil(longest / PAGE_SIZE)
+    state_bytes, page_bytes = _entry_bytes(model, mesh.shape["tensor"], PAGE_SIZE, capacity.draft_tokens > 0)
+    # Beside the slots: the place that padding uses, a shared start, and the prompts that one prefill call finishes.
+    states = slots + 2 + rows
+    pages = max(table_width, slots * min(table_width, math.ceil(_LEAST_TOKENS / PAGE_SIZE))) + 1 + rows
+    spare = _POOL_SHARE * free_bytes - (states + _copied_states(model, slots)) * state_bytes - pages * page_bytes
+    # A waiting episode holds its last state and one from before what a template may rewrite, and leaves one behind.
+    more_states = 3 * parked
+    more_pages = max(slots, 2 * parked) * table_width + 1 + rows - pages
+    wanted = more_states * state_bytes + more_pages * page_bytes
+    share = min(1, max(0, spare) / max(1, wanted))
+    return Sizes(
+        slots=slots,
+        states=states + int(share * more_states),
+        pages=pages + int(share * more_pages),
+        page_size=PAGE_SIZE,
+        table_width=table_width,
+        widths=tuple(reversed(_shrinking(slots, _NARROWEST))),
+        chunks=_chunks(rows, capacity),
+        copies=min(_COPIES, slots),
+        draft_tokens=capacity.draft_tokens,
+        state_bytes=state_bytes,
+        page_bytes=page_bytes,
+    )
+
+
+def _copied_states(model: Model, slots: int) -> int:
+    """How many states the decode program takes out of the pool. Kernels update them where they lie."""
+    gdn = model.architecture.gdn
+    execution = model.execution
+    in_place = not gdn or steps_in_pool(gdn.key_size, gdn.value_size, execution.dtype, execution.kernels)
+    return 0 if in_place else slots
+
+
+def _shrinking(largest: int, least: int) -> list[int]:
+    sizes = [largest]
+    while sizes[-1] // _STRIDE >= least:
+        sizes.append(sizes[-1] // _STRIDE)
+    return sizes
+
+
+def _chunks(rows: int, capacity: Capacity) -> tuple[tuple[int, int], ...]:
+    """Where prompts can be long, fewer and longer rows let a few of them fill a call too."""
+    chunk = min(capacity.prefill_chunk, capacity.max_prompt_tokens)
+    shapes = ((fewer, chunk * (rows // fewer)) for fewer in _shrinking(rows, 1))
+    return tuple(shape for shape in shapes if shape[1] <= capacity.max_prompt_tokens)
+
+
+@lru_cache  # A plan's search for settings that fit asks about the same few meshes hundreds of times.
+def _entry_bytes(model: Model, tensor: int, page_size: int, drafts: bool) -> tuple[int, int]:
+    """One device's part of a state, and of a page, over all layers."""
+    with jax.sharding.use_abstract_mesh(abstract_mesh(MeshConfig(tensor=tensor), tensor)):
+        pools = jax.eval_shape(lambda: empty_pools(model, 1, 1, page_size, drafts))
+
+    def on_a_device(array: Any, spec: Any) -> int:
+        return array.size * array.dtype.itemsize // (tensor if "tensor" in spec else 1)
+
+    sizes = jax.tree.map(on_a_device, pools, pool_specs(pools))
+    return sum(jax.tree.leaves(sizes.states)), sum(jax.tree.leaves(sizes.pages))
