@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxqwen.chat import Renderer
+from maxqwen.config.schema import MOST_DRAFT_TOKENS
 from maxqwen.engine.native import NativeEngine
 from maxqwen.serve.loading import load_engine
 
@@ -27,6 +28,8 @@ def model_parser(program: str, description: str, tokens: int) -> argparse.Argume
     add("--max-new-tokens", type=positive, default=tokens, metavar="N", help="longest reply (%(default)s)")
     add("--tensor", type=positive, default=1, metavar="N", help="devices that split each layer (1)")
     add("--expert", type=positive, default=1, metavar="N", help="devices that split the experts (1)")
+    drafts = "tokens that the MTP layer guesses ahead while few sequences are live (0)"
+    add("--draft-tokens", type=int, choices=range(MOST_DRAFT_TOKENS + 1), default=0, metavar="N", help=drafts)
     return parser
 
 
@@ -44,5 +47,7 @@ def engine_from_options(
         dtype=options.dtype or "auto",
         tensor=options.tensor,
         expert=options.expert,
+        draft_tokens=options.draft_tokens,
+        episodes=slots,
         option_prefix="--",
     )

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import jax
 
 from maxqwen.cli.model_options import engine_from_options, model_parser, positive
-from maxqwen.distributed.compilation import configure_jax
+from maxqwen.distributed.compilation import compile_all, configure_jax
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.engine.remote.wire import TOKEN_VARIABLE, read_token
 from maxqwen.errors import UserError
@@ -36,7 +36,8 @@ def main(argv: list[str] | None = None) -> None:
         configure_jax()
         engine, renderer = engine_from_options(options, options.slots, jax.devices())
         _log.info("Compiling")
-        generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])
+        compile_all(engine.lower())
+        generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])  # The pools are allocated on first use.
         worker = Worker(engine, options.queue)
         server = Server(build_app(worker, renderer, options.model, token), worker)
         listener.listen(server.config.backlog)

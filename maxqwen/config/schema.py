@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 DEFAULT_INSTRUCTION = "Give the final answer between <answer> and </answer>."
 OWN_TEST_SPLIT = "auto"
+MOST_DRAFT_TOKENS = 8
 
 
 class Section(BaseModel):
@@ -247,6 +248,9 @@ class RLConfig(Section):
         gt=0,
         description="Stop above this `policy/logprob_gap`; null is 0.1 in bfloat16 and 0.001 in float32.",
     )
+    mtp_weight: float = Field(
+        default=0.1, ge=0, description="With `rollout.draft_tokens`, the weight of the MTP layer's own loss."
+    )
 
 
 class RolloutConfig(Section):
@@ -267,7 +271,7 @@ class RolloutConfig(Section):
     slots: int | None = Field(default=None, ge=1, description="Sequences decoded at once; null is a step's, up to 256.")
     prefill_chunk: int = Field(default=128, ge=1, description="Tokens read of each prompt in a pass over many.")
     draft_tokens: int = Field(
-        default=0, ge=0, le=8, description="Tokens that the MTP layer guesses ahead while few sequences are live."
+        default=0, ge=0, le=MOST_DRAFT_TOKENS, description="Tokens that the MTP layer guesses ahead; 0 for none."
     )
     device_fraction: float = Field(
         default=0.0, ge=0, lt=1, description="Share of the devices that only sample; 0 shares all."
@@ -406,8 +410,17 @@ class Config(Section):
         """Whether M2PO's mask can act. It cannot while the samples come from the current weights."""
         return self.rl.objective == "m2po" and (self.rl.max_staleness > 0 or self.rl.updates_per_step > 1)
 
+    @property
+    def draft_loss_weight(self) -> float:
+        """`rl.mtp_weight`, or 0 if there is no layer to train. Under LoRA it is frozen, and gets no adapters."""
+        return self.rl.mtp_weight if self.rollout.draft_tokens and not self.lora.rank else 0
+
     @model_validator(mode="after")
     def _settings_have_a_use(self) -> Self:
+        if self.rollout.draft_tokens and self.rollout.engine != "native":
+            raise ValueError("rollout.draft_tokens needs rollout.engine=native")
+        if self.trainer.share_prompts and self.draft_loss_weight:
+            raise ValueError("trainer.share_prompts=true would hide prompts from the MTP layer; set rl.mtp_weight=0")
         if self.trainer.share_prompts and not self.is_single_turn:
             raise ValueError("trainer.share_prompts=true is for episodes of one turn; set environment.max_turns=1")
         if self.trainer.share_prompts and self.mesh.context != 1:

@@ -67,6 +67,12 @@ def compiling(programs: Iterable[tuple[str, jax.stages.Lowered]]) -> Iterator[No
             future.result()
 
 
+def compile_all(programs: Iterable[tuple[str, jax.stages.Lowered]]) -> None:
+    """Compiles the programs side by side, and waits for them."""
+    with compiling(programs):
+        pass
+
+
 class CompilationCounter:
     """Counts the programs that are compiled, or read from the cache, inside its `with` block."""
 

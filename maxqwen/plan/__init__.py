@@ -23,7 +23,8 @@ def make_plan(
     """The memory and the roofline on the target and, if the workload does not fit, settings with which it does."""
     if use_compiler:
         compiler.check_can_compile(target)
-    model = configured_model(workload.config, starting_point(workload.config).architecture, target.platform)
+    architecture = starting_point(workload.config).architecture
+    model = configured_model(workload.config, architecture, target.platform, drafts=workload.makes_drafts)
     needs = total_bytes(model, workload)
     even = {"shared": Footprint("update", {kind: needs[kind] // target.chips for kind in KINDS})}
     sizes = parameter_count(model), active_parameters(model)

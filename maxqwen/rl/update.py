@@ -13,6 +13,7 @@ from maxqwen.distributed.mesh import fetch, put, row_sharding
 from maxqwen.engine.sync import snapshot
 from maxqwen.errors import RunError
 from maxqwen.model import Model
+from maxqwen.rl.drafts import draft_loss
 from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.train.learner import Learner
 from maxqwen.train.loss import TokenLoss, loss_metrics, summed_loss
@@ -65,7 +66,7 @@ def check_parity(scorer: Scorer, weights: Model, batch: Batch, config: RLConfig,
 
 
 def policy_batch_loss(
-    loss: TokenLoss, temperature: float, replay: bool, model: Model, batch: Batch
+    loss: TokenLoss, temperature: float, replay: bool, model: Model, batch: Batch, mtp_weight: float = 0
 ) -> tuple[Array, tuple[dict[str, Array], Array]]:
     """The batch's summed loss, its sums for the metrics and the parity check, and its `old_logprobs`."""
     scores = score(model, batch, temperature, replay)
@@ -81,6 +82,10 @@ def policy_batch_loss(
     if scores.routing and batch.experts is not None:
         same = jnp.sort(jnp.moveaxis(scores.routing.experts, 0, 2)) == jnp.sort(batch.experts)
         sums["agreement"] = jnp.where(batch.scored, same.all(-1).mean(-1), 0).sum()
+    if mtp_weight:
+        drafting, draft_sums = draft_loss(model, scores.hidden, batch, temperature)
+        total += mtp_weight * drafting
+        sums |= draft_sums
     return total, (sums, old)
 
 
@@ -116,4 +121,6 @@ def _sampled_token_metrics(sums: dict[str, np.ndarray], room: int) -> dict[str, 
     }
     if "agreement" in sums:
         metrics["moe/routing_agreement"] = sums["agreement"] / sums["sampled"]
+    if sums.get("mtp_trained"):
+        metrics["mtp/loss"] = sums["mtp_loss"] / sums["mtp_trained"]
     return {name: float(value) for name, value in metrics.items()}

@@ -32,6 +32,7 @@ class RLWorkload(Workload):
         *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),
         *("rl.objective", "rl.clip", "rl.clip_high", "rl.kl_beta", "rl.importance_cap", "rl.second_moment"),
         *("rl.overlong_tokens", "rl.mask_truncated", "rl.prompts_per_step", "rl.updates_per_step"),
+        "rollout.draft_tokens",  # It decides whether a checkpoint holds the MTP layer.
     )
 
     @property
@@ -56,7 +57,7 @@ class RLWorkload(Workload):
             completion_limit=config.rollout.max_new_tokens,
             row_length=config.row_length,
             mean_prompt=self.sampler.prompt_tokens,
-            can_share=config.is_single_turn and config.mesh.context == 1,
+            can_share=config.is_single_turn and config.mesh.context == 1 and not config.draft_loss_weight,
         )
 
     def example_batch(self, architecture: Architecture, shards: int) -> Batch:
@@ -69,7 +70,7 @@ class RLWorkload(Workload):
     def batch_loss(self, model: Model, batch: Batch) -> Any:
         """The user's loss, or else the objective's."""
         loss = self.loss or partial(objective_loss, self.config.rl)
-        return policy_batch_loss(loss, *self.scoring, model, batch)
+        return policy_batch_loss(loss, *self.scoring, model, batch, self.config.draft_loss_weight)
 
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every completion is taken to reach its limit."""
@@ -134,7 +135,7 @@ class RLWorkload(Workload):
         if config.model.quantization:
             raise UserError("model.quantization is for SFT; RL samples and trains in model.compute_dtype")
         if config.sft.mtp_weight:
-            raise UserError("sft.mtp_weight is for SFT; RL exports the MTP layer as it found it")
+            raise UserError("sft.mtp_weight is for SFT; RL trains the MTP layer when rollout.draft_tokens is above 0")
         if config.rl.max_staleness and self.shares_devices and not self.sampler.is_remote and devices > 1:
             raise UserError(
                 "rl.max_staleness needs a sampler with devices of its own, since two programs' collectives on one mesh "

@@ -30,6 +30,8 @@ def load_engine(
     dtype: str,
     tensor: int,
     expert: int,
+    draft_tokens: int = 0,
+    episodes: int = 0,
     option_prefix: str = "",
 ) -> tuple[NativeEngine, Renderer]:
     """Returns an engine with the model's weights, and its renderer. Devices beyond `tensor` × `expert` hold replicas.
@@ -39,13 +41,13 @@ def load_engine(
     saved = find_model(ModelConfig(path=model))
     origin = saved.origin
     renderer = load_renderer(resolve_model(tokenizer) if tokenizer else origin.tokenizer)
-    execution = Execution(resolve_dtype(dtype, devices[0].platform), lora=saved.lora)
+    execution = Execution(resolve_dtype(dtype, devices[0].platform), lora=saved.lora, mtp=draft_tokens > 0)
     try:
         mesh = build_mesh(RolloutMeshConfig(tensor=tensor, expert=expert), devices, "-")
         check_divides(origin.architecture, mesh, SAMPLER_RULES, "-")
     except UserError as error:
         raise UserError(str(error).replace("-.data=-1, ", "").replace("-.", option_prefix)) from None
-    capacity = Capacity(slots, max_prompt_tokens, max_new_tokens, RolloutConfig().prefill_chunk)
+    capacity = Capacity(slots, max_prompt_tokens, max_new_tokens, RolloutConfig().prefill_chunk, episodes, draft_tokens)
     engine = NativeEngine(origin.architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
     check_fits(engine, model, f"Split it with {option_prefix}tensor or {option_prefix}expert, or lower the limits")
     count = memory.parameter_count(engine.shapes)

@@ -142,7 +142,8 @@ def _request(chat: _Chat, worker: Worker, renderer: Renderer) -> engine.Request:
         )
     except UserError as error:
         raise wire.Refusal(400, str(error)) from None
-    return engine.Request(0, prompt.tokens, chat.n, sampling, (chat.seed % 2**64,), prompt.reasoning_prefilled)
+    seed = (chat.seed % 2**64,)
+    return engine.Request(0, prompt.tokens, chat.n, sampling, seed, prompt.reasoning_prefilled, resumable=True)
 
 
 class _Answer:

@@ -17,6 +17,7 @@ from maxqwen.chat import Prompt, Renderer
 from maxqwen.chat.reply import Message, Reply, text_of
 from maxqwen.chat.stream import Field
 from maxqwen.config.console import show_log
+from maxqwen.config.schema import MOST_DRAFT_TOKENS
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.distributed.devices import available_bytes
 from maxqwen.engine import Capacity, Completion, Request, Sampling
@@ -67,6 +68,7 @@ class _LoadOptions(pydantic.BaseModel):
     slots: pydantic.PositiveInt | None
     tensor: pydantic.PositiveInt
     expert: pydantic.PositiveInt
+    draft_tokens: Annotated[int, pydantic.Field(ge=0, le=MOST_DRAFT_TOKENS)]
 
 
 class Sampler:
@@ -239,7 +241,6 @@ class Sampler:
         new = _power_of_two(max(new_tokens, _SHORTEST_CACHE))
         prompt = _power_of_two(max(prompt_tokens, new))
         wanted = replace(held, slots=self._slots, max_prompt_tokens=prompt, max_new_tokens=new)
-        # The number of slots does not follow the batch, because another shape would round differently.
         room = available_bytes(self._engine.mesh)
         while wanted.slots > 1:
             weights, caches = needed_bytes(self._engine, wanted)
@@ -272,6 +273,7 @@ def load_sampler(
     slots: int | None = None,
     tensor: int = 1,
     expert: int = 1,
+    draft_tokens: int = 0,
 ) -> Sampler:
     """Loads a model to generate replies with.
 
@@ -289,13 +291,14 @@ def load_sampler(
             uses fewer when their caches would not fit in memory.
         tensor: how many devices split each layer.
         expert: how many devices split the experts. The model takes the first `tensor` × `expert` devices.
+        draft_tokens: how many tokens the model's MTP layer guesses ahead while few replies are being sampled.
 
     Raises:
         ValueError: if the model cannot be found, read or fitted in memory, or if an option is not valid.
     """
     if not isinstance(model_or_run, str | os.PathLike) or not os.fspath(model_or_run):
         raise UserError(f"load_sampler takes a folder or a hub id, not {model_or_run!r:.60}")
-    options = validated(_LoadOptions, dtype=dtype, slots=slots, tensor=tensor, expert=expert)
+    options = validated(_LoadOptions, dtype=dtype, slots=slots, tensor=tensor, expert=expert, draft_tokens=draft_tokens)
     show_log()
     configure_jax()
     devices = jax.local_devices()[: options.tensor * options.expert]
@@ -309,6 +312,7 @@ def load_sampler(
         dtype=options.dtype,
         tensor=options.tensor,
         expert=options.expert,
+        draft_tokens=options.draft_tokens,
     )
     return Sampler(engine, renderer, options.slots or (8 if devices[0].platform == "cpu" else 64))
 
@@ -350,7 +354,7 @@ def _request(number: int, prompt: Prompt, copy: int, options: ChatOptions) -> Re
     sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k, options.top_p, tuple(options.stop))
     # The prompt is in the seed and its position is not, so that conversations draw independently in any order.
     seed = (options.seed % 2**64, copy, *prompt.tokens)
-    return Request(number, prompt.tokens, options.samples, sampling, seed, prompt.reasoning_prefilled)
+    return Request(number, prompt.tokens, options.samples, sampling, seed, prompt.reasoning_prefilled, resumable=True)
 
 
 def _power_of_two(size: int) -> int:

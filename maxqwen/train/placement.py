@@ -23,13 +23,13 @@ class Placement(NamedTuple):
     sampler: Any  # None if the workload samples nothing
 
 
-def configured_model(config: Config, architecture: Architecture, platform: str) -> Model:
-    """The shapes of the model that a run trains, on no mesh yet."""
+def configured_model(config: Config, architecture: Architecture, platform: str, *, drafts: bool = False) -> Model:
+    """The shapes of the model that a run trains, on no mesh yet. For `drafts` it has its MTP layer."""
     dtype = resolve_dtype(config.model.compute_dtype, platform)
     adapters = config.lora if config.lora.rank else None
     kernels = config.model.kernels
     quantization = config.model.quantization
-    mtp = config.sft.mtp_weight > 0
+    mtp = drafts or config.sft.mtp_weight > 0
     remat = config.trainer.remat
     unroll = config.trainer.unroll_layers
     model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))

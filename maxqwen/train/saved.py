@@ -126,11 +126,11 @@ class CheckpointModel(SavedModel):
 
         self.trained = read_run_config(run)
         self.lora = self.trained.lora if self.trained.lora.rank else None
-        self.trains_mtp = self.trained.sft.mtp_weight > 0
         self._checkpoints = Checkpoints(run)
         self.step = self._chosen_step(run, step)
         hosts.check_same({f"the step to read in {run}": self.step}, f"Name one step, as in {run}/checkpoints/N")
         self.identity = self._checkpoints.record(self.step)["identity"]
+        self.trains_mtp = self.trained.sft.mtp_weight > 0 or self.identity.get("rollout.draft_tokens", 0) > 0
         if self.lora or needs_base or not has_current_export(run):
             super().__init__(run_base(run, self.identity, config), run)
         else:
@@ -145,7 +145,14 @@ class CheckpointModel(SavedModel):
         """Fills in `shapes` from the checkpoint, and with `frozen` from the run's base too."""
         self.origin.check(shapes)
         trained, rest = lora.split(shapes)
-        weights = self._checkpoints.restore(self.step, {"weights": named_weights(trained)})["weights"]
+        wanted = named_weights(trained)
+        weights = {}
+        if shapes.mtp and not self.trains_mtp and not self.lora:  # The run left that layer in its base.
+            weights = {
+                name: x for name, x in named_weights(self.origin.weights(shapes)).items() if name.startswith("mtp.")
+            }
+            wanted = {name: shape for name, shape in wanted.items() if name not in weights}
+        weights |= self._checkpoints.restore(self.step, {"weights": wanted})["weights"]
         return self._with_frozen(with_weights(trained, weights), rest, frozen)
 
     def _chosen_step(self, run: Path, step: int | str | None) -> int:

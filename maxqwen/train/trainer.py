@@ -226,7 +226,8 @@ class Trainer(ABC):
         devices = jax.devices()
         self._origin = starting_point(self._config)
         self._workload = replace(self._make_workload(), optimizer=self._optimizer)
-        model = configured_model(self._config, self._origin.architecture, devices[0].platform)
+        drafts = self._workload.makes_drafts
+        model = configured_model(self._config, self._origin.architecture, devices[0].platform, drafts=drafts)
         memory.check_fits_machine(model, self._workload, devices)
         self._placement = place(self._workload, model, devices)
         memory.check_fits_devices(model, self._workload, self._placement)

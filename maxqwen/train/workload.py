@@ -94,6 +94,11 @@ class Workload(ABC):
         return not (self.sampler and self.sampler.device_fraction)
 
     @property
+    def makes_drafts(self) -> bool:
+        """Whether the sampler needs the model's MTP layer."""
+        return bool(self.sampler and self.sampler.capacity.draft_tokens)
+
+    @property
     def takes_turns(self) -> bool:
         """Whether sampler and trainer share their devices, and never work at the same time."""
         return self.shares_devices and not (self.sampler and self.sampler.runs_ahead)

@@ -104,7 +104,10 @@ def _same(array: jax.Array) -> jax.Array:
 def match_tensors(model: Model, tensors: Mapping[str, Tensor], where: str) -> list[Entry]:
     """Returns the name table. It refuses a checkpoint that lacks a tensor, or has one that does not fit the model."""
     if model.mtp and not any(name.startswith("mtp.") for name in tensors):
-        raise UserError(f"{where} has no multi-token prediction layer (mtp.*) to train; set sft.mtp_weight=0")
+        raise UserError(
+            f"{where} has no multi-token prediction layer (mtp.*) to train or to draft with; "
+            "set sft.mtp_weight=0, and ask for no draft tokens"
+        )
     table = name_table(model, tensors)
     expected = {name: shape for entry in table for name, shape in entry.tensors.items()}
     spare = [name for name in tensors if name not in expected and name != TIED_HEAD and not CARRIED.fullmatch(name)]

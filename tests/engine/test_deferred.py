@@ -11,8 +11,8 @@ from kernels_pallas.gdn import decode_gpu
 from maxqwen.config.architecture import GDN, read_architecture
 from maxqwen.distributed.mesh import TRAINER_RULES
 from maxqwen.engine import Capacity, Request, Sampling, generate
+from maxqwen.engine.decode import BURST
 from maxqwen.engine.native import NativeEngine
-from maxqwen.engine.runner import BURST
 from maxqwen.engine.sync import WeightSync
 from maxqwen.layers.weight import place
 from maxqwen.model import Execution, Model
@@ -30,17 +30,20 @@ def test_completions_equal_those_of_a_state_written_at_every_token(monkeypatch, 
     architecture = replace(dense, layer_types=(GDN,), gdn=gdn)
     model = random_weights(place(Model(architecture, Execution("bfloat16", "gpu")), mesh, TRAINER_RULES), seed=0)
     model = jax.tree.map(lambda weight: 20 * weight if weight.ndim > 2 else weight, model)  # so that the state matters
-    # The first crosses a burst. The second ends between two writes, and the third takes its slot.
-    requests = [Request(n, [5, 6, 7 + n], 1, Sampling(length), (n,)) for n, length in enumerate((45, 11, 12))]
+    # The first crosses a burst. The second ends between two writes, and a later turn resumes it.
+    requests = [Request(n, [5, 6, 7 + n], 1, Sampling(new), (n,), resumable=True) for n, new in enumerate((45, 11))]
 
     def logprobs():
-        engine = NativeEngine(architecture, model.execution, mesh, Capacity(2, 4, 45, 4), stop_ids=(), decode=str)
+        engine = NativeEngine(architecture, model.execution, mesh, Capacity(2, 14, 45, 4), stop_ids=(), decode=str)
         WeightSync(mesh, engine)(model, 0)
         engine.step = partial(engine.step, at_a_time)
-        return np.concatenate([completion.logprobs for [completion] in generate(engine, requests)])
+        groups = generate(engine, requests)
+        groups += generate(engine, [replace(requests[1], prompt=requests[1].prompt + groups[1][0].tokens)])
+        assert engine.metrics()["rollout/prefill_tokens"] == 2 + 2
+        return np.concatenate([completion.logprobs for [completion] in groups])
 
     with monkeypatch.context() as patch:
         patch.delattr(decode_gpu, "step")
         deferred = logprobs()
-    monkeypatch.setattr("maxqwen.layers.cache.can_defer", lambda *_: False)
+    monkeypatch.setattr("kernels_pallas.gdn.steps_in_pool", lambda *_: False)
     np.testing.assert_array_equal(deferred, logprobs())

@@ -5,27 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 from maxqwen.distributed.compilation import CompilationCounter
 from maxqwen.engine import Capacity, Request, Sampling, generate
-from maxqwen.engine.native import NativeEngine
-from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import map_weights
+from tests.engine.support import STOP_IDS, build, largest_gap, letters, requests, tokens_of
 from tests.models import VOCAB, load, mesh_of
-
-CAPACITY = Capacity(slots=6, max_prompt_tokens=70, max_new_tokens=50, prefill_chunk=32)
-STOP_IDS = (0, 1)
-
-
-def letters(tokens):
-    return "".join("ab"[token % 2] for token in tokens)
-
-
-def build(model, trainer, sampler, capacity=CAPACITY, stop_ids=STOP_IDS):
-    engine = NativeEngine(model.architecture, model.execution, sampler, capacity, stop_ids, letters)
-    return engine, WeightSync(staging_mesh(trainer, sampler), engine)
 
 
 @functools.cache
@@ -38,30 +24,6 @@ def engine():
     engine, sync = shared()
     sync(load("moe"), 0)
     return engine
-
-
-def requests(lengths=(1, 3, 63, 64, 65), samples=2, seed=0, **sampling):
-    rng, options = np.random.default_rng(0), Sampling(**{"max_new_tokens": 40} | sampling)
-    return [
-        Request(n, rng.integers(VOCAB, size=size).tolist(), samples, options, (seed, n))
-        for n, size in enumerate(lengths)
-    ]
-
-
-def tokens_of(groups):
-    return [[completion.tokens for completion in group] for group in groups]
-
-
-def largest_gap(model, asked, groups):
-    gaps = []
-    for request, group in zip(asked, groups, strict=True):
-        for completion in group:
-            tokens = request.prompt + completion.tokens
-            logits = np.asarray(model.logits([tokens + [0] * (128 - len(tokens))]), np.float64)[0]
-            table = log_softmax(logits / (request.sampling.temperature or 1), axis=-1)
-            rescored = table[np.arange(len(request.prompt), len(tokens)) - 1, completion.tokens]
-            gaps.append(np.abs(rescored - completion.logprobs).max())
-    return np.max(gaps)  # The built-in max would pass over a NaN.
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1])

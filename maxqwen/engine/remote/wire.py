@@ -88,6 +88,8 @@ class Ask(Message):
     top_p: TopP = 1.0
     stop: Stops = []
     reasoning_prefilled: bool = False
+    resumable: bool = False
+    stable_tokens: int = Field(default=0, ge=0)
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -97,6 +99,8 @@ class Ask(Message):
             "seed": list(map(int, request.seed)),
             "samples": request.samples,
             "reasoning_prefilled": request.reasoning_prefilled,
+            "resumable": request.resumable,
+            "stable_tokens": request.stable_tokens,
         }
         try:
             return cls.model_validate(fields, strict=False)
@@ -106,7 +110,8 @@ class Ask(Message):
     def request(self, place: int) -> Request:
         """The request that this message stands for, with `place` as its id."""
         sampling = Sampling(self.max_new_tokens, self.temperature, self.top_k, self.top_p, tuple(self.stop))
-        return Request(place, self.prompt, self.samples, sampling, tuple(self.seed), self.reasoning_prefilled)
+        caching = self.resumable, self.stable_tokens
+        return Request(place, self.prompt, self.samples, sampling, tuple(self.seed), self.reasoning_prefilled, *caching)
 
 
 class Call(Message):
