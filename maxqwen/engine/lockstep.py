@@ -25,7 +25,6 @@ class LockstepEngine:
         self.unload = engine.unload
         self.load = engine.load
         self.checksums = engine.checksums
-        self.metrics = engine.metrics
         self.close = engine.close
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -43,3 +42,7 @@ class LockstepEngine:
         if self.mesh.size < jax.device_count():
             finished = hosts.from_leader(finished, "rollout", self.mesh)
         return [completion for completion in finished if completion.request_id % hosts.count() == hosts.index()]
+
+    def metrics(self) -> dict[str, float]:
+        """The engine's metrics, as a host that samples has them. Every host must call it."""
+        return hosts.from_leader(self._engine.metrics(), "rollout", self.mesh)

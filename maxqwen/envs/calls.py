@@ -38,6 +38,7 @@ class Calls:
         self._deadlines: dict[_Call, float] = {}
         self._finished: queue.SimpleQueue[tuple[_Call, Outcome]] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self._is_stopped = False
         self.pending = 0
 
     def add(self, function: Callable[[], Any], then: Callable[[Outcome], None]) -> None:
@@ -60,14 +61,17 @@ class Calls:
                 wait = 0
                 call.then(outcome)
 
-    def cancel(self) -> None:
-        """Drops the calls that have not started."""
+    def stop(self, wait: float) -> None:
+        """Starts no more calls, and waits up to `wait` seconds for those that are running."""
         with self._lock:
-            self._waiting.clear()
+            self._is_stopped = True
+        deadline = time.monotonic() + wait
+        while self._deadlines and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _start_waiting(self) -> None:
         with self._lock:
-            while self._waiting and len(self._deadlines) < self._workers:
+            while self._waiting and len(self._deadlines) < self._workers and not self._is_stopped:
                 call = self._waiting.popleft()
                 self._deadlines[call] = time.monotonic() + self._timeout
                 threading.Thread(target=self._run, args=(call,), daemon=True).start()

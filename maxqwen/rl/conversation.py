@@ -7,6 +7,7 @@ import numpy as np
 
 from maxqwen.chat import Prompt, Renderer
 from maxqwen.chat.reply import Message, Reply
+from maxqwen.chat.rewrites import stable_length, tokens_before
 from maxqwen.data.batch import Sample
 from maxqwen.engine import Completion
 
@@ -19,7 +20,12 @@ class Conversation:
     """
 
     def __init__(
-        self, messages: Sequence[Message], first: Prompt, render: Callable[[Any], str], renderer: Renderer
+        self,
+        messages: Sequence[Message],
+        first: Prompt,
+        render: Callable[[Any], str],
+        renderer: Renderer,
+        max_turns: int = 1,
     ) -> None:
         self.messages = list(messages)
         self.prompt = first
@@ -28,13 +34,22 @@ class Conversation:
         self._renderer = renderer
         self._text = first.rendered  # all that the last sample's tokens spell
         self._continues = False  # whether the prompt extends the last sample
+        self._turns_left = max_turns
+        self._stable_length = 0  # of the text that the engine was last told to keep
+        self.stable_tokens = self._new_stable_tokens()  # as a `Request` takes it
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether another turn may follow the one that `prompt` asks for."""
+        return self._turns_left > 1
 
     def record(self, completion: Completion) -> Reply:
         """Adds the model's turn to the samples and the messages, and returns it."""
         earlier = self.samples.pop() if self._continues else None
-        self.samples.append(_sample(self.prompt.tokens, completion, earlier))
+        self.samples.append(sample_of(self.prompt.tokens, completion, earlier))
         message, self._text = self._renderer.sampled_turn(self.prompt, completion.tokens)
         self.messages.append(message)
+        self._turns_left -= 1
         return self._renderer.reply(completion.tokens, completion.truncated, self.prompt.reasoning_prefilled)
 
     def observe(self, messages: Sequence[Message]) -> None:
@@ -47,14 +62,24 @@ class Conversation:
         else:
             tokens = self._renderer.encode(text)
         self.prompt = Prompt(text, tuple(tokens))
+        self.stable_tokens = self._new_stable_tokens()
+
+    def _new_stable_tokens(self) -> int:
+        """Where a later rewrite would part from the prompt. After a tool's result, that is mostly nothing new."""
+        length = stable_length(self._renderer, self._render, self.messages, self.prompt) if self.may_go_on else 0
+        if length in (0, self._stable_length):
+            return 0
+        self._stable_length = length
+        return tokens_before(self._renderer, self.prompt, length)
 
 
-def _sample(prompt: Sequence[int], completion: Completion, earlier: Sample | None) -> Sample:
+def sample_of(prompt: Sequence[int], completion: Completion, earlier: Sample | None) -> Sample:
+    """The prompt and its completion as a sample. If the prompt extends an `earlier` one, that keeps its signals."""
     tokens = np.array([*prompt, *completion.tokens], np.int32)
     logprobs = np.zeros(len(tokens), np.float32)
     versions = np.full(len(tokens), -1, np.int32)
     logprobs[len(prompt) :] = completion.logprobs
-    versions[len(prompt) :] = completion.version
+    versions[len(prompt) :] = completion.token_versions()
     # The last token was never an input, so any experts can stand in for its own.
     experts = np.concatenate([*completion.experts, completion.experts[-1][-1:]]) if completion.experts else None
     if earlier:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from maxqwen.config.schema import RLConfig
-from maxqwen.model import Model
 from maxqwen.rl.episodes import Group, check_failures, is_uniform, rollout_metrics, survivors
 from maxqwen.rl.objectives import OBJECTIVES, length_penalty
+from maxqwen.rl.parity import Check
 
 # (position in the data, number of problems, what sets this draw's random numbers apart) -> their groups
 type PlayProblems = Callable[[int, int, tuple[int, ...]], list[Group]]
@@ -19,8 +19,7 @@ class Rollout:
     groups: list[Group]
     metrics: dict[str, float]
     next_prompt: int  # the position after its problems
-    version: int = -1  # of the weights that sampled it
-    snapshot: Model | None = None  # the trainer's copy of those weights, until the parity check has used it
+    check: Check | None = None  # its parity check, if the weights that train on it may not be those that sampled it
 
 
 def draw_step(play: PlayProblems, step: int, position: int, config: RLConfig, max_new_tokens: int) -> Rollout:

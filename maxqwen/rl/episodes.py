@@ -11,6 +11,7 @@ import numpy as np
 from maxqwen.chat.reply import Reply
 from maxqwen.config.redaction import masked
 from maxqwen.data.batch import Sample
+from maxqwen.engine import Completion
 from maxqwen.envs.protocol import StepResult
 from maxqwen.errors import RunError
 
@@ -35,16 +36,18 @@ class Episode:
     truncated: bool = False  # a reply reached rollout.max_new_tokens
     unfinished: bool = False  # it reached environment.max_turns or data.max_prompt_tokens
     failure: str | None = None
+    version: int | None = None  # of the oldest weights that read or sampled any of it
 
     @property
     def reward(self) -> float:
         """The sum of its rewards."""
         return sum(self.rewards.values())
 
-    def add_reply(self, reply: Reply, tokens: int) -> None:
+    def add_reply(self, reply: Reply, completion: Completion) -> None:
         """Records a turn of the model's."""
         self.transcript.append(str(reply))
-        self.lengths.append(tokens)
+        self.lengths.append(len(completion.tokens))
+        self.version = completion.version if self.version is None else min(self.version, completion.version)
         self.truncated |= reply.truncated
 
     def add_result(self, result: StepResult) -> None:
@@ -116,6 +119,15 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
     parts = {name: np.mean([episode.rewards.get(name, 0) for episode in episodes]) for name in names}
     metrics = {"mean": np.mean(rewards), "std": np.std(rewards)} | parts
     return {f"reward/{name}": float(value) for name, value in metrics.items()}
+
+
+def staleness_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
+    """By how many steps the sampler's weights lag that version: the mean over tokens, and the most for any cache."""
+    episodes = [episode for group in survivors(groups) for episode in group]
+    sampled = [sample.signals["versions"][sample.scored] for episode in episodes for sample in episode.samples]
+    oldest = min(episode.version for episode in episodes if episode.version is not None)
+    mean = np.concatenate(sampled).mean()
+    return {"rollout/staleness": float(version - mean), "rollout/max_staleness": float(version - oldest)}
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:

@@ -28,7 +28,7 @@ class Tasks:
         code: Callable[..., Any] | None = None,
     ) -> None:
         self.environments = Environments(environment.name, data, reward, code)
-        self.max_turns = environment.max_turns
+        self.max_turns = 1 if self.environments.asks_questions else environment.max_turns
         self._data = data
         self._config = environment
         self._renderer = renderer
@@ -46,7 +46,7 @@ class Tasks:
         tools = getattr(environment, "tools", None)
         render = functools.partial(self._renderer.render, thinking=self._data.thinking, tools=tools)
         opening = self._opening(json.dumps([messages, tools]))
-        return environment, Conversation(messages, opening, render, self._renderer)
+        return environment, Conversation(messages, opening, render, self._renderer, self.max_turns)
 
     def _render_opening(self, opening: str) -> Prompt:
         messages: list[Message]

@@ -24,7 +24,6 @@ from maxqwen.envs.factory import name_in_settings
 from maxqwen.layers import lora
 from maxqwen.model import Model
 from maxqwen.rl.advantages import Advantage, training_samples
-from maxqwen.rl.draw import Rollout
 from maxqwen.rl.episodes import EpisodesFailed
 from maxqwen.rl.evaluation import evaluate, evaluation_report
 from maxqwen.rl.rollouts import Rollouts
@@ -97,8 +96,8 @@ class RLTrainer(Trainer):
                 rollout = self._rollouts.next()
             # Update. The learner's loss is `objective_loss` in objectives.py, unless the user gave another.
             with timer("train"):
-                self._check_stale_samples([rollout, *self._rollouts.ready()])
-                metrics = rollout.metrics | {"rollout/staleness": float(step - 1 - rollout.version)}
+                self._check_stale_samples()
+                metrics = rollout.metrics | (rollout.check.metrics if rollout.check else {})
                 if hosts.holds(self._learner.mesh):
                     limit = config.rollout.max_new_tokens
                     samples, count = training_samples(rollout.groups, config.rl, limit, self._advantage)
@@ -114,18 +113,16 @@ class RLTrainer(Trainer):
         in_flight = self._rollouts.in_flight(rollout)
         return report, {"next_prompt": rollout.next_prompt, "in_flight": in_flight, "baselines": self._baselines}
 
-    def _check_stale_samples(self, rollouts: list[Rollout]) -> None:
+    def _check_stale_samples(self) -> None:
         """The parity check for episodes that earlier weights sampled. Fresh ones are checked by the update itself.
 
         Steps that still wait their turn are checked too, so that their snapshots of the weights can be freed.
         """
-        config = self._config
-        for rollout in rollouts:
-            if rollout.snapshot is not None:
-                samples, _ = training_samples(rollout.groups, config.rl, config.rollout.max_new_tokens)
-                first_pass = self._pack(samples)[0]
-                rollout.metrics |= check_parity(self._scorer, rollout.snapshot, first_pass, config.rl, rollout.version)
-                rollout.snapshot = None
+        for check in self._rollouts.due_checks():
+            if check.snapshot is not None:
+                first_pass = self._pack(check.samples)[0]
+                check.metrics = check_parity(self._scorer, check.snapshot, first_pass, self._config.rl, check.version)
+                check.snapshot = None
 
     def _evaluate(self) -> Report:
         if not self._eval_sets:
@@ -179,10 +176,8 @@ class RLTrainer(Trainer):
         sync = self._programs.sync
         assert self._programs.engine and sync
         self._engine = LockstepEngine(self._programs.engine) if hosts.count() > 1 else self._programs.engine
-        sampling = self._workload.sampling
-        self._rollouts = Rollouts(
-            self._engine, sync, self._tasks, self._train_set, config.rl, sampling, config.seed, self._interrupted
-        )
+        settings = config.rl, self._workload.sampling, config.slots, config.seed
+        self._rollouts = Rollouts(self._engine, sync, self._tasks, self._train_set, *settings, self._interrupted)
         steps = range(self.steps_done + 1, config.steps + 1)
         self._stack.enter_context(self._rollouts.running(steps, progress["next_prompt"]))
         self._rollouts.publish(self._local_model(), self.steps_done)

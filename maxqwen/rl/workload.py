@@ -105,8 +105,13 @@ class RLWorkload(Workload):
 
     @property
     def snapshots(self) -> int:
-        """Stale samples are checked against the weights in use, the newest, and the last to be checked."""
-        return 3 * (self.config.rl.max_staleness > 0) + self.config.masks_second_moment
+        """For the parity check of stale samples: the weights in use, the newest, and the last to be checked.
+
+        The native engine's episodes outlast a load, so it also needs the version before the one in use.
+        """
+        config = self.config
+        for_parity = 4 if config.rollout.engine == "native" else 3
+        return for_parity * (config.rl.max_staleness > 0) + config.masks_second_moment
 
     @property
     def sampler(self) -> SamplerNeeds:

@@ -16,7 +16,7 @@ from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.layers.weight import map_weights, named_weights, with_weights
 from maxqwen.model import Execution, Model, placed_for_training
-from maxqwen.rl.conversation import _sample
+from maxqwen.rl.conversation import sample_of
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train import memory
 from maxqwen.train.placement import configured_model
@@ -122,7 +122,7 @@ def test_engine_and_trainer_agree_and_only_adapters_train_or_move(trainer, sampl
         sync(policy.learner.model, version)
         heads.append(engine._weights.head)
         request = Request(0, TOKENS[0, :9].tolist(), 4, Sampling(12, 0.8), (version,))
-        samples = [_sample(request.prompt, completion, None) for completion in generate(engine, [request])[0]]
+        samples = [sample_of(request.prompt, completion, None) for completion in generate(engine, [request])[0]]
         for number, sample in enumerate(samples):
             sample.signals["advantages"] = sample.loss_weights * (number == 0)
         assert policy.update([samples], 4, version)["policy/kl"] > 1e-3

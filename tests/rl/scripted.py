@@ -2,6 +2,9 @@
 
 import functools
 import threading
+import time
+import weakref
+from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,6 +25,7 @@ from maxqwen.rl.workload import RLWorkload
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
 
+SNAPSHOTS = weakref.WeakSet()  # that are alive
 SYNC = SimpleNamespace(prepare_with_checksums=lambda model, version: (None, {"version": version}))
 
 
@@ -32,6 +36,8 @@ def tokenizer_of(folder=QUICKSTART / "model"):
 
 class ScriptedEngine:
     """`reply(request, index)` is text or tokens; one that does not end its turn counts as cut off."""
+
+    loads_midway = False
 
     def __init__(self, reply, tokenizer=None):
         self.reply, self.tokenizer = reply, tokenizer or tokenizer_of()
@@ -69,6 +75,58 @@ class ScriptedEngine:
         return {}
 
 
+class SlotEngine(ScriptedEngine):
+    """Samples a token a step in each of its slots, and takes new weights between any two steps.
+
+    A token's log-prob is minus its version, or NaN if another version filled some of its cache.
+    """
+
+    loads_midway = True
+
+    def __init__(self, reply, slots):
+        super().__init__(reply)
+        self.slots, self.queue, self.running = slots, deque(), []
+        self.occupancy, self.queued, self.loads, self.prefilled = [], [], [], 0
+
+    def load(self, weights, version):
+        self.version = version
+        self.loads.append((version, len(self.running)))
+
+    def submit(self, requests):
+        self.requests += requests
+        self.queue += [(request, index) for request in requests for index in range(request.samples)]
+
+    def step(self):
+        time.sleep(0)  # As a device does, it lets the trainer's thread run.
+        while self.queue and len(self.running) < self.slots:
+            request, index = self.queue.popleft()
+            oldest = self.version if request.oldest_version is None else request.oldest_version
+            self.running.append((Completion(request.id, index, oldest), self.complete(request, index).tokens))
+            self.prefilled += len(request.prompt)
+        self.occupancy.append(len(self.running))
+        self.queued.append(len(self.queue))
+        for completion, script in self.running:
+            if self.version != (completion.switches or [(0, completion.version)])[-1][1]:
+                completion.switches.append((len(completion.tokens), self.version))
+            completion.tokens.append(script[len(completion.tokens)])
+            completion.logprobs.append(np.nan if completion.switches else -self.version)
+        finished = [completion for completion, script in self.running if len(completion.tokens) == len(script)]
+        self.running = [each for each in self.running if len(each[0].tokens) < len(each[1])]
+        return finished
+
+    def metrics(self):
+        prefilled, self.prefilled = self.prefilled, 0
+        return {"rollout/prefill_tokens": prefilled}
+
+
+class Snapshot:
+    """Stands in for the trainer's copy of the weights."""
+
+    def __init__(self, version):
+        self.version = version
+        SNAPSHOTS.add(self)
+
+
 def config_with(*overrides):
     return read_config(Config, "quickstart", ["data.max_prompt_tokens=3000", "trainer.row_length=null", *overrides])
 
@@ -77,14 +135,20 @@ def tasks_for(config, tokenizer=None, code=None):
     return Tasks(config.data, config.environment, config.reward, tokenizer or tokenizer_of(), 10**6, code)
 
 
-def rollouts_for(engine, config):
-    problems, sampling = load_problems(config.data.train, split="train"), RLWorkload(config).sampling
-    return Rollouts(engine, SYNC, tasks_for(config), problems, config.rl, sampling, config.seed, threading.Event())
+@functools.cache
+def problems_in(file, has_rows):
+    return load_problems(file, split="train", needs=("question",) if has_rows else ("question", "answer"))
+
+
+def rollouts_for(engine, config, code=None, cancelled=None):
+    problems, sampling = problems_in(config.data.train, has_rows=code is not None), RLWorkload(config).sampling
+    settings = config.rl, sampling, config.slots, config.seed, cancelled or threading.Event()
+    return Rollouts(engine, SYNC, tasks_for(config, code=code), problems, *settings)
 
 
 def publish(rollouts, version):
-    with mock.patch("maxqwen.rl.rollouts.snapshot", str):
-        rollouts.publish(f"weights {version}", version)
+    with mock.patch("maxqwen.rl.rollouts.snapshot", Snapshot):
+        rollouts.publish(version, version)
 
 
 def first_steps(reply, *overrides, steps=1):
@@ -92,8 +156,7 @@ def first_steps(reply, *overrides, steps=1):
     engine = ScriptedEngine(reply)
     rollouts = rollouts_for(engine, config_with("rl.prompts_per_step=4", "rl.group_size=2", *overrides))
     with rollouts.running(range(1, steps + 1), 0):
-        publish(rollouts, 0)
-        return [rollouts.next() for _ in range(steps)], engine
+        return [publish(rollouts, version) or rollouts.next() for version in range(steps)], engine
 
 
 def samples_of(groups, *overrides, advantage=None):

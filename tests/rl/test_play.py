@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
+from maxqwen import StepResult
 from maxqwen.data.batch import pack
 from maxqwen.errors import UserError
 from maxqwen.rl.episodes import rollout_metrics
@@ -155,3 +156,57 @@ def test_an_advantage_gets_whole_groups_together_and_no_failed_episode(tokenizer
 def test_an_advantage_that_cannot_be_trained_on_is_refused(tokenizer, advantage, message):
     with pytest.raises(UserError, match=message):
         samples_of(collect(tokenizer, REPLIES), advantage=advantage)
+
+
+class Talk:
+    ROLES = ("tool", "tool", "user", "user", "tool", "user")
+
+    def reset(self, task):
+        self.roles = iter(self.ROLES)
+        return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is <think>?"}]
+
+    def step(self, reply):
+        return StepResult([{"role": next(self.roles, "user"), "content": "Go on."}], done=False)
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", None])
+def test_each_turn_can_resume_from_what_an_earlier_request_had_kept(test_data, tmp_path, template, thinking):
+    shutil.copytree(MODEL, tmp_path, dirs_exist_ok=True)
+    if template:
+        shutil.copyfile(test_data / f"chat_templates/{template}.jinja", tmp_path / "chat_template.jinja")
+    tokenizer = tokenizer_of(tmp_path)
+    reasoning = ("<think>\n" * (template == "qwen3") + "Hm.\n</think>\n\n") * thinking
+    reply = tokenizer.encode(f"{reasoning}Yes.<|im_end|>")
+    settings = f"environment.name={__name__}:Talk", f"data.thinking={thinking}", "environment.max_turns=7"
+    requests = play(lambda *_: reply, *settings, tokenizer=tokenizer)[1].requests
+    assert [request.resumable for request in requests] == [True] * 6 + [False]
+    snapshots, unused = [], []
+    for request, later in itertools.pairwise(requests):
+        if request.stable_tokens:
+            snapshots.append(request.prompt[: request.stable_tokens])
+            unused.append(snapshots[-1])
+        if later.prompt[: len(request.prompt) + len(reply)] != [*request.prompt, *reply]:
+            kept = snapshots[-1]
+            assert later.prompt[: len(kept)] == kept and tokenizer.decode(kept[-1:]) == "<|im_start|>"
+            # No later start of a turn is shared, so no snapshot could have saved more than a role's name.
+            shared = next(
+                at for at, (a, b) in enumerate(zip([*request.prompt, *reply], later.prompt, strict=False)) if a != b
+            )
+            assert kept[-1] not in later.prompt[len(kept) : shared]
+            unused = [each for each in unused if each != kept]
+    assert not unused and not requests[-1].stable_tokens
+    assert bool(snapshots) == (template is not None or not thinking)
+
+
+def judge(reply, task):
+    return 1
+
+
+def test_an_episode_of_one_turn_asks_the_engine_to_keep_nothing(test_data, tmp_path):
+    shutil.copytree(MODEL, tmp_path, dirs_exist_ok=True)
+    shutil.copyfile(test_data / "chat_templates/qwen3_5_think.jinja", tmp_path / "chat_template.jinja")
+    judged, once = [f"environment.name={__name__}:judge"], [f"environment.name={__name__}:Talk"]
+    for settings in ([], judged, [*once, "environment.max_turns=1"]):
+        [request] = play(lambda *_: [STOP], *settings, tokenizer=tokenizer_of(tmp_path))[1].requests
+        assert (request.resumable, request.stable_tokens, request.oldest_version) == (False, 0, None)

@@ -28,18 +28,21 @@ def until(condition):
 
 @pytest.mark.parametrize("staleness", [0, 1, 4])
 def test_a_fast_sampler_runs_ahead_to_the_limit_and_no_further(staleness):
-    rollouts, _ = build(staleness)
+    rollouts, engine = build(staleness)
     origins = []
     with rollouts.running(*RUN):
         for step in range(1, STEPS + 1):
             publish(rollouts, step - 1)
             rollout, ahead = rollouts.next(), min(staleness, STEPS - step)
-            until(lambda ahead=ahead: len(rollouts.ready()) == ahead)
+            until(lambda drawn=2 * (step + ahead): len(engine.requests) == drawn and not engine.waiting)
             time.sleep(0.02)
-            assert len(rollouts.ready()) == ahead and len(rollouts.in_flight(rollout)) == 2 * ahead
-            assert rollout.version == max(0, step - 1 - staleness)
-            assert rollout.snapshot == (f"weights {rollout.version}" if staleness else None)
-            assert set(rollout.groups[0][0].samples[0].signals["versions"]) == {-1, rollout.version}
+            assert len(engine.requests) == 2 * (step + ahead) and len(rollouts.in_flight(rollout)) == 2 * ahead
+            version = max(0, step - 1 - staleness)
+            assert (
+                rollout.metrics["rollout/staleness"] == rollout.metrics["rollout/max_staleness"] == step - 1 - version
+            )
+            assert rollout.check.snapshot.version == version if staleness else rollout.check is None
+            assert set(rollout.groups[0][0].samples[0].signals["versions"]) == {-1, version}
             origins += [group[0].origin for group in rollout.groups]
     alone, _ = first_steps(lambda *_: "<|im_end|>", "rl.prompts_per_step=2", steps=STEPS)
     assert origins == [group[0].origin for rollout in alone for group in rollout.groups]
@@ -51,12 +54,12 @@ def test_a_slow_sampler_works_while_the_trainer_does_and_takes_the_newest_weight
     with rollouts.running(*RUN):
         publish(rollouts, 0)
         permits.release(4)
-        assert rollouts.next().version == 0
+        assert rollouts.next().check.version == 0
         until(lambda: len(engine.requests) == 4)
         publish(rollouts, 1)
         publish(rollouts, 2)
         permits.release(99)
-        assert [rollouts.next().version for _ in range(2)] == [0, 2]
+        assert [rollouts.next().check.version for _ in range(2)] == [0, 2]
         publish(rollouts, 3)
         assert rollouts.with_newest(lambda: engine.version) == 3
 

@@ -7,7 +7,7 @@ import pytest
 from maxqwen.data.batch import pack_groups
 from maxqwen.engine import generate
 from maxqwen.layers.weight import map_weights
-from maxqwen.rl.conversation import _sample
+from maxqwen.rl.conversation import sample_of
 from tests.engine.test_native import build, requests
 from tests.models import load, mesh_of, shapes_of
 from tests.rl.test_update import Policy, config_with, packed
@@ -30,7 +30,7 @@ def sampled_groups():
     asked = requests(samples=4, stop=("abbab",))
 
     def sample(request, completion):
-        plain = _sample(request.prompt, completion, None)
+        plain = sample_of(request.prompt, completion, None)
         return dataclasses.replace(
             plain, signals=plain.signals | {"advantages": plain.loss_weights * (completion.index - 1.5)}
         )
