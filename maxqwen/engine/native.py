@@ -15,7 +15,7 @@ from maxqwen.engine.checksums import Checksummer, Checksums
 from maxqwen.engine.decode import BURST
 from maxqwen.engine.runner import Arrays, Runner
 from maxqwen.engine.scheduler import Batch, Scheduler
-from maxqwen.engine.sizes import choose_sizes
+from maxqwen.engine.sizes import Sizes, choose_sizes
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import named_weights, place
 from maxqwen.model import Execution, Model
@@ -52,10 +52,7 @@ class NativeEngine:
         self.shapes = sampler_shapes(architecture, execution, mesh)
         self.mesh = mesh
         self.capacity = replace(capacity, slots=pad_to_batch_shards(capacity.slots, mesh, "rollout.slots"))
-        free_bytes = _beside_weights(self.shapes, mesh) if free_bytes is None else free_bytes
-        if mesh.devices.flat[0].platform == "cpu":
-            free_bytes *= _HOST_SHARE
-        self.sizes = choose_sizes(self.shapes, mesh, self.capacity, free_bytes)
+        self.sizes = _sizes(self.shapes, mesh, self.capacity, free_bytes)
         self.runner = Runner(self.shapes, mesh, self.sizes, stop_ids)
         self._scheduler = Scheduler(self.sizes, batch_shards(mesh), stop_ids, decode)
         self._check = WeightCheck(self.shapes)
@@ -162,6 +159,17 @@ class NativeEngine:
                 verifications=int(burst.passes.sum()), verified_tokens=int(burst.counts.sum())
             )
         return self._scheduler.record_decode(batch, burst, self._version)
+
+
+def _sizes(shapes: Model, mesh: Mesh, capacity: Capacity, free_bytes: float | None) -> Sizes:
+    free_bytes = _beside_weights(shapes, mesh) if free_bytes is None else free_bytes
+    if mesh.devices.flat[0].platform != "cpu":
+        return choose_sizes(shapes, mesh, capacity, free_bytes)
+    sizes = choose_sizes(shapes, mesh, capacity, _HOST_SHARE * free_bytes)
+    if not capacity.episodes or capacity.draft_tokens:
+        return sizes
+    # Each shape rounds in its own way, and which one a later turn meets depends on timing. A run on CPU must repeat.
+    return replace(sizes, widths=sizes.widths[-1:], chunks=sizes.chunks[:1])
 
 
 def _beside_weights(shapes: Model, mesh: Mesh) -> float:

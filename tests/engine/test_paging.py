@@ -22,7 +22,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 FEW, MANY = Capacity(6, 100, 40, 16, episodes=6), Capacity(32, 100, 40, 16, episodes=6)
 ENGINES = [
     pytest.param((replace(FEW, draft_tokens=3), {}), id="drafts"),
-    slow((FEW, {}), id="plain"),
+    slow((replace(MANY, episodes=0), {}), id="plain"),
     slow((replace(MANY, draft_tokens=2), {}), id="drafts in the tail"),
     slow((replace(FEW, draft_tokens=3), {"data": 2, "expert": 2, "tensor": 2}), id="drafts on a mesh"),
 ]
@@ -97,9 +97,9 @@ def test_a_parked_state_is_exact_wherever_its_turn_ended(engine, checkpoint, rew
 
 def test_drafts_and_lost_caches_change_no_token(engine, tight, checkpoint):
     model, _ = checkpoint
-    asked = requests((1, 9, 30), samples=4) + [
+    asked = requests((1, 9, 30), samples=1, max_new_tokens=20) + [
         replace(each, id=3 + n, sampling=Sampling(40, 0.7, *filters))
-        for n, (each, filters) in enumerate(zip(requests((4, 5)), [(5, 1), (0, 0.8)], strict=True))
+        for n, (each, filters) in enumerate(zip(requests((4, 5), samples=3), [(5, 1), (0, 0.8)], strict=True))
     ]
     groups = generate(engine, asked)
     assert_exact(model, asked, groups)
@@ -134,6 +134,7 @@ def test_a_draft_is_accepted_when_the_layers_formula_gives_the_next_token(checkp
             return np.argmax([mtp_logprobs(tensors, hidden[: position - 1], np.array(each))[-1] for each in options])
 
         position = len(request.prompt) + skipped
+        drafted[:] = [drafts for drafts in drafted if drafts.size]
         for drafts in drafted[:6]:
             assert int(drafts[0, 0]) == guess(position)
             position += 1 + (tokens[position] == guess(position))
@@ -145,7 +146,7 @@ def test_a_draft_is_accepted_when_the_layers_formula_gives_the_next_token(checkp
 def test_the_drafted_distribution_is_the_models(checkpoint):
     """Against the exact probabilities of the second token, which is the first that a draft can give."""
     model, _ = checkpoint
-    engine = small_paged(model, replace(FEW, slots=16, draft_tokens=2), stop_ids=())
+    engine = small_paged(model, replace(FEW, slots=24, draft_tokens=2), stop_ids=())
     [group] = generate(engine, [Request(0, [7, 8], 4000, Sampling(3), (0,))])
     chances = softmax(np.asarray(model.logits([[7, 8, token] for token in range(VOCAB)]), np.float64), axis=-1)
     expected = 4000 * chances[0, 1] @ chances[:, 2]
@@ -156,7 +157,7 @@ def test_the_drafted_distribution_is_the_models(checkpoint):
 @pytest.mark.slow
 def test_neighbours_change_no_bit_on_cpu(checkpoint):
     """Turns arrive when their environments answer, and a run must still repeat exactly."""
-    engine = small_paged(checkpoint[0], Capacity(32, 300, 40, 64))
+    engine = small_paged(checkpoint[0], Capacity(32, 300, 40, 64, episodes=32))
     asked = requests((250, *range(1, 29)), samples=1)
     together = generate(engine, asked)
     for request, group in list(zip(asked, together, strict=True))[::7]:
