@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.harness import OURS, Row, find_rows, measure
 
 _CEILINGS = {"bytes_per_s": "ceilings/copy", "flops_per_s": "ceilings/matmul"}
+_RATES = {"flops_per_s": "flops", "bytes_per_s": "bytes_moved", "tokens_per_s": "tokens"}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -84,9 +85,10 @@ def _spawn(row: str, side: str, python: str, on_cpu: bool) -> dict[str, Any]:
 def _compare(row: Row, sides: dict[str, dict[str, Any]], earlier: dict[str, Any]) -> dict[str, Any]:
     """Adds each side's rates, our ratio to each peer (above 1, ours is faster) and our share of the nearer ceiling."""
     timed = {side: result for side, result in sides.items() if result["status"] == "ok"}
-    work = {"flops_per_s": row.flops, "bytes_per_s": row.bytes_moved, "tokens_per_s": row.tokens}
+    work = {"flops": row.flops, "bytes_moved": row.bytes_moved, "tokens": row.tokens}
     for result in timed.values():
-        result |= {rate: amount / result["ms"] * 1e3 for rate, amount in work.items() if amount}
+        amounts = {rate: result.get(name, work[name]) for rate, name in _RATES.items()}
+        result |= {rate: amount / result["ms"] * 1e3 for rate, amount in amounts.items() if amount}
     ours = timed.pop(OURS, {})
     ceilings = {rate: earlier[name]["sides"][OURS].get(rate) for rate, name in _CEILINGS.items() if name in earlier}
     shares = [ours[rate] / ceiling for rate, ceiling in ceilings.items() if ceiling and rate in ours]

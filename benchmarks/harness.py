@@ -55,7 +55,7 @@ class Row:
     ours: Side
     peers: Mapping[str, Side] = field(default_factory=dict)
     tolerance: float = 1e-2  # a side whose error is larger is not timed
-    # The work in one run, for rates and shares of the ceilings.
+    # The work in one run, for rates and shares of the ceilings. A case's notes may give it instead.
     flops: float | None = None
     bytes_moved: float | None = None
     tokens: int | None = None

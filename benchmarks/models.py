@@ -41,6 +41,7 @@ QWEN35_35B_FOUR_LAYERS: dict[str, Any] = _COMMON | {
     "shared_expert_intermediate_size": 512,
     "tie_word_embeddings": False,
 }
+QWEN35_35B: dict[str, Any] = QWEN35_35B_FOUR_LAYERS | {"num_hidden_layers": 40}
 
 
 def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
@@ -72,12 +73,13 @@ def plain_logprobs(model: Any, tokens: Any, experts: Any = None, quantization: s
     from maxqwen.model import Model
 
     weights = named_weights(model)
-    plain = Model(model.architecture, dataclasses.replace(model.execution, kernels="xla", quantization=quantization))
+    execution = dataclasses.replace(model.execution, kernels="xla", quantization=quantization)
+    plain = Model(model.architecture, execution, scanned=model.scanned)
 
     @jax.jit
     def loss(model: Model, tokens: jax.Array, experts: jax.Array | None) -> jax.Array:
         ones = jax.numpy.ones_like(tokens[:, 1:])
-        hidden, _, _ = model(tokens[:, :-1], Layout(ones, ones.cumsum(1) - 1), experts=experts)
+        hidden, _, _ = model(tokens[:, :-1], Layout(ones, ones.cumsum(1) - 1), experts=experts, training=True)
         return optax.softmax_cross_entropy_with_integer_labels(model.project(hidden), tokens[:, 1:])
 
     return -loss(with_weights(plain, weights), tokens, experts)

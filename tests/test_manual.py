@@ -159,7 +159,7 @@ def test_the_tutorial_leads_to_a_served_model_that_has_learnt_its_task(reader):
 @pytest.mark.slow
 def test_the_python_guide_runs_as_one_program(reader):
     reader.run("\n".join(block for _, block in blocks(ROOT / "docs/python.md", "python")))
-    assert [row["step"] for row in read_metrics(reader.folder / "runs/guide")] == [1, 2, 3, 4, 5, 6]
+    assert [row["step"] for row in read_metrics(reader.folder / "runs/guide")] == [0, 1, 2, 3, 4, 5, 6]
     assert "my/ratio" in read_metrics(reader.folder / "runs/parts")[-1]
     assert (reader.folder / "runs/guide_sft/export/model.safetensors").exists()
 

@@ -65,7 +65,7 @@ def decode(
         here = rows._replace(starts=rows.starts + burst.counts)
         tokens, pages = _draft(model, drafts, loop, here, draws)
         result = read(model, pages, loop.states, here, tokens, loop.active * (1 + drafts))
-        sampled, logprobs = _sample(model, result.hidden, here.starts, draws)
+        sampled, logprobs = sample_after(model, result.hidden, here.starts, draws)
         stops = jnp.isin(sampled, jnp.array(stop_ids, jnp.int32))
         accepted = jnp.cumprod(agree(tokens[:, 1:], sampled[:, :-1]) & ~stops[:, :-1], axis=1).sum(1, dtype=jnp.int32)
         kept = loop.active * jnp.minimum(1 + accepted, draws.budgets - burst.counts)
@@ -108,11 +108,11 @@ def _draft(model: Model, drafts: int, loop: _Loop, rows: Rows, draws: Draws) -> 
     for offset in range(drafts):
         here = rows._replace(starts=rows.starts + offset)
         hidden, own = read_for_drafts(model, own, here, hidden, tokens[-1], loop.active.astype(jnp.int32))
-        tokens.append(_sample(model, hidden, here.starts, draws)[0])
+        tokens.append(sample_after(model, hidden, here.starts, draws)[0])
     return jnp.concatenate(tokens, axis=1), (*others, own)
 
 
-def _sample(model: Model, hidden: Float[Array, "B T H"], starts: Array, draws: Draws) -> tuple[Array, Array]:
+def sample_after(model: Model, hidden: Float[Array, "B T H"], starts: Array, draws: Draws) -> tuple[Array, Array]:
     """The token that follows each hidden state, and its log-prob."""
     batch, length, _ = hidden.shape
     seeds, *filters = (x.repeat(length, axis=0) for x in (draws.seeds, draws.temperature, draws.top_k, draws.top_p))

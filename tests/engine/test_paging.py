@@ -1,6 +1,7 @@
 """The real programs on small pages: what is shared, parked, lost or drafted must equal one plain forward pass."""
 
 import functools
+import re
 from dataclasses import replace
 
 import jax
@@ -172,3 +173,20 @@ def test_the_pools_take_what_they_could_use_of_the_free_memory():
     free = whole.pool_bytes / 2
     assert 0.75 * free < choose_sizes(model, mesh, capacity, free).pool_bytes <= 0.8 * free
     assert (least.widths, least.chunks) == ((16, 64, 256), ((16, 128), (4, 512), (1, 2048)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [{}, {"data": 2, "expert": 2, "tensor": 2}], ids=["one device", "mesh"])
+def test_no_program_copies_a_pool_or_sends_caches_between_devices(checkpoint, axes):
+    capacity = Capacity(128, 16_000, 100, 8, episodes=4000, draft_tokens=2)
+    model, mesh = checkpoint[0], mesh_of(**axes)
+    engine, _ = build(model, mesh, mesh, capacity, free_bytes=2**31)
+    sizes, gdn = engine.sizes, model.architecture.gdn
+    cached = rf"\[[\d,]*({sizes.page_size},{model.architecture.attention.head_size}|{gdn.key_size},{gdn.value_size})\]"
+    for name, lowered in engine.lower():
+        if name != "pools":
+            program = lowered.compile()
+            memory = program.memory_analysis()
+            assert memory.alias_size_in_bytes == sizes.pool_bytes > 20 * memory.temp_size_in_bytes, name
+            collectives = re.findall(r"= (.*) (?:all-gather|all-to-all|collective-permute)", program.as_text())
+            assert [shape for shape in collectives if re.search(cached, shape)] == [], name

@@ -54,7 +54,7 @@ def expected_kernels(layout):
     experts = {"gmm"} if layout.model.architecture.moe else set()
     forward = {"gdn_forward", "splash_mha_fwd"} | experts
     backward = {"gdn_backward", "splash_mha_dq", "splash_mha_dkv"} | {f"t{name}" for name in experts}
-    kernels = {"gradient": forward | backward, "update": set(), "sync": set(), "fork": set()}
+    kernels = {"gradient": forward | backward, "update": set(), "sync": set(), "copy": set(), "pools": set()}
     kernels |= {"prefill": {"gdn_forward"} | experts, "decode": {"gdn_step", "decode_attention"} | experts}
     return kernels | ({"score": forward} if layout.workload.config.rl.kl_beta else {})
 
@@ -78,9 +78,12 @@ def check_collectives(name, text, layout):
         # The sampler cuts the vocabulary into blocks of 128.
         if vocabulary in sizes or sizes[-2:] == (vocabulary // 128, 128):
             assert name in ("gradient", "score", "sync") and hidden in sizes, f"{name}: logits or embedding {sizes}"
-        if name in ("prefill", "decode"):
+        if name in ("prefill", "copy", "decode"):
             state = (shape.gdn.key_size, shape.gdn.value_size)
-            keys = {(n, shape.attention.head_size) for n in (layout.workload.config.longest_sample, 256)}
+            keys = {
+                (n, shape.attention.head_size)
+                for n in (layout.workload.config.longest_sample, 256, layout.engine.page_size)
+            }
             assert len(sizes) < 3 or sizes[-2:] not in {state, *keys}, f"{name}: cache {sizes}"
 
 
@@ -141,11 +144,11 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monke
     kept = config["text_config"]["layer_types"][-(layers or 0) :]
     config["text_config"] |= {"num_hidden_layers": len(kept), "layer_types": kept}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    programs, compile_programs = {}, compiler.compile_programs
+    programs, compile_programs = [], compiler.compile_programs
 
     def keep(*arguments):
-        programs.update(compile_programs(*arguments))
-        return programs.items()
+        programs.extend(compile_programs(*arguments))
+        return programs
 
     def plan(*options):
         command.main([recipe, f"model.path={tmp_path}", *overrides, "--target", target, "--json", *options])
@@ -163,8 +166,8 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monke
 
     layout = planned(test_data, run)[0]
     kernels = expected_kernels(layout)
-    assert programs.keys() == kernels.keys()
-    for name, program in programs.items():
+    assert dict(programs).keys() == kernels.keys()
+    for name, program in programs:
         text = program.as_text()
         called = set(re.findall(r'%(\w+)[.\d]* = .*custom_call_target="tpu_custom_call"', text))
         assert {kernel for kernel in kernels[name] if not any(each.startswith(kernel) for each in called)} == set(), (

@@ -2,19 +2,23 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from benchmarks.models import QWEN35_35B_FOUR_LAYERS
 from maxqwen.config.architecture import parse_architecture
 from maxqwen.config.schema import MeshConfig
-from maxqwen.data.batch import Layout, pack
+from maxqwen.data.batch import pack
 from maxqwen.distributed.mesh import abstract_mesh, shaped_rows
+from maxqwen.engine.decode import BURST, Draws, decode
 from maxqwen.engine.native import sampler_shapes
-from maxqwen.layers.cache import empty_cache
+from maxqwen.engine.pools import empty_pools, pool_specs
+from maxqwen.engine.prefill import Rows, prefill
+from maxqwen.engine.sizes import PAGE_SIZE
 from maxqwen.model import Execution, Model, placed_for_training
 from maxqwen.sft.loss import supervised_batch_loss
 from tests.models import random_groups
@@ -48,9 +52,23 @@ def test_the_gradient(mesh):
     assert_lowers_with(kernels, jax.grad(supervised_batch_loss, has_aux=True), model, batch)
 
 
-def test_a_decode_step(mesh):
-    def step(model, tokens):
-        return model(tokens, Layout(tokens, tokens), empty_cache(TWO_LAYERS, 16, 512, "bfloat16"))
+def engine_inputs(mesh, width):
+    """The model, its pools and where that many rows lie in them."""
+    model = sampler_shapes(TWO_LAYERS, replace(BF16, mtp=True), mesh)
+    pools = jax.eval_shape(lambda: empty_pools(model, 200, 4000, PAGE_SIZE, drafts=True))
+    pools = jax.tree.map(lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)), pools, pool_specs(pools))
+    numbers = np.zeros(width, np.int32)
+    return model, pools, shaped_rows(Rows(np.zeros((width, 256), np.int32), numbers, numbers), mesh)
 
-    tokens = shaped_rows(np.ones((16, 1), np.int32), mesh)
-    assert_lowers_with(("gdn_step", "decode_attention", "gmm"), step, sampler_shapes(TWO_LAYERS, BF16, mesh), tokens)
+
+@pytest.mark.parametrize(("drafts", "recurrence"), [(0, "gdn_step"), (3, "gdn_forward")])
+def test_a_burst_of_decoding(mesh, drafts, recurrence):
+    numbers, shares = np.zeros(16, np.int32), np.ones(16, np.float32)
+    draws = shaped_rows(Draws(numbers, numbers, np.zeros((16, 2), np.uint32), shares, numbers, shares), mesh)
+    arguments = *engine_inputs(mesh, 16), draws, np.int32(BURST)
+    assert_lowers_with((recurrence, "paged_attention"), partial(decode, (0, 1), drafts), *arguments)
+
+
+def test_a_prefill(mesh):
+    chunk = shaped_rows((np.zeros((4, 512), np.int32), np.zeros(4, np.int32)), mesh)
+    assert_lowers_with(("gdn_forward", "paged_attention", "gmm"), prefill, *engine_inputs(mesh, 4), *chunk)
