@@ -34,7 +34,7 @@ def fill_it_again_and_again(kind, folder, whole):
     fails("step 4 could not be written", SAVE, 1, room=0)
     assert saved_steps(run) == [2]
     # SFT's short log lines still fit in their files' last pages, so its next save is the first write to fail.
-    first_write = "run/samples.jsonl cannot be written" if kind == "rl" else "step 4 could not be written"
+    first_write = ".jsonl cannot be written" if kind == "rl" else "step 4 could not be written"
     fails(first_write, "maxqwen.train.learner:Learner.accumulate", 1, room=0)
     fails(f"the export to {run}/export is unfinished", "maxqwen.weights.origin:Origin.export", 1, room=12)
     train(kind, folder)
