@@ -133,7 +133,7 @@ def _request(chat: _Chat, worker: Worker, renderer: Renderer) -> engine.Request:
     ]
     thinking = chat.chat_template_kwargs.enable_thinking
     try:
-        prompt = checked_prompt(
+        prompt, stable_tokens = checked_prompt(
             renderer,
             messages,
             vocab_size=worker.engine.shapes.architecture.vocab_size,
@@ -143,7 +143,16 @@ def _request(chat: _Chat, worker: Worker, renderer: Renderer) -> engine.Request:
     except UserError as error:
         raise wire.Refusal(400, str(error)) from None
     seed = (chat.seed % 2**64,)
-    return engine.Request(0, prompt.tokens, chat.n, sampling, seed, prompt.reasoning_prefilled, resumable=True)
+    return engine.Request(
+        0,
+        prompt.tokens,
+        chat.n,
+        sampling,
+        seed,
+        prompt.reasoning_prefilled,
+        resumable=True,
+        stable_tokens=stable_tokens,
+    )
 
 
 class _Answer:

@@ -1,10 +1,12 @@
 """Turns a conversation into a prompt that a model can take."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from maxqwen.chat import Prompt, Renderer, unquote
 from maxqwen.chat.reply import Message
+from maxqwen.chat.rewrites import stable_length, tokens_before
 from maxqwen.errors import UserError
 
 _MARGIN = 256  # more tokens than cutting a text inside a word can add
@@ -18,9 +20,13 @@ def checked_prompt(
     limit: int | None,
     thinking: bool | None,
     tools: Any = None,
-) -> Prompt:
-    """Returns the prompt for the assistant's next turn, or raises `UserError` if it has more tokens than `limit`."""
-    text = renderer.render(messages, thinking=thinking, tools=tools)
+) -> tuple[Prompt, int]:
+    """Returns the prompt for the assistant's next turn, and its `stable_tokens` as a request takes them.
+
+    It raises `UserError` if the prompt has more tokens than `limit`.
+    """
+    render = partial(renderer.render, thinking=thinking, tools=tools)
+    text = render(messages)
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -34,7 +40,11 @@ def checked_prompt(
         raise UserError(f"the prompt has {len(tokens):,} tokens, and --max-prompt-tokens is {limit:,}")
     if max(tokens) >= vocab_size:
         raise UserError(f"the tokenizer gives id {max(tokens)}, but the model's vocabulary has {vocab_size}")
-    return Prompt(text, tuple(tokens))
+    prompt = Prompt(text, tuple(tokens))
+    # A snapshot costs a prefill call, and most conversations that have had no second turn never get one.
+    has_gone_on = any(message["role"] == "assistant" for message in messages)
+    length = stable_length(renderer, render, messages, prompt) if has_gone_on else 0
+    return prompt, tokens_before(renderer, prompt, length) if length else 0
 
 
 def _refuse_far_too_long(renderer: Renderer, text: str, limit: int) -> None:

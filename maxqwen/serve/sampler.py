@@ -141,7 +141,10 @@ class Sampler:
         )
         prompts = self._prompts(conversations, options.thinking, tools)
         copies: dict[Prompt, Iterator[int]] = defaultdict(itertools.count)
-        requests = [_request(number, prompt, next(copies[prompt]), options) for number, prompt in enumerate(prompts)]
+        requests = [
+            _request(number, prompt, stable, next(copies[prompt]), options)
+            for number, (prompt, stable) in enumerate(prompts)
+        ]
         with self._lock:
             if self._sampling:
                 raise UserError("chat cannot be called from its own on_text")
@@ -164,7 +167,7 @@ class Sampler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prompts(self, conversations: Any, thinking: bool | None, tools: Any) -> list[Prompt]:
+    def _prompts(self, conversations: Any, thinking: bool | None, tools: Any) -> list[tuple[Prompt, int]]:
         if isinstance(conversations, str | bytes | Mapping) or not isinstance(conversations, Iterable):
             raise UserError(f"chat takes a list of conversations, such as {_EXAMPLE}, not {conversations!r:.60}")
         if tools and not self._renderer.shows("tools"):
@@ -350,11 +353,20 @@ def _checked_message(message: Any) -> Message:
     return {**message, "content": text}
 
 
-def _request(number: int, prompt: Prompt, copy: int, options: ChatOptions) -> Request:
+def _request(number: int, prompt: Prompt, stable_tokens: int, copy: int, options: ChatOptions) -> Request:
     sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k, options.top_p, tuple(options.stop))
     # The prompt is in the seed and its position is not, so that conversations draw independently in any order.
     seed = (options.seed % 2**64, copy, *prompt.tokens)
-    return Request(number, prompt.tokens, options.samples, sampling, seed, prompt.reasoning_prefilled, resumable=True)
+    return Request(
+        number,
+        prompt.tokens,
+        options.samples,
+        sampling,
+        seed,
+        prompt.reasoning_prefilled,
+        resumable=True,
+        stable_tokens=stable_tokens,
+    )
 
 
 def _power_of_two(size: int) -> int:

@@ -239,3 +239,19 @@ def test_an_adapter_on_two_devices_answers_as_its_merged_weights_do_and_sees_the
         [[shown]] = sampler.chat([MESSAGES], temperature=0, max_new_tokens=24, tools=tools)
     assert plain == greedy(MESSAGES, 24, merged) != greedy(MESSAGES, 24)
     assert shown == greedy(MESSAGES, 24, merged, tools=tools) != plain
+
+
+@pytest.mark.slow
+def test_a_chat_reads_its_history_once_although_the_template_rewrites_it():
+    messages, lengths, reads = [], [], []
+    with maxqwen.load_sampler(MODEL) as sampler:
+        sampler.chat(QUESTIONS[:1], temperature=0)  # This sizes the caches for the whole chat.
+        for question in QUESTIONS[:4]:
+            messages += question
+            [[reply]] = sampler.chat([messages], temperature=0, max_new_tokens=64)
+            assert str(reply) == greedy(messages, 64)
+            lengths.append(len(oracle(MODEL)[1].apply_chat_template(messages, return_dict=False)))
+            reads.append(sampler._engine.metrics()["rollout/prefill_tokens"])
+            messages.append(reply.message)
+    # Besides what is new, it reads again the few tokens that open the reply.
+    assert all(0 <= reads[turn] - (lengths[turn] - lengths[turn - 1]) < 6 for turn in (2, 3)), (reads, lengths)
