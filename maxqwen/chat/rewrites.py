@@ -21,7 +21,24 @@ def stable_length(
         reply = reply.removeprefix(THINK_OPEN).lstrip()
     elif prompt.rendered.rstrip().endswith(THINK_CLOSE):
         reply = "So"
-    message, said = renderer.sampled_turn(prompt, renderer.encode(reply))
+    return _shared_length(renderer, render, messages, prompt, *renderer.sampled_turn(prompt, renderer.encode(reply)))
+
+
+def stable_length_for_clients(
+    renderer: Renderer, render: Callable[[Sequence[Message]], str], messages: Sequence[Message], prompt: Prompt
+) -> int:
+    """As `stable_length`, where the reply comes back without its reasoning, as a chat's client sends it."""
+    return _shared_length(renderer, render, messages, prompt, {"role": "assistant", "content": "So"}, prompt.rendered)
+
+
+def _shared_length(
+    renderer: Renderer,
+    render: Callable[[Sequence[Message]], str],
+    messages: Sequence[Message],
+    prompt: Prompt,
+    message: Message,
+    said: str,
+) -> int:
     try:
         later = render([*messages, message, {"role": "user", "content": "?"}])
     except UserError:  # The environment may never send what the template refuses.

@@ -6,7 +6,7 @@ from typing import Any
 
 from maxqwen.chat import Prompt, Renderer, unquote
 from maxqwen.chat.reply import Message
-from maxqwen.chat.rewrites import stable_length, tokens_before
+from maxqwen.chat.rewrites import stable_length_for_clients, tokens_before
 from maxqwen.errors import UserError
 
 _MARGIN = 256  # more tokens than cutting a text inside a word can add
@@ -43,7 +43,7 @@ def checked_prompt(
     prompt = Prompt(text, tuple(tokens))
     # A snapshot costs a prefill call, and most conversations that have had no second turn never get one.
     has_gone_on = any(message["role"] == "assistant" for message in messages)
-    length = stable_length(renderer, render, messages, prompt) if has_gone_on else 0
+    length = stable_length_for_clients(renderer, render, messages, prompt) if has_gone_on else 0
     return prompt, tokens_before(renderer, prompt, length) if length else 0
 
 
