@@ -28,7 +28,7 @@ def play(config: dict[str, Any], episodes: int, turns: list[tuple[int, int]]) ->
         def submit(episode: int, turn: int, history: list[int], version: int | None) -> None:
             number = episode * len(turns) + turn
             prompt = history + additions[episode][turn]
-            caching = {"resumable": turn + 1 < len(turns), "oldest_version": version}
+            caching: dict[str, Any] = {"resumable": turn + 1 < len(turns), "oldest_version": version}
             asked[number] = Request(number, prompt, 1, Sampling(turns[turn][1]), (number,), **caching)
             engine.submit([asked[number]])
 

@@ -58,7 +58,7 @@ class Allocator:
         held = prefix.cached.pages if prefix else []
         is_copied = bool(prefix and not prefix.is_parked)
         needed = self._pages_for(length) - int(np.count_nonzero(self._running_holders[held])) + is_copied
-        return needed + spare_pages <= np.count_nonzero(self._running_holders == 0)
+        return needed + spare_pages <= self._reclaimable_pages()
 
     def start(self, prefix: Prefix | None, version: int) -> Cached:
         """Caches for a new sequence, which hold what `prefix` does. `has_room` must have allowed it."""
@@ -75,7 +75,7 @@ class Allocator:
     def grow(self, cached: Cached, length: int) -> bool:
         """Gives a sequence pages for `length` tokens, and returns whether there were enough."""
         missing = self._pages_for(length) - len(cached.pages)
-        if missing > len(self._free_pages) and missing > np.count_nonzero(self._running_holders == 0):
+        if missing > len(self._free_pages) and missing > self._reclaimable_pages():
             return False
         for _ in range(missing):
             cached.pages.append(self._new_page())
@@ -139,6 +139,10 @@ class Allocator:
     def _free(self, pages: list[int]) -> None:
         self._holders[pages] -= 1
         self._free_pages += [page for page in pages if not self._holders[page]]
+
+    def _reclaimable_pages(self) -> int:
+        """Those that are free, or that only prefixes hold."""
+        return int(np.count_nonzero(self._running_holders == 0))
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_size)

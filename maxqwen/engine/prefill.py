@@ -45,7 +45,7 @@ def read(
     kinds = model.architecture.layer_types
     attention = (PagedKV(layer, rows.pages, rows.starts) for layer in pages)
     recurrent = iter(states.layers)
-    cache = tuple(next(recurrent if kind == GDN else attention) for kind in kinds)
+    cache: Any = tuple(next(recurrent if kind == GDN else attention) for kind in kinds)
     hidden, cache, routing = model(tokens, _layout(rows.starts, counts, tokens), cache)
     written = [layer.pages for layer, kind in zip(cache, kinds, strict=True) if kind != GDN]
     if states.hidden is not None:

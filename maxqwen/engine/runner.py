@@ -85,8 +85,8 @@ class Runner:
                 copies.clear()
         with jax.set_mesh(self.mesh):
             for first in range(0, calls * width, width):
-                copies = Copies(*places[:, :, first : first + width].reshape(4, -1))
-                self.pools = self._copy(self.pools or self._allocate(), self._put(copies))
+                part = Copies(*places[:, :, first : first + width].reshape(4, -1))
+                self.pools = self._copy(self.pools or self._allocate(), self._put(part))
 
     def prefill(self, weights: Arrays, batch: Batch, shape: tuple[int, int]) -> np.ndarray | None:
         """Reads each sequence's next chunk. Returns an MoE's experts, and does not wait for any other model."""

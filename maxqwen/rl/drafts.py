@@ -1,6 +1,7 @@
 """Keeps the MTP layer in step with the policy, so that its drafts go on being accepted."""
 
 import jax
+from flax import nnx
 from jaxtyping import Array, Float
 
 from maxqwen.data.batch import Batch
@@ -17,7 +18,7 @@ def draft_loss(
     Only that layer gets a gradient. The value is always 0, so that the logged loss remains the policy's.
     """
 
-    def frozen(name: str, weight: Array) -> Array:
+    def frozen(name: str, weight: nnx.Param) -> Array:
         return weight[...] if name.startswith("mtp.") else jax.lax.stop_gradient(weight[...])
 
     logprobs, wanted = mtp_logprobs(map_weights(frozen, model), jax.lax.stop_gradient(hidden), batch, temperature)
