@@ -51,8 +51,11 @@ def assert_same_metrics(folder, alone, steps):
     assert [row["step"] for row in rows] == list(range(steps + 1))
     for row, want in zip(rows, expected, strict=True):
         exact = [name for name in want if name.startswith(("reward/", "rollout/", "eval/", "trainer/tokens"))]
+        exact = [name for name in exact if name != "rollout/prefill_tokens"]
         assert {name: row[name] for name in exact} == {name: want[name] for name in exact}
         if row["step"]:
+            # Three groups on four shards: each is split in two, and each part reads its prompt.
+            assert want["rollout/prefill_tokens"] <= row["rollout/prefill_tokens"] <= 2 * want["rollout/prefill_tokens"]
             assert row["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-3) and row["policy/logprob_gap"] < 1e-5
 
 
