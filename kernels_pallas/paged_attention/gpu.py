@@ -95,14 +95,9 @@ def attend(
 
 
 def _merge_splits(outs: Float[Array, "tiles splits _ _"], log_sums: Array) -> Float[Array, "tiles _ _"]:
-    """Weighs each split by its share of the softmax. One reduction does it, where a softmax would launch three."""
-
-    def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-        share = jax.nn.sigmoid(right[1] - left[1])
-        return left[0] * (1 - share) + right[0] * share, jnp.logaddexp(left[1], right[1])
-
-    nothing = jnp.float32(0), jnp.float32(NO_SCORE)
-    return lax.reduce((outs, jnp.broadcast_to(log_sums, outs.shape)), nothing, merge, (1,))[0]
+    """Weighs each split by the softmax of `log_sums`, written so that it takes one reduction and not two."""
+    shares = 1 / jnp.exp(log_sums[:, None] - log_sums[:, :, None]).sum(2)  # an overflow rightly gives a share of 0
+    return (outs * shares).sum(1)
 
 
 class _Item:
@@ -204,8 +199,11 @@ def _many_queries(*refs: Ref, sizes: _Sizes, scale: float) -> None:
         sums, peak, total = carry
         first = item.start + i * _BLOCK
         next_page = item.look_up(first + _BLOCK)
+        # A zero that the compilers cannot see through. They would keep the address of every tile in a register.
+        zero = lax.optimization_barrier(i) >> 30
+        q, k, v, p = (buffer.at[span(zero, buffer.shape[0])] for buffer in (item.q, item.k, item.v, item.p))
         plgpu.barrier_wait(item.k_loaded)
-        scores = _product(item.q, item.k.transpose((1, 0))) * scale
+        scores = _product(q, k.transpose((1, 0))) * scale
         item.fetch_keys(next_page, first + _BLOCK)
         scores = item.mask(scores, first, keys=column_numbers(scores.shape), queries=row_numbers(scores.shape))
         new_peak = jnp.maximum(peak, scores.max(1))
@@ -214,8 +212,9 @@ def _many_queries(*refs: Ref, sizes: _Sizes, scale: float) -> None:
         total = total * rescale + weights.sum(1)
         item.p[...] = weights.astype(item.p.dtype)
         item.wait_for_values(first)
+        # Without the barrier, LLVM puts every sum off until after the last product.
         sums = [
-            part * _across(rescale, _CHUNK) + _product(item.p, item.v.at[:, chunk])
+            lax.optimization_barrier(part * _across(rescale, _CHUNK) + _product(p, v.at[:, chunk]))
             for part, chunk in zip(sums, chunks, strict=True)
         ]
         item.fetch_values(next_page, first + _BLOCK)
