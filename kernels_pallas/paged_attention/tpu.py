@@ -100,7 +100,7 @@ def _kernel(*refs: Any, group: int, tiles: int, cores: int) -> None:
             pl.when(entry * page_size < seen)(partial(copy_page, number, entry))
 
     tile, row, seen = describe(item)
-    _, next_row, next_seen = describe(item + cores)
+    next_row, next_seen = describe(item + cores)[1:]
     steps = lax.div(seen + block - 1, block)
 
     @pl.when(turn == 0)

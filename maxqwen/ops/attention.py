@@ -8,7 +8,6 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.attention import causal_attention
-from kernels_pallas.decode_attention import decode_attention
 from maxqwen.distributed.mesh import BATCH, TOKENS, axis_size, per_shard
 from maxqwen.ops import einsum
 from maxqwen.ops.context import attend_across_shards
@@ -64,10 +63,7 @@ def append_and_attend(
         keys = keys.at[places].set(k, mode="drop")
         values = values.at[places].set(v, mode="drop")
         end = start + live.sum(1, dtype=jnp.int32)
-        if q.shape[1] > 1:
-            return _attend_to_cache(q, keys, values, start), keys, values, end
-        visible = jnp.where(live[:, 0], end, 0)
-        return decode_attention(q[:, 0], keys, values, visible, backend=backend)[:, None], keys, values, end
+        return _attend_to_cache(q, keys, values, start), keys, values, end
 
     cached = (_CACHED, _CACHED, _ROWS)
     sharded = per_shard(local, (_HEADS, _HEADS, _HEADS, _ROWS, *cached), (_HEADS, *cached))

@@ -3,20 +3,21 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from kernels_pallas import attention, decode_attention, gdn, grouped_matmul, short_conv, softmax_terms
+from kernels_pallas import attention, gdn, grouped_matmul, paged_attention, short_conv, softmax_terms
 from kernels_pallas.target import current_target
 from maxqwen.config.architecture import Architecture
 
 
 def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) -> dict[str, str]:
     """The backend that each of this model's operations gets under the ambient mesh."""
-    packages = {"attention": attention, "decode attention": decode_attention}
+    packages = {"attention": attention}
     if architecture.gdn:
         packages |= {"convolution": short_conv, "GDN scan": gdn, "GDN decode": gdn}
     if architecture.moe:
         packages["grouped matmul"] = grouped_matmul
     packages["log-probs"] = softmax_terms
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
+    chosen["paged attention"] = paged_attention.default_backend(jnp.dtype(dtype), architecture.attention.head_size)
     return chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from maxqwen.ops.backends import chosen_backends, describe_backends
@@ -11,3 +13,11 @@ def test_the_log_says_when_a_gpu_gets_no_kernels(kind, backend):
         line = describe_backends(chosen_backends(shapes_of("moe").architecture, "bfloat16", "auto"))
     assert f"grouped matmul: {backend}" in line and f"GDN scan: {backend}" in line
     assert (f"{kind} runs slower" in line) == (backend == "xla")
+
+
+@pytest.mark.parametrize(("head_size", "backend"), [(256, "gpu"), (96, "xla")])
+def test_the_log_says_which_heads_get_the_paged_kernel(head_size, backend):
+    architecture = shapes_of("moe").architecture
+    architecture = replace(architecture, attention=replace(architecture.attention, head_size=head_size))
+    with targeting():
+        assert f"paged attention: {backend}" in describe_backends(chosen_backends(architecture, "bfloat16", "auto"))
