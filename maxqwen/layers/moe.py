@@ -1,11 +1,13 @@
 """The mixture of experts: a router, routed experts and a gated shared expert."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from maxqwen.config.architecture import Architecture, MoEShape
@@ -15,7 +17,7 @@ from maxqwen.layers.lora import Adapter
 from maxqwen.layers.mlp import MLP
 from maxqwen.layers.weight import declare
 from maxqwen.ops import einsum
-from maxqwen.ops.experts import routed_experts
+from maxqwen.ops.experts import is_decode_step, routed_experts
 
 
 class Routing(NamedTuple):
@@ -32,11 +34,15 @@ class Router(nnx.Module):
         self.weight = declare((shape.experts, hidden), (None, None), "router")
         self.top_k = shape.top_k
 
-    def __call__(self, x: Float[Array, "B T H"]) -> tuple[Float[Array, "B T E"], Int[Array, "B T k"]]:
+    def __call__(
+        self, x: Float[Array, "B T H"]
+    ) -> tuple[Float[Array, "B T E"], Float[Array, "B T k"], Int[Array, "B T k"]]:
+        """Returns every expert's logit, the k highest, and their experts."""
         logits = einsum("bth,eh->bte", x.astype(jnp.float32), self.weight[...])
         # Left to itself, the partitioner gathers every device's rows for top_k.
-        top = per_shard(lambda logits: jax.lax.top_k(logits, self.top_k)[1], P(*TOKENS), P(*TOKENS))
-        return logits, top(jax.lax.stop_gradient(logits))
+        top = per_shard(partial(jax.lax.top_k, k=self.top_k), P(*TOKENS), P(*TOKENS))
+        highest, chosen = top(logits)
+        return logits, highest, chosen
 
 
 class Experts(nnx.Module):
@@ -52,11 +58,16 @@ class Experts(nnx.Module):
         self.quantization: str | None = None
 
     def __call__(self, x: Float[Array, "B T H"], experts: Array, weights: Array, backend: str) -> Float[Array, "B T H"]:
-        gate_up, down = (
-            (weight[...].astype(x.dtype), *(adapter.factors(x.dtype) if adapter else ()))
-            for weight, adapter in ((self.gate_up_proj, self.gate_up_proj_lora), (self.down_proj, self.down_proj_lora))
-        )
-        return routed_experts(x, experts, weights, gate_up, down, backend, self.quantization)
+        gate_up = _projection(self.gate_up_proj, self.gate_up_proj_lora, x.dtype)
+        down = _projection(self.down_proj, self.down_proj_lora, x.dtype)
+        scale = self.down_proj_lora.scale if self.down_proj_lora else 1.0
+        return routed_experts(x, experts, weights, gate_up, down, backend, self.quantization, scale)
+
+
+def _projection(weight: nnx.Param, adapter: Adapter | None, dtype: DTypeLike) -> tuple[Array, ...]:
+    """The weight, and its adapter's matrices if that is on. Scaling one here would copy it at every decode step."""
+    parts = (weight,) if adapter is None or adapter.a.get_value() is None else (weight, adapter.a, adapter.b)
+    return tuple(part[...].astype(dtype) for part in parts)
 
 
 class MoE(nnx.Module):
@@ -75,13 +86,15 @@ class MoE(nnx.Module):
         self, x: Float[Array, "B T H"], live: Bool[Array, "B T"], replay: Int[Array, "B T k"] | None
     ) -> tuple[Float[Array, "B T H"], Routing]:
         """`replay` names the experts to use in place of the router's choice. The router still weighs them."""
-        logits, chosen = self.gate(x)
+        logits, highest, chosen = self.gate(x)
         chosen, experts = (
             jnp.where(live[..., None], ids, -1) for ids in (chosen, chosen if replay is None else replay)
         )
         picks = experts[..., None] == jnp.arange(self.count)
+        # Picking again would cost a decode step a kernel. In training it avoids top_k's derivative, which scatters.
+        picked = highest if replay is None and is_decode_step(x) else jnp.where(picks, logits[..., None, :], 0).sum(-1)
         # Equal to a softmax over all experts, renormalised over those in use.
-        weights = jax.nn.softmax(jnp.where(picks, logits[..., None, :], 0).sum(-1))
+        weights = jax.nn.softmax(picked)
         shared = jax.nn.sigmoid(self.shared_expert_gate(x).astype(jnp.float32)) * self.shared_expert(x)
         output = (self.experts(x, experts, weights, self.backend) + shared).astype(x.dtype)
         return output, Routing(chosen, picks.sum((0, 1, 2)))

@@ -2,10 +2,13 @@
 
 Experts are split over `tensor × expert × context`. Along the last two, devices hold different tokens, which travel to
 their experts and back. Along `tensor`, devices hold the same tokens; each runs its own experts, and the results add up.
+
+Training and prefill sort their tokens by expert for `grouped_matmul`. A decode step has few tokens, which go to every
+device and through `decode_experts`.
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +17,20 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.arrays import pad_to
+from kernels_pallas.decode_experts import accepts, decode_experts
+from kernels_pallas.decode_experts.tiles import Projection
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.grouped_matmul.tiles import running_edges
 from maxqwen.distributed.mesh import EXCHANGE, EXPERTS, TOKENS, axis_size, exchange_shards, per_shard
 from maxqwen.ops.exchange import plan_exchange
 
-# Every expert's matrix, and after it the two of an adapter if there is one.
-Projection = tuple[Float[Array, "E inputs outputs"], ...]
 # The rows that a device's experts take at once, which is 1 GiB a buffer for the 35B. More go in several rounds.
 MOST_ROWS = 2**18
-# With up to this many rows an expert, as in decoding, copying the adapter for each row costs less than padding it.
+# The tokens that `decode_experts` is given at most, counted over the devices that exchange them.
+MOST_DECODE_TOKENS = 256
+# A decode step's rows hold one token, or one and its drafts. Those of a training batch are longer.
+_LONGEST_DECODE_ROW = 8
+# With up to this many rows an expert, copying the adapter for each row costs less than padding it.
 _FEW_ROWS = 4
 
 
@@ -35,16 +42,82 @@ def routed_experts(
     down: Projection,
     backend: str,
     quantization: str | None = None,
+    scale: float = 1.0,
 ) -> Float[Array, "B T H"]:
-    """The weighted sum of each token's SwiGLU experts. An expert number of -1 stands for none."""
+    """The weighted sum of each token's SwiGLU experts. An expert number of -1 stands for none.
 
+    `scale` multiplies the adapters' products. Derivatives always come from the path that training takes.
+    """
+    peers = exchange_shards(jax.sharding.get_abstract_mesh())
+    grouped = partial(_grouped, peers=peers, backend=backend, quantization=quantization, scale=scale)
+    decoding = _differentiated_as(grouped, partial(_decoding, peers=peers, backend=backend, scale=scale))
+    may_decode = is_decode_step(x) and not quantization and accepts(x, gate_up, down, backend=backend)
+
+    def local(x: Array, experts: Array, weights: Array, gate_up: Projection, down: Projection) -> Array:
+        if axis_size("tensor") > 1:
+            experts = experts - peers * len(down[0]) * jax.lax.axis_index("tensor")
+        tokens = [array.reshape(-1, array.shape[-1]) for array in (x, experts, weights)]
+        run = decoding if may_decode and peers * len(tokens[0]) <= MOST_DECODE_TOKENS else grouped
+        output = run(*tokens, gate_up, down).reshape(x.shape)
+        return jax.lax.psum(output, "tensor") if axis_size("tensor") > 1 else output
+
+    sharded = per_shard(local, (*[P(*TOKENS)] * 3, P(EXPERTS), P(EXPERTS)), P(*TOKENS))
+    return sharded(x, experts, weights, gate_up, down)
+
+
+def is_decode_step(x: Float[Array, "B T H"]) -> bool:
+    """Whether the rows are as short as those of a decode step, or of a verification of drafts."""
+    return x.shape[1] <= _LONGEST_DECODE_ROW
+
+
+def _differentiated_as(differentiable: Callable[..., Array], forward: Callable[..., Array]) -> Callable[..., Array]:
+    """`forward`, except under a gradient, where `differentiable` gives both the result and the derivative."""
+    function = jax.custom_vjp(lambda *arguments: forward(*arguments))
+    function.defvjp(lambda *arguments: jax.vjp(differentiable, *arguments), lambda pull_back, grad: pull_back(grad))
+    return function
+
+
+def _decoding(
+    x: Float[Array, "N H"],
+    experts: Int[Array, "N k"],
+    weights: Float[Array, "N k"],
+    gate_up: Projection,
+    down: Projection,
+    *,
+    peers: int,
+    backend: str,
+    scale: float,
+) -> Float[Array, "N H"]:
+    if peers > 1:
+        x, experts, weights = jax.lax.all_gather((x, experts, weights), EXCHANGE, tiled=True)
+        experts = experts - len(down[0]) * jax.lax.axis_index(EXCHANGE)
+    output = decode_experts(x, experts, weights, gate_up, down, scale=scale, backend=backend)
+    if peers > 1:
+        output = jax.lax.psum_scatter(output, EXCHANGE, tiled=True)
+    return output.astype(x.dtype)
+
+
+def _grouped(
+    x: Float[Array, "N H"],
+    experts: Int[Array, "N k"],
+    weights: Float[Array, "N k"],
+    gate_up: Projection,
+    down: Projection,
+    *,
+    peers: int,
+    backend: str,
+    quantization: str | None,
+    scale: float,
+) -> Float[Array, "N H"]:
     def project(rows: Array, projection: Projection, sizes: Array) -> Array:
         multiply = partial(grouped_matmul, group_sizes=sizes, backend=backend)
-        output = multiply(rows, projection[0], quantization=quantization)
-        if not projection[1:]:
+        matrices, *adapter = projection
+        output = multiply(rows, matrices, quantization=quantization)
+        if not adapter:
             return output
+        a, b = adapter
         thin = partial(_row_by_row, sizes=sizes) if len(rows) <= _FEW_ROWS * len(sizes) else multiply
-        return output + reduce(thin, projection[1:], rows)
+        return output + thin(thin(rows, a), b)
 
     def swiglu(rows: Array, weights: Array, sizes: Array, gate_up: Projection, down: Projection) -> Array:
         projected = checkpoint_name(project(rows, gate_up, sizes), "matmul")
@@ -53,7 +126,7 @@ def routed_experts(
         return project((jax.nn.silu(gate) * up * weights).astype(rows.dtype), down, sizes)
 
     def run(x: Float[Array, "N H"], experts: Array, weights: Array, gate_up: Projection, down: Projection) -> Array:
-        order, places, sizes = _sort_by_expert(experts, count)
+        order, places, sizes = _sort_by_expert(experts, peers * own)
         rows = _spread(x, order, places)
         weights = _spread(weights.reshape(-1, 1), order, places.reshape(-1, 1))
         if peers == 1:
@@ -61,20 +134,16 @@ def routed_experts(
         outward, back, sizes = plan_exchange(sizes, len(rows), len(x) * room_per_token, EXCHANGE)
         return _collect(back(swiglu(outward(rows), outward(weights), sizes, gate_up, down)), order, places)
 
-    def local(x: Array, experts: Array, weights: Array, gate_up: Projection, down: Projection) -> Array:
-        if axis_size("tensor") > 1:
-            experts = experts - count * jax.lax.axis_index("tensor")
-        tokens = [array.reshape(-1, array.shape[-1]) for array in (x, experts, weights)]
-        rounds = -(-len(tokens[0]) * room_per_token // MOST_ROWS)
-        output = _in_rounds(run, rounds, tokens, (gate_up, down)).reshape(x.shape)
-        return jax.lax.psum(output, "tensor") if axis_size("tensor") > 1 else output
-
-    peers = exchange_shards(jax.sharding.get_abstract_mesh())
-    count = len(gate_up[0]) // axis_size("tensor")
+    own = len(down[0])
     # No token is ever dropped, so a device keeps room for every choice that any peer could send it.
-    room_per_token = peers * min(experts.shape[-1], count // peers) if peers > 1 else experts.shape[-1]
-    sharded = per_shard(local, (*[P(*TOKENS)] * 3, P(EXPERTS), P(EXPERTS)), P(*TOKENS))
-    return sharded(x, experts, weights, gate_up, down)
+    room_per_token = peers * min(experts.shape[1], own) if peers > 1 else experts.shape[1]
+    rounds = -(-len(x) * room_per_token // MOST_ROWS)
+    return _in_rounds(run, rounds, [x, experts, weights], (_scaled(gate_up, scale), _scaled(down, scale)))
+
+
+def _scaled(projection: Projection, scale: float) -> Projection:
+    matrices, *adapter = projection
+    return (matrices, adapter[0], adapter[1] * scale) if adapter else projection
 
 
 def _row_by_row(rows: Float[Array, "M K"], matrices: Float[Array, "E K N"], sizes: Int[Array, " E"]) -> Array:

@@ -1,6 +1,8 @@
 import re
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding
@@ -8,10 +10,12 @@ from jax.sharding import PartitionSpec as P
 
 from maxqwen.distributed.mesh import EXPERTS
 from maxqwen.ops.experts import routed_experts
+from tests.kernels.backends import lower_for_hopper, on_gpu, on_tpu, random_arrays, shaped, slow
+from tests.kernels.gdn_cases import relative_error
 from tests.models import error, mesh_of
 
 COUNT, TOP_K, HIDDEN, WIDTH = 16, 3, 12, 10
-ROWS, LENGTH = 8, 5
+ROWS, LENGTH = 8, 9  # too long for a decode step
 
 
 def dense_loop(x, experts, weights, gate_up, down):
@@ -74,15 +78,84 @@ def test_expert_weights_never_travel_along_the_expert_axis():
     assert not any(f"{HIDDEN},{2 * WIDTH}]" in shapes or f"{WIDTH},{HIDDEN}]" in shapes for shapes in collectives)
 
 
-@pytest.mark.parametrize("tokens", [2, ROWS], ids=["row by row", "grouped"])
-def test_adapters_equal_their_merged_matrices(tokens):
+def adapted(rng, matrix):
+    count, inputs, outputs = matrix.shape
+    return matrix, *(rng.normal(size=(count, *shape)).astype(np.float32) for shape in ((inputs, 2), (2, outputs)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "axes"),
+    [
+        pytest.param(2, LENGTH, {}, id="row by row"),
+        pytest.param(ROWS, LENGTH, {}, id="grouped"),
+        pytest.param(ROWS, 1, {}, id="decoding"),
+        pytest.param(ROWS, 4, {"fsdp": 2, "expert": 2, "tensor": 2}, id="drafts on a mesh"),
+        slow(ROWS, 4, {"expert": 2, "context": 2, "tensor": 2}, id="drafts split by context"),
+        slow(ROWS, 1, {"expert": 8}, id="decoding on expert"),
+        slow(ROWS, 1, {"tensor": 4}, id="decoding on tensor"),
+    ],
+)
+def test_adapters_equal_their_merged_matrices(rows, length, axes):
     rng = np.random.default_rng(0)
     x, weights, *matrices, _ = inputs(rng)
-    thin = [
-        [rng.normal(size=(COUNT, *s)).astype(np.float32) for s in ((m.shape[1], 2), (2, m.shape[2]))] for m in matrices
-    ]
-    adapted = [(matrix, a, b) for matrix, (a, b) in zip(matrices, thin, strict=True)]
-    run, x, weights = jax.jit(routed_experts, static_argnums=5), x[:tokens], weights[:tokens]
+    projections = [adapted(rng, matrix) for matrix in matrices]
+    run = jax.jit(partial(routed_experts, backend="auto", scale=1.5))
     for experts in routings(rng):
-        want = dense_loop(x, experts[:tokens], weights, *(matrix + a @ b for matrix, a, b in adapted))
-        assert error(run(x, experts[:tokens], weights, *adapted, "auto"), want) < 1e-5
+        tokens = [array[:rows, :length] for array in (x, experts, weights)]
+        with jax.set_mesh(mesh_of(**axes)):
+            got = run(*tokens, *projections)
+        assert error(got, jax.jit(dense_loop)(*tokens, *(matrix + 1.5 * a @ b for matrix, a, b in projections))) < 1e-5
+
+
+@pytest.mark.parametrize("axes", [{}, slow({"fsdp": 2, "expert": 2, "tensor": 2})], ids=str)
+def test_rows_as_short_as_a_decode_steps_still_have_gradients(axes):
+    rng = np.random.default_rng(0)
+    x, weights, *matrices, cotangent = inputs(rng)
+    arguments = x[:, :2], next(routings(rng))[:, :2], weights[:, :2], *matrices, cotangent[:, :2]
+    with jax.set_mesh(mesh_of(**axes)):
+        results = ours(*arguments)
+    for got, want in zip(results, oracle(*arguments), strict=True):
+        assert error(got, want) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "rank", "quantization", "kernel"),
+    [
+        ((8, 1), 0, None, "decode_experts"),
+        ((256, 1), 8, None, "decode_experts"),
+        ((16, 4), 16, None, "decode_experts"),
+        ((512, 1), 0, None, "grouped_matmul"),
+        ((1, 64), 0, None, "grouped_matmul"),
+        ((8, 1), 4, None, "grouped_matmul"),
+        ((8, 1), 0, "fp8", "grouped_matmul"),
+    ],
+    ids=str,
+)
+def test_which_kernel_the_35b_gets_on_hopper(tokens, rank, quantization, kernel):
+    def projection(inputs, outputs):
+        adapter = shaped(256, inputs, rank), shaped(256, rank, outputs)
+        return shaped(256, inputs, outputs), *(adapter if rank else ())
+
+    choices = shaped(*tokens, 8, dtype="int32"), shaped(*tokens, 8, dtype="float32")
+    run = partial(routed_experts, backend="auto", quantization=quantization)
+    program = lower_for_hopper(run, shaped(*tokens, 2048), *choices, projection(2048, 1024), projection(512, 2048))
+    assert set(re.findall(r"(decode_experts|grouped_matmul)\w*_mosaic_gpu", program)) == {kernel}
+
+
+@pytest.mark.parametrize(
+    "backend", [slow("xla"), slow("tpu"), slow("gpu"), on_gpu("auto", id="card"), on_tpu("auto", id="chip")]
+)
+def test_a_decode_step_rounds_as_training_does(backend):
+    """One rounding more or less would move most results, by about 3e-3 of their size."""
+    shapes = [(24, 256), (24, 2), (4, 256, 256), (4, 256, 8), (4, 8, 256), (4, 128, 256), (4, 128, 8), (4, 8, 256)]
+    x, weights, *matrices = (array.astype(jnp.bfloat16) for array in random_arrays("bfloat16", *shapes))
+    matrices = [matrix / jnp.bfloat16(16) for matrix in matrices]
+    experts = np.random.default_rng(0).random((24, 4)).argsort(1)[:, :2]
+    exact_casts = {"xla_allow_excess_precision": False}
+    run = jax.jit(partial(routed_experts, backend=backend, scale=4.0), compiler_options=exact_casts)
+    decoded, trained = (
+        run(*(np.expand_dims(array, axis) for array in (x, experts, weights)), tuple(matrices[:3]), tuple(matrices[3:]))
+        for axis in (1, 0)
+    )
+    assert relative_error(decoded[:, 0], np.asarray(trained[0], np.float64)) < 1e-3
