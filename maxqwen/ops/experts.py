@@ -21,6 +21,7 @@ from kernels_pallas.decode_experts import accepts, decode_experts
 from kernels_pallas.decode_experts.tiles import Projection
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.grouped_matmul.tiles import running_edges
+from maxqwen.config.schema import MOST_DRAFT_TOKENS
 from maxqwen.distributed.mesh import EXCHANGE, EXPERTS, TOKENS, axis_size, exchange_shards, per_shard
 from maxqwen.ops.exchange import plan_exchange
 
@@ -29,7 +30,7 @@ MOST_ROWS = 2**18
 # The tokens that `decode_experts` is given at most, counted over the devices that exchange them.
 MOST_DECODE_TOKENS = 256
 # A decode step's rows hold one token, or one and its drafts. Those of a training batch are longer.
-_LONGEST_DECODE_ROW = 8
+_LONGEST_DECODE_ROW = 1 + MOST_DRAFT_TOKENS
 # With up to this many rows an expert, copying the adapter for each row costs less than padding it.
 _FEW_ROWS = 4
 

@@ -15,7 +15,7 @@ from tests.kernels.gdn_cases import relative_error
 from tests.models import error, mesh_of
 
 COUNT, TOP_K, HIDDEN, WIDTH = 16, 3, 12, 10
-ROWS, LENGTH = 8, 9  # too long for a decode step
+ROWS, LENGTH = 8, 10  # too long for a decode step
 
 
 def dense_loop(x, experts, weights, gate_up, down):
@@ -124,7 +124,7 @@ def test_rows_as_short_as_a_decode_steps_still_have_gradients(axes):
     [
         ((8, 1), 0, None, "decode_experts"),
         ((256, 1), 8, None, "decode_experts"),
-        ((16, 4), 16, None, "decode_experts"),
+        ((16, 9), 16, None, "decode_experts"),
         ((512, 1), 0, None, "grouped_matmul"),
         ((1, 64), 0, None, "grouped_matmul"),
         ((8, 1), 4, None, "grouped_matmul"),
