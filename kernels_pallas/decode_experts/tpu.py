@@ -77,7 +77,7 @@ def _rank_first(projection: Projection) -> Projection:
 
 
 def _kernel(*refs: Any, scale: float) -> None:
-    sizes, _, rows, weights, gate_up, down, out = refs
+    sizes, _experts, rows, weights, gate_up, down, out = refs
 
     @pl.when(pl.program_id(0) * sizes[0] + pl.program_id(1) < sizes[1])
     def _() -> None:

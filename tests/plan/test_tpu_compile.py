@@ -170,10 +170,10 @@ def test_every_program_compiles_and_fits_as_estimated(test_data, tmp_path, monke
     for name, program in programs:
         text = program.as_text()
         called = set(re.findall(r'%(\w+)[.\d]* = .*custom_call_target="tpu_custom_call"', text))
-        assert {kernel for kernel in kernels[name] if not any(each.startswith(kernel) for each in called)} == set(), (
-            name
-        )
+        # A decode program with few enough tokens has a kernel of its own for the experts.
+        expected = kernels[name] - {"gmm"} if name == "decode" and "decode_experts" in called else kernels[name]
+        assert {kernel for kernel in expected if not any(each.startswith(kernel) for each in called)} == set(), name
         mesh = layout.meshes.sampler if name in ("prefill", "decode") else layout.meshes.trainer
-        exchanges = mesh.shape["expert"] > 1 and "gmm" in kernels[name]
+        exchanges = mesh.shape["expert"] > 1 and "gmm" in expected
         assert (" ragged-all-to-all" in text) == exchanges, name
         check_collectives(name, text, layout)

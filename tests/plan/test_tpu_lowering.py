@@ -42,7 +42,7 @@ def assert_lowers_with(kernels, function, *arguments):
     # megablox leaves its kernels unnamed, in functions that are.
     found = " ".join(set(re.findall(r'(?:kernel_name = "|func private @)(\w+)', text)))
     assert [name for name in kernels if name not in found] == [], found
-    assert "ragged_all_to_all" in text
+    assert ("ragged_all_to_all" in text) == ("decode_experts" not in kernels)
 
 
 def test_the_gradient(mesh):
@@ -66,7 +66,7 @@ def test_a_burst_of_decoding(mesh, drafts, recurrence):
     numbers, shares = np.zeros(16, np.int32), np.ones(16, np.float32)
     draws = shaped_rows(Draws(numbers, numbers, np.zeros((16, 2), np.uint32), shares, numbers, shares), mesh)
     arguments = *engine_inputs(mesh, 16), draws, np.int32(BURST)
-    assert_lowers_with((recurrence, "paged_attention"), partial(decode, (0, 1), drafts), *arguments)
+    assert_lowers_with((recurrence, "paged_attention", "decode_experts"), partial(decode, (0, 1), drafts), *arguments)
 
 
 def test_a_prefill(mesh):
