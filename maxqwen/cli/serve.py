@@ -35,6 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     with _bind(options.host, options.port, token) as listener:
         configure_jax()
         engine, renderer = engine_from_options(options, options.slots, jax.devices())
+        _log.info("%s", engine.sizes.describe())
         _log.info("Compiling")
         compile_all(engine.lower())
         generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])  # The pools are allocated on first use.

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 from kernels_pallas.arrays import round_up
 from kernels_pallas.gdn import steps_in_pool
 from maxqwen.config.schema import MeshConfig
+from maxqwen.distributed.devices import GIB
 from maxqwen.distributed.mesh import abstract_mesh, batch_shards
 from maxqwen.engine import Capacity
 from maxqwen.engine.pools import empty_pools, pool_specs
@@ -46,6 +47,11 @@ class Sizes:
         """What the pools take of one device."""
         return self.states * self.state_bytes + self.pages * self.page_bytes
 
+    def describe(self) -> str:
+        """A line for the log."""
+        pools = f"{self.pages * self.page_size:,} tokens and {self.states:,} states"
+        return f"The sampler's caches have room for {pools} on a device, in {self.pool_bytes / GIB:,.2f} GiB"
+
 
 def prefill_rows(slots: int, shards: int) -> int:
     """How many prompts are prefilled at once: an eighth of the slots, from 1 to 16, rounded up to the shards."""
@@ -64,7 +70,9 @@ def choose_sizes(model: Model, mesh: Mesh | AbstractMesh, capacity: Capacity, fr
     # Beside the slots: the place that padding uses, a shared start, and the prompts that one prefill call finishes.
     states = slots + 2 + rows
     pages = max(table_width, slots * min(table_width, math.ceil(_LEAST_TOKENS / PAGE_SIZE))) + 1 + rows
-    spare = _POOL_SHARE * free_bytes - (states + _copied_states(model, slots)) * state_bytes - pages * page_bytes
+    spare = _POOL_SHARE * free_bytes - states * state_bytes - pages * page_bytes
+    if spare > 0:  # The question needs a device, and a plan has none.
+        spare -= _copied_states(model, slots) * state_bytes
     # A waiting episode holds its last state and one from before what a template may rewrite, and leaves one behind.
     more_states = 3 * parked
     more_pages = max(slots, 2 * parked) * table_width + 1 + rows - pages

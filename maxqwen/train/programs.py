@@ -1,5 +1,6 @@
 """The parts of a run that are compiled. They are built from shapes, and take no device memory until given weights."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
 from typing import Any
@@ -21,6 +22,8 @@ from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.placement import Placement
 from maxqwen.train.scorer import Scorer
 from maxqwen.train.workload import Workload
+
+_log = logging.getLogger(__name__)
 
 
 class Programs:
@@ -53,6 +56,8 @@ class Programs:
             arguments = model.architecture, model.execution, placement.sampler, needs.capacity, stop_ids, decode
             free_bytes = 0 if least_caches else bytes_free_for_caches(model, workload, placement)
             self.engine = _build_engine(config.rollout, config.sync, arguments, free_bytes)
+            if isinstance(self.engine, NativeEngine) and not least_caches:
+                _log.info("%s", self.engine.sizes.describe())
             self.sync = WeightSync(staging_mesh(mesh, self.engine.mesh), self.engine, is_remote=needs.is_remote)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:

@@ -14,6 +14,7 @@ from maxqwen.cli import plan as command
 from maxqwen.cli import rl as train
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.engine import Request, Sampling, generate
 from maxqwen.errors import RunError, UserError
 from maxqwen.plan import compiler, make_plan
 from maxqwen.plan.targets import CHIPS, Chip, Target, parse_target, sizes_of
@@ -106,7 +107,8 @@ def test_resident_bytes_are_those_of_the_real_arrays(tmp_path, monkeypatch):
     trainer, sampler = memory["trainer"].by_kind, memory["sampler"].by_kind
     assert (trainer["weights"], trainer["optimiser"]) == (held(learner.model), held(learner.optimizer_state[0][1:]))
     assert trainer["reference"] == held(run._reference)
-    assert (sampler["engine"], sampler["caches"]) == (held(run._engine._weights), held(run._engine.runner._allocate()))
+    generate(run._engine, [Request(0, [1], 1, Sampling(1), (0,))])
+    assert (sampler["engine"], sampler["caches"]) == (held(run._engine._weights), held(run._engine.runner.pools))
 
 
 def test_the_roofline_agrees_with_the_rules_of_thumb(test_data):
@@ -212,7 +214,7 @@ def test_sft_is_planned_as_sft(test_data, capsys):
         0,
     )
     assert plan["roofline"]["flops_per_step"] == pytest.approx(8 * parameters * 4 * 288, rel=0.03)
-    assert planned("--training", "rl")["memory"]["shared"]["by_kind"]["caches"] > 0
+    assert planned("--training", "rl")["memory"]["shared"]["by_kind"]["engine"] > 0
 
 
 def test_long_rows_that_do_not_fit_get_suggestions_that_do(test_data, capsys):
