@@ -34,6 +34,15 @@ def training_samples(
     return trained, count
 
 
+def with_advantage(groups: Sequence[Sequence[Sample]]) -> list[list[Sample]]:
+    """Leaves out the samples that can give a policy gradient nothing, such as a group of equal rewards.
+
+    If that is all of them, the first group stays, so that the step still checks the sampler.
+    """
+    kept = ([each for each in group if (each.loss_weights * each.signals["advantages"]).any()] for group in groups)
+    return [group for group in kept if group] or [list(groups[0])]
+
+
 def _weighted(sample: Sample, advantage: float, weight: float) -> Sample:
     signals = {**sample.signals, "advantages": sample.loss_weights * advantage}
     return replace(sample, loss_weights=sample.loss_weights * weight, signals=signals)

@@ -23,7 +23,7 @@ from maxqwen.engine.sync import snapshot
 from maxqwen.envs.factory import name_in_settings
 from maxqwen.layers import lora
 from maxqwen.model import Model
-from maxqwen.rl.advantages import Advantage, training_samples
+from maxqwen.rl.advantages import Advantage, training_samples, with_advantage
 from maxqwen.rl.episodes import EpisodesFailed
 from maxqwen.rl.evaluation import evaluate, evaluation_report
 from maxqwen.rl.rollouts import Rollouts
@@ -101,6 +101,8 @@ class RLTrainer(Trainer):
                 if hosts.holds(self._learner.mesh):
                     limit = config.rollout.max_new_tokens
                     samples, count = training_samples(rollout.groups, config.rl, limit, self._advantage)
+                    if self._workload.learns_only_from_advantages:
+                        samples = with_advantage(samples)
                     batches = on_devices(self._pack(samples), self._scorer, self._reference, config.rl)
                     metrics |= update_policy(self._learner, self._scorer, batches, count, config.rl, version=step - 1)
             # Sync: the engine gets the new weights.

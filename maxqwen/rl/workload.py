@@ -72,6 +72,11 @@ class RLWorkload(Workload):
         loss = self.loss or partial(objective_loss, self.config.rl)
         return policy_batch_loss(loss, *self.scoring, model, batch, self.config.draft_loss_weight)
 
+    @property
+    def learns_only_from_advantages(self) -> bool:
+        """Whether a token with no advantage has no gradient. Nothing is known of a user's loss."""
+        return self.loss is None and not self.config.rl.kl_beta and not self.config.draft_loss_weight
+
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every completion is taken to reach its limit."""
         needs = self.sampler
