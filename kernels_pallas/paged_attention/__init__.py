@@ -48,9 +48,9 @@ def paged_attention(
     return _backend_module(name).attend(grouped, keys, values, *indices).reshape(q.shape)
 
 
-def default_backend(dtype: DTypeLike, head_size: int, page_size: int = 128) -> str:
-    """What `backend="auto"` means: the target's kernel if it can read such pages in place, and else xla."""
-    name = backends.default_backend(dtype)
+def default_backend(dtype: DTypeLike, head_size: int, page_size: int = 128, wanted: str = "auto") -> str:
+    """The `wanted` backend, which by default is the target's, if it can read such pages in place. Otherwise xla."""
+    name = backends.resolve(wanted, backends.default_backend(dtype))
     return name if _reads_in_place(name, head_size, page_size) else "xla"
 
 

@@ -17,8 +17,9 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
         packages["grouped matmul"] = grouped_matmul
     packages["log-probs"] = softmax_terms
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
-    chosen["paged attention"] = paged_attention.default_backend(jnp.dtype(dtype), architecture.attention.head_size)
-    return chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)
+    chosen = chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)
+    paged = paged_attention.default_backend(jnp.dtype(dtype), architecture.attention.head_size, wanted=kernels)
+    return chosen | {"paged attention": paged}
 
 
 def describe_backends(backends: dict[str, str]) -> str:

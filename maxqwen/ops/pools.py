@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.gdn import close_states, open_states
-from kernels_pallas.paged_attention import paged_attention
+from kernels_pallas.paged_attention import default_backend, paged_attention
 from maxqwen.distributed.mesh import BATCH, TOKENS, per_shard
 
 ROWS = P(BATCH)
@@ -61,7 +61,7 @@ def write_and_attend(
     def local(
         q: Array, k: Array, v: Array, keys: Array, values: Array, table: Array, starts: Array, counts: Array
     ) -> tuple[Array, Array, Array]:
-        pages, heads, page_size, _ = keys.shape
+        pages, heads, page_size, size = keys.shape
         offsets = jnp.arange(q.shape[1])
         positions = starts[:, None] + offsets
         page = jnp.take_along_axis(table, positions // page_size, axis=1, mode="clip")
@@ -70,7 +70,8 @@ def write_and_attend(
         places = page[..., None], jnp.arange(heads), positions[..., None] % page_size
         keys = keys.at[places].set(k, mode="drop")
         values = values.at[places].set(v, mode="drop")
-        return paged_attention(q, keys, values, table, starts, counts, backend=backend), keys, values
+        name = default_backend(q.dtype, size, page_size, wanted=backend)
+        return paged_attention(q, keys, values, table, starts, counts, backend=name), keys, values
 
     inputs = (_HEADS, _HEADS, _HEADS, BY_HEAD, BY_HEAD, ROWS, ROWS, ROWS)
     return per_shard(local, inputs, (_HEADS, BY_HEAD, BY_HEAD))(q, k, v, keys, values, table, starts, counts)
