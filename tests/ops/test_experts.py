@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 from maxqwen.distributed.mesh import EXPERTS
 from maxqwen.ops.experts import routed_experts
 from tests.kernels.backends import lower_for_hopper, on_gpu, on_tpu, random_arrays, shaped, slow
-from tests.kernels.gdn_cases import relative_error
 from tests.models import error, mesh_of
 
 COUNT, TOP_K, HIDDEN, WIDTH = 16, 3, 12, 10
@@ -147,7 +146,7 @@ def test_which_kernel_the_35b_gets_on_hopper(tokens, rank, quantization, kernel)
     "backend", [slow("xla"), slow("tpu"), slow("gpu"), on_gpu("auto", id="card"), on_tpu("auto", id="chip")]
 )
 def test_a_decode_step_rounds_as_training_does(backend):
-    """One rounding more or less would move most results, by about 3e-3 of their size."""
+    """Leaving roundings out would move most results, by several thousandths of their size."""
     shapes = [(24, 256), (24, 2), (4, 256, 256), (4, 256, 8), (4, 8, 256), (4, 128, 256), (4, 128, 8), (4, 8, 256)]
     x, weights, *matrices = (array.astype(jnp.bfloat16) for array in random_arrays("bfloat16", *shapes))
     matrices = [matrix / jnp.bfloat16(16) for matrix in matrices]
@@ -158,4 +157,6 @@ def test_a_decode_step_rounds_as_training_does(backend):
         run(*(np.expand_dims(array, axis) for array in (x, experts, weights)), tuple(matrices[:3]), tuple(matrices[3:]))
         for axis in (1, 0)
     )
-    assert relative_error(decoded[:, 0], np.asarray(trained[0], np.float64)) < 1e-3
+    decoded, trained = np.asarray(decoded, np.float64)[:, 0], np.asarray(trained, np.float64)[0]
+    # A norm and not a maximum, since another order of summation may flip a few roundings.
+    assert np.linalg.norm(decoded - trained) / np.linalg.norm(trained) < 1e-3
