@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+
 from maxqwen.chat.reply import Reply
 from maxqwen.data.columns import Problem
 from maxqwen.distributed import hosts
@@ -71,7 +73,8 @@ class Player:
     Every host makes the same calls. Each plays its share of the groups, and all learn of every episode that ends.
 
     The engine's last bits follow its batches. So a `repeatable` player holds the first turns back until every reset is
-    done, unless an episode has taken a second turn, whose moment depends on its environment anyway.
+    done. On an accelerator it gives that up once an episode takes a second turn, since the batches then depend on the
+    environments' timing anyway.
     """
 
     def __init__(
@@ -190,7 +193,7 @@ class Player:
             if not isinstance(wanted, _Turn):
                 self._calls.add(wanted, partial(self._resume, running))
             elif running.episode.lengths:
-                self._repeatable = False
+                self._repeatable &= jax.default_backend() == "cpu"
                 self._request(wanted, [running])
             else:
                 running.first_turn = wanted

@@ -40,6 +40,8 @@ _PROBE_STREAM = 3
 
 _PROBE = -1  # the number of a group that is sampled only for a parity check; the others have their positions
 _EPISODES_PER_SLOT = 1.5  # A slot that comes free must find a prompt waiting.
+# An evaluation's are no step's. What happened to servers in the meantime is still logged.
+_WORK_METRICS = ("rollout/prefill_tokens", "rollout/preemptions", "rollout/accepted_tokens")
 # How two readings of an engine's metric become one, if not by their sum.
 _JOINS: dict[str, Callable[[float, float], float]] = {
     "rollout/accepted_tokens": lambda earlier, later: later or earlier,
@@ -282,7 +284,7 @@ class Rollouts:
             self._player.advance()
         self._read_engine_metrics()
         result = job()
-        self._engine.metrics()  # That was no step's work.
+        self._read_engine_metrics(without=_WORK_METRICS)
         return result
 
     def _load(self, published: _Published | None) -> None:
@@ -304,10 +306,11 @@ class Rollouts:
         for positions in itertools.batched(range(self._position, self._opened_to), self._config.prompts_per_step):
             yield {position: self._player.ended(position) for position in positions}
 
-    def _read_engine_metrics(self) -> None:
+    def _read_engine_metrics(self, without: tuple[str, ...] = ()) -> None:
         earlier = self._engine_metrics
         for name, value in self._engine.metrics().items():
-            earlier[name] = _JOINS.get(name, operator.add)(earlier.get(name, 0), value)
+            if name not in without:
+                earlier[name] = _JOINS.get(name, operator.add)(earlier.get(name, 0), value)
 
     # The thread.
 

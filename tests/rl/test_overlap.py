@@ -227,6 +227,18 @@ def test_in_turns_the_engine_is_empty_during_the_update_and_one_without_caches_l
         assert loads == checked == expected
 
 
+def test_what_happens_to_servers_around_an_evaluation_is_logged_with_the_next_step():
+    engine = ScriptedEngine(uneven)
+    readings = iter([(2, 2), (1, 3), (0, 1)])  # before the evaluation, during it, and in the step
+    engine.metrics = lambda: dict(zip(("sync/full_transfers", "rollout/servers"), next(readings), strict=True))
+    rollouts = rollouts_for(engine, settings(0))
+    with rollouts.running(range(1, 2), 0):
+        publish(rollouts, 0)
+        rollouts.with_newest(lambda: None)
+        metrics = rollouts.next().metrics
+    assert (metrics["sync/full_transfers"], metrics["rollout/servers"]) == (3, 1)
+
+
 def test_weights_that_do_not_arrive_midway_stop_the_run():
     def lose_loads(rollouts, run, step):
         run.engine.load = lambda weights, version: None
@@ -270,8 +282,14 @@ def test_a_run_that_stops_closes_every_environment(tool, staleness, cause):
     assert "rollouts" not in [thread.name for thread in threading.enumerate()]
 
 
-@pytest.mark.parametrize(("staleness", "turns", "waits"), [(0, 1, True), (0, 2, False), (1, 1, False)])
-def test_a_group_waits_for_the_others_resets_only_where_a_run_can_repeat_bit_for_bit(tool, staleness, turns, waits):
+@pytest.mark.parametrize(
+    ("staleness", "turns", "backend", "waits"),
+    [(0, 1, "gpu", True), (0, 2, "cpu", True), (0, 2, "gpu", False), (1, 1, "cpu", False)],
+)
+def test_a_group_waits_for_the_others_resets_only_where_a_run_can_repeat_bit_for_bit(
+    tool, monkeypatch, staleness, turns, backend, waits
+):
+    monkeypatch.setattr("jax.default_backend", lambda: backend)
     engine, lock, resets, overtaken = SlotEngine(uneven, SLOTS), threading.Lock(), [], []
 
     class OneSlowReset(tool):
@@ -294,4 +312,5 @@ def test_a_group_waits_for_the_others_resets_only_where_a_run_can_repeat_bit_for
             publish(rollouts, version)
             rollouts.next()
     assert overtaken == [not waits]
-    assert not waits or [request.seed[2:] for request in engine.requests[PROMPTS:]] == [(2, n) for n in range(PROMPTS)]
+    firsts = [request.seed[2:] for request in engine.requests if request.samples == SIZE]
+    assert not waits or firsts[PROMPTS:] == [(2, number) for number in range(PROMPTS)]
