@@ -205,7 +205,7 @@ def test_step_0_scores_as_the_source_did_and_the_run_outlives_the_source(folder,
     shutil.rmtree("a")
     for other in ("whole", "model"):
         refusal = train("sft", folder, "output_dir=b", f"model.path={other}", code=2).errors
-        assert "it began from the checkpoint of step 2 in a" in refusal
+        assert f"it began from the checkpoint of step 2 in {folder}/a," in refusal
     os.rename("b", "moved")
     train("sft", folder, *new, "output_dir=moved", "steps=2")
     assert newest_state(folder / "moved") == newest_state(folder / "whole")
