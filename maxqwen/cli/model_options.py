@@ -34,7 +34,7 @@ def model_parser(program: str, description: str, tokens: int) -> argparse.Argume
 
 
 def engine_from_options(
-    options: argparse.Namespace, slots: int, devices: Sequence[Any]
+    options: argparse.Namespace, slots: int, devices: Sequence[Any], *, takes_updates: bool = False
 ) -> tuple[NativeEngine, Renderer]:
     """Loads the model that the options of `model_parser` describe."""
     return load_engine(
@@ -49,5 +49,6 @@ def engine_from_options(
         expert=options.expert,
         draft_tokens=options.draft_tokens,
         episodes=slots,
+        takes_updates=takes_updates,
         option_prefix="--",
     )

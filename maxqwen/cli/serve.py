@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     token = read_token()
     with _bind(options.host, options.port, token) as listener:
         configure_jax()
-        engine, renderer = engine_from_options(options, options.slots, jax.devices())
+        engine, renderer = engine_from_options(options, options.slots, jax.devices(), takes_updates=bool(token))
         _log.info("%s", engine.sizes.describe())
         _log.info("Compiling")
         compile_all(engine.lower())

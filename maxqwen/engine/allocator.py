@@ -30,6 +30,7 @@ class Prefix:
     text: bytes  # the tokens
     cached: Cached
     is_parked: bool  # A parked one is handed over to the sequence that resumes it. Any other is copied.
+    is_private: bool = False  # whether it was kept only for one episode's rewritten history
 
 
 class Allocator:
@@ -82,14 +83,13 @@ class Allocator:
             self._running_holders[cached.pages[-1]] = 1
         return True
 
-    def snapshot(self, cached: Cached, text: bytes) -> None:
+    def snapshot(self, cached: Cached, text: bytes, *, is_private: bool) -> None:
         """Keeps a running sequence's caches as they are now. It only appends to its pages, so they need no copy."""
         pages = cached.pages[: self._pages_for(cached.length)]
         self._holders[pages] += 1
         state = self._new_state(cached.state)
-        self._prefixes.append(
-            Prefix(text, Cached(cached.length, pages, state, cached.version, cached.experts[:]), False)
-        )
+        kept = Cached(cached.length, pages, state, cached.version, cached.experts[:])
+        self._prefixes.append(Prefix(text, kept, False, is_private))
 
     def park(self, cached: Cached, text: bytes) -> None:
         """Keeps a finished sequence's caches for the one that will continue it."""
@@ -115,6 +115,8 @@ class Allocator:
         _put_last(self.page_copies, own, last)
         state = self._new_state(source.state)
         self._prefixes.append(prefix)
+        if prefix.is_private:  # It has served, and what was parked after it has been rewritten. They go first.
+            self._prefixes.sort(key=lambda each: not each.text.startswith(prefix.text))
         return Cached(source.length, [*shared, own], state, source.version, source.experts[:])
 
     def _new_state(self, source: int) -> int:

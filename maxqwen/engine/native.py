@@ -6,7 +6,9 @@ from dataclasses import replace
 from jax.sharding import Mesh
 from jax.stages import Lowered
 
+from kernels_pallas.gdn import steps_in_pool
 from maxqwen.config.architecture import Architecture
+from maxqwen.distributed import hosts
 from maxqwen.distributed.devices import available_bytes
 from maxqwen.distributed.mesh import SAMPLER_RULES, batch_shards, pad_to_batch_shards, shard_bytes
 from maxqwen.engine import Capacity, Completion, Request
@@ -22,7 +24,7 @@ from maxqwen.model import Execution, Model
 
 # The most prefill calls in a step: few while they hold up sequences that have begun to decode, and otherwise many.
 _CALLS_WHILE_DECODING = 4
-_CALLS_ALONE = 64
+_CALLS_ALONE = 32
 _HOST_SHARE = 0.25  # On a CPU, other programs need the memory too.
 
 
@@ -162,18 +164,22 @@ class NativeEngine:
 
 
 def _sizes(shapes: Model, mesh: Mesh, capacity: Capacity, free_bytes: float | None) -> Sizes:
-    free_bytes = _beside_weights(shapes, mesh) if free_bytes is None else free_bytes
-    if mesh.devices.flat[0].platform != "cpu":
-        return choose_sizes(shapes, mesh, capacity, free_bytes)
-    sizes = choose_sizes(shapes, mesh, capacity, _HOST_SHARE * free_bytes)
-    if not capacity.episodes or capacity.draft_tokens:
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    free_bytes = available_bytes(mesh) - shard_bytes(shapes) if free_bytes is None else free_bytes
+    if len({device.process_index for device in mesh.devices.flat}) > 1:  # All must compile the same shapes.
+        free_bytes = min(hosts.gather(float(free_bytes)))
+    free_bytes -= _decodes_own_copies(shapes, mesh, choose_sizes(shapes, mesh, capacity))
+    sizes = choose_sizes(shapes, mesh, capacity, free_bytes * (_HOST_SHARE if on_cpu else 1))
+    if not on_cpu or not capacity.episodes or capacity.draft_tokens:
         return sizes
     # Each shape rounds in its own way, and which one a later turn meets depends on timing. A run on CPU must repeat.
     return replace(sizes, widths=sizes.widths[-1:], chunks=sizes.chunks[:1])
 
 
-def _beside_weights(shapes: Model, mesh: Mesh) -> float:
-    """Where two sets of weights fit, room is left for the second, since new ones arrive before the old are freed."""
-    weights = shard_bytes(shapes)
-    free = available_bytes(mesh) - weights
-    return free - weights if free > weights else free
+def _decodes_own_copies(shapes: Model, mesh: Mesh, sizes: Sizes) -> int:
+    """The bytes of the weights that it gathers, and of the states that no kernel updates in their pool."""
+    gdn = shapes.architecture.gdn
+    execution = shapes.execution
+    in_pool = not gdn or steps_in_pool(gdn.key_size, gdn.value_size, execution.dtype, execution.kernels)
+    gathered = shard_bytes(shapes) * mesh.shape["fsdp"] if mesh.shape["fsdp"] > 1 else 0
+    return gathered + (0 if in_pool else sizes.slots * sizes.state_bytes)

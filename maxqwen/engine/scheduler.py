@@ -152,7 +152,7 @@ class Scheduler:
         if request.resumable or request.oldest_version is not None:
             oldest = _oldest_version(sequences[0], version)
             found = [(shard, shard.allocator.find(sequences[0].text, oldest)) for shard in self.shards]
-            shard, prefix = max(found, key=lambda pair: len(pair[1].text) if pair[1] else 0)
+            shard, prefix = max(found, key=lambda pair: (len(pair[1].text) if pair[1] else 0, pair[0].free_slots))
             if prefix and (prefix.is_parked or request.oldest_version is not None):
                 return shard.waiting.extend(sequences)
         self._queue += sequences
@@ -178,6 +178,8 @@ class Scheduler:
     def next_prefill(self) -> tuple[Batch, tuple[int, int]] | None:
         """The sequences to read next, and the shape of the program that reads most of them. None if all can decode."""
         reading = [[each for each in shard.running if each.cached.length < each.length] for shard in self.shards]
+        for sequences in reading:  # So that a short prompt does not wait for a long one.
+            sequences.sort(key=lambda each: each.length - each.cached.length)
 
         def tokens_read(shape: tuple[int, int]) -> int:
             rows, length = shape
@@ -197,7 +199,9 @@ class Scheduler:
                 if experts is not None:
                     cached.experts.append(experts[number, row, :count].copy())
                 if sequence.snapshots and token_count(sequence.snapshots[0]) == cached.length:
-                    shard.allocator.snapshot(cached, sequence.snapshots.pop(0))
+                    request = sequence.request
+                    is_private = request.samples == 1 and cached.length == request.stable_tokens
+                    shard.allocator.snapshot(cached, sequence.snapshots.pop(0), is_private=is_private)
 
     def next_decode(self, tokens: int = BURST) -> Batch:
         """The sequences that can decode, each with pages for that many tokens."""

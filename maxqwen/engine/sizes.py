@@ -9,7 +9,6 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from kernels_pallas.arrays import round_up
-from kernels_pallas.gdn import steps_in_pool
 from maxqwen.config.schema import MeshConfig
 from maxqwen.distributed.devices import GIB
 from maxqwen.distributed.mesh import abstract_mesh, batch_shards
@@ -23,7 +22,7 @@ _STRIDE = 4  # between the sizes of two programs. A smaller one would waste less
 _COPIES = 32
 # The pools take at least enough for this many tokens in every slot. With less, most slots would stand empty.
 _LEAST_TOKENS = 1024
-_POOL_SHARE = 0.8  # of the free memory. The rest is for the programs' own buffers.
+_POOL_SHARE = 0.8  # of the free memory. The rest is for activations and fragmentation.
 
 
 @dataclass(frozen=True)
@@ -70,35 +69,29 @@ def choose_sizes(model: Model, mesh: Mesh | AbstractMesh, capacity: Capacity, fr
     # Beside the slots: the place that padding uses, a shared start, and the prompts that one prefill call finishes.
     states = slots + 2 + rows
     pages = max(table_width, slots * min(table_width, math.ceil(_LEAST_TOKENS / PAGE_SIZE))) + 1 + rows
-    spare = _POOL_SHARE * free_bytes - states * state_bytes - pages * page_bytes
-    if spare > 0:  # The question needs a device, and a plan has none.
-        spare -= _copied_states(model, slots) * state_bytes
-    # A waiting episode holds its last state and one from before what a template may rewrite, and leaves one behind.
-    more_states = 3 * parked
-    more_pages = max(slots, 2 * parked) * table_width + 1 + rows - pages
-    wanted = more_states * state_bytes + more_pages * page_bytes
-    share = min(1, max(0, spare) / max(1, wanted))
+    copies = min(_COPIES, slots)
+    logits = slots * model.architecture.vocab_size // mesh.shape["tensor"] * 4
+    working = max(3 * logits, copies * (state_bytes + page_bytes))
+    spare = max(0, _POOL_SHARE * (free_bytes - working) - states * state_bytes - pages * page_bytes)
+    # A waiting episode holds its last state, and one from before what a template may rewrite. Some are in transit.
+    wanted_states = 3 * parked * state_bytes
+    wanted_pages = (max(slots, 2 * parked) * table_width + 1 + rows - pages) * page_bytes
+    # States go first, since the wish for pages supposes that every sequence is of the greatest length.
+    for_states = min(wanted_states, max(spare / 2, spare - wanted_pages))
+    for_pages = min(wanted_pages, spare - for_states)
     return Sizes(
         slots=slots,
-        states=states + int(share * more_states),
-        pages=pages + int(share * more_pages),
+        states=states + (int(for_states // state_bytes) if state_bytes else 3 * parked),
+        pages=pages + int(for_pages // max(1, page_bytes)),
         page_size=PAGE_SIZE,
         table_width=table_width,
         widths=tuple(reversed(_shrinking(slots, _NARROWEST))),
         chunks=_chunks(rows, capacity),
-        copies=min(_COPIES, slots),
+        copies=copies,
         draft_tokens=capacity.draft_tokens,
         state_bytes=state_bytes,
         page_bytes=page_bytes,
     )
-
-
-def _copied_states(model: Model, slots: int) -> int:
-    """How many states the decode program takes out of the pool. Kernels update them where they lie."""
-    gdn = model.architecture.gdn
-    execution = model.execution
-    in_place = not gdn or steps_in_pool(gdn.key_size, gdn.value_size, execution.dtype, execution.kernels)
-    return 0 if in_place else slots
 
 
 def _shrinking(largest: int, least: int) -> list[int]:

@@ -6,7 +6,7 @@ from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine.sizes import Sizes, choose_sizes
 from maxqwen.model import Model
 from maxqwen.plan.targets import Target
-from maxqwen.train.memory import Bytes, resident_bytes
+from maxqwen.train.memory import Bytes, bytes_free_for_caches, resident_bytes
 from maxqwen.train.placement import Placement, place
 from maxqwen.train.workload import Workload
 
@@ -21,11 +21,18 @@ class RunLayout:
     pass_tokens: int  # in one pass of the trainer
     shares_prompts: bool
     has_kernels: bool
+    chip_bytes: int
 
     @property
     def resident(self) -> tuple[Bytes, Bytes]:
         """What stays on a chip of the trainer, and on one of the sampler."""
-        return resident_bytes(self.model, self.workload, self.meshes)
+        training, sampling = resident_bytes(self.model, self.workload, self.meshes)
+        needs = self.workload.sampler
+        if needs and sampling["caches"] and self.workload.shares_devices and not self.workload.takes_turns:
+            # Only here can the pools take more than the least at another program's cost.
+            free = bytes_free_for_caches(self.model, self.workload, self.meshes, self.chip_bytes)
+            sampling["caches"] = choose_sizes(self.model, self.meshes.sampler, needs.capacity, free).pool_bytes
+        return training, sampling
 
     @property
     def engine(self) -> Sizes:
@@ -41,4 +48,4 @@ def lay_out(workload: Workload, model: Model, target: Target) -> RunLayout:
     tokens = batch.tokens.size + (batch.prefixes.tokens.size if batch.prefixes else 0)
     tokens //= batch_shards(meshes.trainer) * meshes.trainer.shape["context"]
     has_kernels = target.chip.has_kernels and model.execution.kernels != "xla"
-    return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes), has_kernels)
+    return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes), has_kernels, target.chip.hbm_bytes)

@@ -32,7 +32,6 @@ class RLWorkload(Workload):
         *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),
         *("rl.objective", "rl.clip", "rl.clip_high", "rl.kl_beta", "rl.importance_cap", "rl.second_moment"),
         *("rl.overlong_tokens", "rl.mask_truncated", "rl.prompts_per_step", "rl.updates_per_step"),
-        "rollout.draft_tokens",  # It decides whether a checkpoint holds the MTP layer.
     )
 
     @property

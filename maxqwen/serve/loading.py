@@ -7,9 +7,10 @@ from typing import Any
 
 from maxqwen.chat import Renderer, load_renderer
 from maxqwen.config.schema import ModelConfig, RolloutConfig, RolloutMeshConfig
-from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, check_divides, describe
+from maxqwen.distributed.devices import available_bytes
+from maxqwen.distributed.mesh import SAMPLER_RULES, build_mesh, check_divides, describe, shard_bytes
 from maxqwen.engine import Capacity
-from maxqwen.engine.native import NativeEngine
+from maxqwen.engine.native import NativeEngine, sampler_shapes
 from maxqwen.errors import UserError
 from maxqwen.model import Execution, resolve_dtype
 from maxqwen.storage.hub import resolve_model
@@ -32,6 +33,7 @@ def load_engine(
     expert: int,
     draft_tokens: int = 0,
     episodes: int = 0,
+    takes_updates: bool = False,
     option_prefix: str = "",
 ) -> tuple[NativeEngine, Renderer]:
     """Returns an engine with the model's weights, and its renderer. Devices beyond `tensor` × `expert` hold replicas.
@@ -48,7 +50,11 @@ def load_engine(
     except UserError as error:
         raise UserError(str(error).replace("-.data=-1, ", "").replace("-.", option_prefix)) from None
     capacity = Capacity(slots, max_prompt_tokens, max_new_tokens, RolloutConfig().prefill_chunk, episodes, draft_tokens)
-    engine = NativeEngine(origin.architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode)
+    weights = shard_bytes(sampler_shapes(origin.architecture, execution, mesh))
+    free = available_bytes(mesh) - weights
+    if takes_updates and free > weights:  # New weights arrive before the old ones are freed.
+        free -= weights
+    engine = NativeEngine(origin.architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode, free)
     check_fits(engine, model, f"Split it with {option_prefix}tensor or {option_prefix}expert, or lower the limits")
     count = memory.parameter_count(engine.shapes)
     _log.info("Model: %s, %s parameters, %s, on %s", model, f"{count:,}", execution.dtype, describe(mesh))

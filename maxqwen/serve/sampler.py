@@ -106,7 +106,7 @@ class Sampler:
     ) -> list[list[Reply]]:
         """Samples the assistant's next turn in each conversation.
 
-        The first call compiles the model, and so does a later one whose prompts or replies are much longer or shorter.
+        The first call compiles the model, and so may a later one with another number or length of prompts or replies.
 
         Args:
             conversations: any number of conversations. Each is a list of messages with a `role` and a `content`.

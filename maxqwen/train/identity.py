@@ -20,6 +20,7 @@ from maxqwen.weights.origin import SAMPLE, WEIGHTS, Origin, flatten
 # Recorded for `maxqwen export`. It may change, as it does when a run moves to other hardware.
 PRECISION = "the precision"
 _KIND = "the kind of training"
+DRAFTS = "drafting (rollout.draft_tokens)"  # Without LoRA, it decides whether a checkpoint holds the MTP layer.
 # The parts of a run that can be given in Python. Code cannot be compared, but a part must not appear or vanish.
 BUILT_IN = dict.fromkeys(["the loss", "the advantage", "the optimizer"], "built in")
 
@@ -41,6 +42,7 @@ def describe_run(workload: Workload, origin: Origin, shapes: Model) -> dict[str,
         | origin.describe()
         | {"the tokenizer or its chat template": _tokenizer_digest(origin)}
         | {"lora": config.lora.summary}
+        | {DRAFTS: "on" if workload.makes_drafts and not config.lora.rank else "off"}
         | {key: settings[key] for key in workload.fixed_settings}
         | BUILT_IN
     )
@@ -78,7 +80,7 @@ def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
     fixed = {key: value for key, value in now.items() if key not in (PRECISION, SAMPLE)}
     if SAMPLE in now and is_sample(saved[WEIGHTS]):
         fixed[WEIGHTS] = now[SAMPLE]
-    if changes := _changes(defaults | BUILT_IN | saved, fixed):
+    if changes := _changes(defaults | BUILT_IN | {DRAFTS: "off"} | saved, fixed):
         raise different_run(folder, changes)
 
 

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from maxqwen.config.schema import MeshConfig
-from maxqwen.distributed.devices import GIB, available_bytes, device_bytes, host_bytes
+from maxqwen.distributed.devices import GIB, device_bytes, host_bytes
 from maxqwen.distributed.mesh import SAMPLER_RULES, abstract_mesh, shard_bytes
 from maxqwen.engine.sizes import choose_sizes
 from maxqwen.errors import UserError
@@ -69,10 +69,10 @@ def held_together(training: Bytes, sampling: Bytes, workload: Workload) -> Bytes
     return both
 
 
-def bytes_free_for_caches(model: Model, workload: Workload, placement: Placement) -> float:
-    """What a device of the sampler has left while it samples."""
+def bytes_free_for_caches(model: Model, workload: Workload, placement: Placement, device: float) -> float:
+    """What a device of the sampler, which has that many bytes, has left while it samples."""
     training, sampling = resident_bytes(model, workload, placement)
-    free = available_bytes(placement.sampler) - sampling.total() + sampling["caches"]
+    free = device - sampling.total() + sampling["caches"]
     if not workload.shares_devices:
         return free
     if workload.takes_turns:

@@ -9,6 +9,7 @@ from jax.stages import Lowered
 
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.distributed import hosts
+from maxqwen.distributed.devices import available_bytes
 from maxqwen.distributed.mesh import batch_shards, shaped_rows
 from maxqwen.engine import Engine
 from maxqwen.engine.native import NativeEngine
@@ -54,7 +55,8 @@ class Programs:
         self.sync: WeightSync | None = None
         if needs := workload.sampler:
             arguments = model.architecture, model.execution, placement.sampler, needs.capacity, stop_ids, decode
-            free_bytes = 0 if least_caches else bytes_free_for_caches(model, workload, placement)
+            device = 0 if least_caches else available_bytes(placement.sampler)
+            free_bytes = bytes_free_for_caches(model, workload, placement, device)
             self.engine = _build_engine(config.rollout, config.sync, arguments, free_bytes)
             if isinstance(self.engine, NativeEngine) and not least_caches:
                 _log.info("%s", self.engine.sizes.describe())

@@ -20,7 +20,7 @@ from maxqwen.layers.weight import map_weights, named_weights, place, with_weight
 from maxqwen.model import Execution, Model, placed_for_training
 from maxqwen.storage import bucket, files
 from maxqwen.storage.hub import ModelSource, hub_id, resolve_model
-from maxqwen.train.identity import newest_identity
+from maxqwen.train.identity import DRAFTS, newest_identity
 from maxqwen.train.lineage import COPY_FOLDER, local_model, read_lineage, run_base, run_model, with_tokenizer
 from maxqwen.train.run_folder import has_current_export, read_run_config, run_path
 from maxqwen.weights.adapters import SETTINGS_FILE, SavedAdapter
@@ -130,7 +130,7 @@ class CheckpointModel(SavedModel):
         self.step = self._chosen_step(run, step)
         hosts.check_same({f"the step to read in {run}": self.step}, f"Name one step, as in {run}/checkpoints/N")
         self.identity = self._checkpoints.record(self.step)["identity"]
-        self.trains_mtp = self.trained.sft.mtp_weight > 0 or self.identity.get("rollout.draft_tokens", 0) > 0
+        self.trains_mtp = self.trained.sft.mtp_weight > 0 or self.identity.get(DRAFTS) == "on"
         if self.lora or needs_base or not has_current_export(run):
             super().__init__(run_base(run, self.identity, config), run)
         else:

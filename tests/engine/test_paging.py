@@ -10,10 +10,13 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
+from benchmarks.models import QWEN35_4B
+from maxqwen.config.architecture import parse_architecture
 from maxqwen.data.batch import Layout
 from maxqwen.distributed.compilation import CompilationCounter, compile_all
 from maxqwen.engine import Capacity, Request, Sampling, generate
 from maxqwen.engine.sizes import choose_sizes
+from maxqwen.model import Execution, Model
 from tests.engine.support import assert_experts_are_the_models, build, largest_gap, requests, tokens_of
 from tests.models import VOCAB, load, mesh_of, shapes_of
 from tests.sft.mtp_cases import mtp_logprobs, with_mtp
@@ -172,6 +175,8 @@ def test_the_pools_take_what_they_could_use_of_the_free_memory():
     assert least.pages * least.page_size < 256 * 1100 and 256 * 32_768 <= whole.pages * whole.page_size < 257 * 32_768
     free = whole.pool_bytes / 2
     assert 0.75 * free < choose_sizes(model, mesh, capacity, free).pool_bytes <= 0.8 * free
+    episodes = replace(capacity, episodes=256)
+    assert choose_sizes(model, mesh, episodes, free / 4).states == least.states + 3 * 256
     assert (least.widths, least.chunks) == ((16, 64, 256), ((16, 128), (4, 512), (1, 2048)))
 
 
@@ -192,3 +197,11 @@ def test_no_program_copies_a_pool_or_sends_caches_between_devices(checkpoint, ax
             assert memory.alias_size_in_bytes == sizes.pool_bytes > 20 * memory.temp_size_in_bytes, name
             collectives = re.findall(r"= (.*) (?:all-gather|all-to-all|collective-permute)", program.as_text())
             assert [shape for shape in collectives if re.search(cached, shape)] == [], name
+
+
+def test_the_pools_leave_room_for_the_weights_that_decoding_gathers():
+    model = Model(parse_architecture(QWEN35_4B), Execution("bfloat16"))
+    capacity, meshes = Capacity(256, 30_000, 2_768, 128), (mesh_of(data=8), mesh_of(fsdp=8))
+    whole, split = (build(model, mesh, mesh, capacity, free_bytes=2**36)[0].sizes for mesh in meshes)
+    # A CPU gives the pools 80% of a quarter of what is free.
+    assert whole.pool_bytes - split.pool_bytes == pytest.approx(0.2 * 2 * 4_205_751_296, rel=0.02)

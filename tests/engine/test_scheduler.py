@@ -196,6 +196,36 @@ def test_a_later_turn_reads_only_what_is_new(shards, rewrites):
         prompts = [each + prompt_of(15, turn) for each in kept]
 
 
+def rewritten_turns(engine, episodes, samples, turns):
+    """Plays episodes whose template drops the last 3 tokens of a prompt. After each turn, it yields the next."""
+    asked = [ask(n, prompt_of(20, n), samples, resumable=True, stable_tokens=17) for n in range(episodes)]
+    for turn in range(turns):
+        replies = [(each, reply) for each, group in zip(asked, generate(engine, asked), strict=True) for reply in group]
+        prompts = [each.prompt[:-3] + reply.tokens[-4:] + prompt_of(15, turn) for each, reply in replies]
+        caching = {"resumable": True, "oldest_version": 0}
+        asked = [ask(n, each, stable_tokens=len(each) - 3, **caching) for n, each in enumerate(prompts)]
+        yield asked
+
+
+def test_the_later_turns_of_a_group_stay_spread_over_its_shards():
+    engine = simulated(4, endless)
+    engine.submit(next(rewritten_turns(engine, 1, 32, 1)))
+    assert [len(shard.waiting) for shard in engine._scheduler.shards] == [8] * 4
+
+
+def test_what_a_rewrite_has_outdated_is_evicted_first():
+    engine = simulated(choose=endless, slots=2, widths=(2,), states=1 + 2 * 8 + 2)
+    assert [read_since(engine) for _ in rewritten_turns(engine, 8, 1, 6)] == [8 * 19] + [8 * 18] * 5
+
+
+def test_a_short_prompt_is_not_read_after_a_long_one():
+    engine = simulated(choose=endless)
+    engine.submit([ask(0, [5], new=300)])
+    engine.step()
+    engine.submit([ask(1, prompt_of(380), new=1), ask(2, prompt_of(9, 1), new=1)])
+    assert [completion.request_id for completion in engine.step()] == [2]
+
+
 def test_a_new_episode_starts_from_nothing_that_older_weights_computed():
     engine, request = simulated(), ask(0, prompt_of(50), samples=2, resumable=True)
     reads = []

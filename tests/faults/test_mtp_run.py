@@ -48,7 +48,8 @@ def test_drafts_change_no_sample_and_their_layer_trains_apart_from_the_policy(fo
     train("rl", folder, unclipped, "trainer.share_prompts=false", "output_dir=plain")
     train("rl", folder, unclipped, drafts)
     assert (
-        "rollout.draft_tokens was 2 and is 0" in train("rl", folder, "steps=9", "rollout.draft_tokens=0", code=2).errors
+        "(rollout.draft_tokens) was on and is off"
+        in train("rl", folder, "steps=9", "rollout.draft_tokens=0", code=2).errors
     )
     for plain, drafted in zip(*(read_metrics(folder / run)[1:] for run in ("plain", "run")), strict=True):
         assert plain["reward/mean"] == drafted["reward/mean"] and drafted["policy/logprob_gap"] < 1e-5
