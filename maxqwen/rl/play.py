@@ -219,7 +219,7 @@ class Player:
         # Ids sort by episode, however many hosts there are and whichever reset ends first, and tell the host.
         request_id = (first.serial * self._tasks.max_turns + turns) * hosts.count() + hosts.index()
         self._awaiting_engine |= {(request_id, index): running for index, running in enumerate(sharers)}
-        fields = turn._asdict() | {"prompt": list(turn.prompt)}
+        fields: dict[str, Any] = turn._asdict() | {"prompt": list(turn.prompt)}
         self._requests.append(Request(request_id, samples=len(sharers), seed=seed, **fields))
 
     def _tell_hosts(self) -> None:
