@@ -184,7 +184,7 @@ def test_a_long_prompt_gets_longer_caches_and_fewer_of_them_if_memory_is_short(s
 @pytest.mark.slow
 def test_it_recovers_from_an_interrupted_step(sampler, monkeypatch):
     def interrupted(runner, *_):
-        for array in jax.tree.leaves(runner.cache):
+        for array in jax.tree.leaves(runner.pools):
             array.delete()  # as a donation does
         raise KeyboardInterrupt
 
