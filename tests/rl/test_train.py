@@ -127,7 +127,7 @@ def fails_in_evaluation(reply, task):
 def test_an_evaluation_that_fails_saves_the_step_before_it(tmp_path):
     arguments = (*SMALL, f"output_dir={tmp_path}", f"environment.name={__name__}:fails_in_evaluation")
     run(*arguments, "steps=1", "data.eval=null")
-    errors = run(*arguments, "steps=9", "checkpoint.every=0", code=1).stderr
+    errors = run(*arguments, "steps=9", "checkpoint.every=0", f"data.eval={QUICKSTART}/test.jsonl", code=1).stderr
     assert "test was added after step 0" in errors and "20 of 20 episodes failed" in errors
     assert Checkpoints(tmp_path).steps == [1, 3] and read_metrics(tmp_path)[-1]["step"] == 3
 
