@@ -188,7 +188,7 @@ def test_no_program_copies_a_pool_or_sends_caches_between_devices(checkpoint, ax
     engine, _ = build(model, mesh, mesh, capacity, free_bytes=2**31)
     sizes, gdn = engine.sizes, model.architecture.gdn
     cached = (
-        rf"f32\[[\d,]*({sizes.page_size},{model.architecture.attention.head_size}|{gdn.key_size},{gdn.value_size})\]"
+        rf"\[\d+,\d+,({sizes.page_size},{model.architecture.attention.head_size}|{gdn.key_size},{gdn.value_size})\]"
     )
     for name, lowered in engine.lower():
         if name != "pools":
