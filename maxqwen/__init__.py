@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from maxqwen.chat.reply import Reply
+    from maxqwen.chat.reply import Reply, parse_reply
+    from maxqwen.chat.tool_calls import ToolCall
     from maxqwen.envs.grading import grade
     from maxqwen.envs.protocol import Environment, StepResult
     from maxqwen.rl.train import RLTrainer
@@ -20,9 +21,11 @@ __all__ = [
     "Sampler",
     "StepResult",
     "Tokens",
+    "ToolCall",
     "grade",
     "load_model",
     "load_sampler",
+    "parse_reply",
 ]
 
 
@@ -30,8 +33,10 @@ def __getattr__(name: str) -> Any:
     # On first use, so that grading and `maxqwen --help` do not wait for jax.
     home: Any
     match name:
-        case "Reply":
+        case "Reply" | "parse_reply":
             from maxqwen.chat import reply as home
+        case "ToolCall":
+            from maxqwen.chat import tool_calls as home
         case "Environment" | "StepResult":
             from maxqwen.envs import protocol as home
         case "grade":

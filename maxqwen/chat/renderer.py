@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NotRequired, SupportsInt, TypedDict
 
 import pydantic
 
 from maxqwen.chat.quoting import MARK, Quoter, open_reasoning, unquote
 from maxqwen.chat.reasoning import THINK_OPEN, THINK_TAGS, opens_reasoning
-from maxqwen.chat.reply import Message, Reply
+from maxqwen.chat.reply import Message, Reply, check_tools
 from maxqwen.chat.stream import ReplyStream
 from maxqwen.chat.template import load_template_engine, render_template
 from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
@@ -130,9 +130,9 @@ class Renderer:
         size = self.vocab_size
         return self._vocabulary.decode([token_id for token_id in map(int, ids) if 0 <= token_id < size])
 
-    def reply(self, ids: Sequence[int], truncated: bool, prefilled: bool) -> Reply:
+    def reply(self, ids: Sequence[int], truncated: bool, prefilled: bool, tools: Any = None) -> Reply:
         """Returns the reply that the sampled `ids` spell. `prefilled` is the prompt's `reasoning_prefilled`."""
-        return Reply(self.decode(self._without_stop(ids)), truncated, prefilled)
+        return Reply(self.decode(self._without_stop(ids)), truncated, prefilled, tools)
 
     def stream(self, prefilled: bool, stop: Sequence[str] = ()) -> ReplyStream:
         """Returns a stream that decodes one reply while it is sampled, up to the first of the `stop` strings."""
@@ -192,8 +192,7 @@ class Renderer:
                 f"{self.name} has no chat template. Add a chat_template.jinja to the folder, "
                 "or set model.tokenizer to a model that has one"
             )
-        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
-            raise UserError(f"tools must be a list of JSON schemas, each a dictionary, not {tools!r:.60}")
+        check_tools(tools)
         variables = {"tools": self.quoter.value(tools), "add_generation_prompt": prompt}
         if thinking is not None:
             variables["enable_thinking"] = thinking

@@ -26,12 +26,14 @@ class Conversation:
         render: Callable[[Any], str],
         renderer: Renderer,
         max_turns: int = 1,
+        tools: Any = None,
     ) -> None:
         self.messages = list(messages)
         self.prompt = first
         self.samples: list[Sample] = []  # with a loss weight of 1 on each sampled token, and no advantages yet
         self._render = render
         self._renderer = renderer
+        self._tools = tools
         self._text = first.rendered  # all that the last sample's tokens spell
         self._continues = False  # whether the prompt extends the last sample
         self._turns_left = max_turns
@@ -50,7 +52,9 @@ class Conversation:
         message, self._text = self._renderer.sampled_turn(self.prompt, completion.tokens)
         self.messages.append(message)
         self._turns_left -= 1
-        return self._renderer.reply(completion.tokens, completion.truncated, self.prompt.reasoning_prefilled)
+        return self._renderer.reply(
+            completion.tokens, completion.truncated, self.prompt.reasoning_prefilled, self._tools
+        )
 
     def observe(self, messages: Sequence[Message]) -> None:
         """Adds the environment's messages, and makes the prompt for the model's next turn."""

@@ -46,7 +46,7 @@ class Tasks:
         tools = getattr(environment, "tools", None)
         render = functools.partial(self._renderer.render, thinking=self._data.thinking, tools=tools)
         opening = self._opening(json.dumps([messages, tools]))
-        return environment, Conversation(messages, opening, render, self._renderer, self.max_turns)
+        return environment, Conversation(messages, opening, render, self._renderer, self.max_turns, tools)
 
     def _render_opening(self, opening: str) -> Prompt:
         messages: list[Message]

@@ -113,7 +113,7 @@ class Sampler:
             samples: how many replies each conversation gets.
             max_new_tokens: the most tokens in a reply, reasoning included. A reply that is cut off is `truncated`.
             temperature: divides the logits. At 0, the likeliest token is always taken.
-            tools: JSON schemas of tools, which the chat template shows to the model.
+            tools: JSON schemas of tools, which the chat template shows to the model. A reply has its `tool_calls`.
             seed: decides the random draws, together with the prompt. Other conversations have no part in them, and
                 each copy of one conversation in a call draws its own.
             thinking: whether the model reasons before it answers. By default the chat template decides.
@@ -150,7 +150,7 @@ class Sampler:
                 raise UserError("chat cannot be called from its own on_text")
             self._sampling = True
             try:
-                replies = self._sample(requests, on_text) if requests else {}
+                replies = self._sample(requests, tools, on_text) if requests else {}
             finally:
                 self._sampling = False
         return [[replies[request.id, index] for index in range(request.samples)] for request in requests]
@@ -190,7 +190,7 @@ class Sampler:
         return prompts
 
     def _sample(
-        self, requests: list[Request], on_text: Callable[[Piece], object] | None
+        self, requests: list[Request], tools: Any, on_text: Callable[[Piece], object] | None
     ) -> dict[tuple[int, int], Reply]:
         engine = self._engine_for(max(len(each.prompt) for each in requests), requests[0].sampling.max_new_tokens)
         replies = {}
@@ -205,7 +205,7 @@ class Sampler:
                     for field, text in streams[key].advance(completion.tokens, finished):
                         on_text(Piece(*key, field, text))
                 if finished:
-                    replies[key] = self._renderer.reply(completion.tokens, completion.truncated, prefilled)
+                    replies[key] = self._renderer.reply(completion.tokens, completion.truncated, prefilled, tools)
         return replies
 
     def _progress(
