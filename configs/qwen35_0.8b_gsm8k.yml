@@ -21,8 +21,6 @@ optimizer:
 
 trainer:
   row_length: 2048
-  rows_per_device: 4
-  remat: elementwise
 
 rollout:
   max_new_tokens: 512

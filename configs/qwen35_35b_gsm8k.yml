@@ -42,9 +42,6 @@ mesh:
   fsdp: -1
   expert: 4
 
-trainer:
-  rows_per_device: 2  # 32 samples of up to 1,024 tokens, on 16 chips
-
 rollout:
   max_new_tokens: 768
   temperature: 1.0

@@ -11,9 +11,6 @@ optimizer:
 mesh:
   expert: 1
 
-trainer:
-  rows_per_device: 8
-
 rollout:
   device_fraction: 0
   mesh:

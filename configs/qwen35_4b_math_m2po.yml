@@ -31,9 +31,6 @@ rl:
 optimizer:
   learning_rate: 5e-6
 
-trainer:
-  rows_per_device: 2
-
 rollout:
   max_new_tokens: 4000
   slots: 512

@@ -173,23 +173,23 @@ class TrainerConfig(Section):
     row_length: int | None = Field(
         default=None, ge=2, description="Tokens in a packed row; null fits the longest possible sample."
     )
-    rows_per_device: int = Field(
-        default=4, ge=1, description="Rows in one pass. Changes memory and speed, not the gradient."
+    rows_per_device: int | None = Field(
+        default=None, ge=1, description="Rows in one pass, at most; null [chooses by memory](training.md#passes)."
     )
     share_prompts: bool | None = Field(
         default=None,
         description="Compute a group's prompt once, with a row for each completion, instead of packing whole samples; "
         "null takes whichever needs fewer tokens.",
     )
-    remat: Literal["full", "elementwise"] = Field(
-        default="full",
+    remat: Literal["full", "elementwise"] | None = Field(
+        default=None,
         description="What the backward pass recomputes; `elementwise` keeps the results of matmuls, of cuDNN's "
-        "attention and of the head's softmax for 8,192 tokens, in more memory.",
+        "attention and of the head's softmax for 8,192 tokens, in more memory; null chooses likewise.",
     )
-    unroll_layers: bool = Field(
-        default=False,
+    unroll_layers: bool | None = Field(
+        default=None,
         description="Compile every layer instead of looping over them. Slower to compile, but on a GPU it spares the "
-        "loop's copies of what `remat` keeps. The gradient and the checkpoints are the same.",
+        "loop's copies of what `remat` keeps. Checkpoints are the same; null chooses likewise.",
     )
 
 

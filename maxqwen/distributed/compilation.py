@@ -4,17 +4,19 @@ import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
 import jax
+from jax.stages import Compiled, Lowered
 
 from kernels_pallas.private_jax import xla_bridge
 
 _log = logging.getLogger(__name__)
 
+GPU_MEMORY_FRACTION = 0.92  # jax's own 75% leaves a quarter of the card idle.
 # docs/performance.md has what each was worth on an H200.
 _GPU_FLAGS = {
     "xla_gpu_enable_triton_gemm": "false",  # cuBLAS alone is as fast, and compiles sooner
@@ -32,9 +34,8 @@ def configure_jax() -> None:
     environment is left alone, and on a GPU a warning names the flags to start with.
     """
     started = xla_bridge.backends_are_initialized()
-    # jax's own 75% leaves a quarter of the card idle.
     if not started and not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     if any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         _add_gpu_flags(started)
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
@@ -58,16 +59,21 @@ def _add_gpu_flags(started: bool) -> None:
 
 
 @contextmanager
-def compiling(programs: Iterable[tuple[str, jax.stages.Lowered]]) -> Iterator[None]:
-    """Compiles the programs in threads while the `with` block runs. A failure is raised when the block ends."""
+def compiling(programs: Iterable[tuple[str, Lowered]]) -> Iterator[dict[str, Future[Compiled]]]:
+    """Compiles the programs in threads while the `with` block runs. A failure is raised when the block ends.
+
+    The block gets the results by name. If it takes one out of that dictionary, that one's failure is its own to handle.
+    """
     with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(program.compile) for _, program in programs]
-        yield
-        for future in futures:
-            future.result()
+        futures = [(name, pool.submit(program.compile)) for name, program in programs]
+        results = dict(futures)
+        yield results
+        for name, future in futures:
+            if name in results:
+                future.result()
 
 
-def compile_all(programs: Iterable[tuple[str, jax.stages.Lowered]]) -> None:
+def compile_all(programs: Iterable[tuple[str, Lowered]]) -> None:
     """Compiles the programs side by side, and waits for them."""
     with compiling(programs):
         pass

@@ -1,8 +1,10 @@
 """Whether a run fits a TPU slice or a set of GPUs, from `config.json` alone and with no accelerator."""
 
+import math
 from dataclasses import replace
 
 from maxqwen.errors import UserError
+from maxqwen.model import Model
 from maxqwen.plan import compiler
 from maxqwen.plan.activations import estimate_working_bytes
 from maxqwen.plan.footprint import KINDS, Footprint, footprints
@@ -12,7 +14,8 @@ from maxqwen.plan.report import Plan
 from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
 from maxqwen.train.memory import parameter_count, total_bytes
-from maxqwen.train.placement import configured_model
+from maxqwen.train.passes import PassChooser, working_bytes
+from maxqwen.train.placement import configured_model, place
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.workload import Workload
 
@@ -31,35 +34,51 @@ def make_plan(
     plan = Plan(workload, target, *sizes, {}, even, "lower bound", {}, price_per_chip_hour)
     margin = 1.0
     try:
-        layout = lay_out(workload, model, target)
+        meshes = place(workload, model, target.chips)
     except UserError as error:
         if plan.fits:  # Then the mesh is the only thing wrong.
             raise
         plan = replace(plan, refusal=f"Also, {error}.")
     else:
-        plan = replace(
-            plan,
-            meshes={role: dict(mesh.shape) for role, mesh in layout.meshes._asdict().items() if mesh is not None},
-            memory=footprints(layout, estimate_working_bytes(layout)),
-            memory_source="estimate",
-            phases=step_phases(layout, target.chip) if target.chip.flops else {},
-        )
+        chooser = PassChooser(workload, model, meshes, target.platform, target.chip.jax_bytes)
         if use_compiler:
-            estimated_peak = plan.peak_bytes_per_chip
-            plan = _by_the_compiler(plan, layout)
-            # What the estimate missed here, it would miss in a suggestion too.
-            peak = max(plan.peak_bytes_per_chip, target.chip.hbm_bytes if plan.refusal else 0)
-            margin = max(1, peak / estimated_peak)
+            plan, margin = _by_the_compiler(plan, model, chooser)
+        else:
+            plan = _by_the_estimate(plan, lay_out(chooser.workload, model, target))
     if plan.fits:
         return plan
     return replace(plan, suggestions=tuple(find_remedies(workload, model, target, margin)))
 
 
-def _by_the_compiler(plan: Plan, layout: RunLayout) -> Plan:
+def _by_the_estimate(plan: Plan, layout: RunLayout) -> Plan:
+    chip = plan.target.chip
+    return replace(
+        plan,
+        workload=layout.workload,
+        meshes={role: dict(mesh.shape) for role, mesh in layout.meshes._asdict().items() if mesh is not None},
+        memory=footprints(layout, estimate_working_bytes(layout)),
+        memory_source="estimate",
+        phases=step_phases(layout, chip) if chip.flops else {},
+    )
+
+
+def _by_the_compiler(plan: Plan, model: Model, chooser: PassChooser) -> tuple[Plan, float]:
+    """Falls back to leaner passes as a run does. Also returns the factor by which the estimate was too low."""
+    layout = lay_out(chooser.workload, model, plan.target)
+    estimated = _by_the_estimate(plan, layout)
     try:
-        working = compiler.compiled_working_bytes(layout, compiler.compile_programs(layout, plan.target))
+        programs = list(compiler.compile_programs(layout, plan.target))
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return replace(plan, refusal=f"The compiler refused it: {str(error).splitlines()[0]}")
-    return replace(plan, memory=footprints(layout, working), memory_source="compiler")
+        needed = math.inf
+        compiled = replace(estimated, refusal=f"The compiler refused it: {str(error).splitlines()[0]}")
+    else:
+        needed = working_bytes(dict(programs)["gradient"])
+        memory = footprints(layout, compiler.compiled_working_bytes(layout, programs))
+        compiled = replace(estimated, memory=memory, memory_source="compiler")
+    if chooser.falls_back(needed):
+        return _by_the_compiler(plan, model, chooser)
+    # What the estimate missed here, it would miss in a suggestion too.
+    peak = max(compiled.peak_bytes_per_chip, plan.target.chip.hbm_bytes if compiled.refusal else 0)
+    return compiled, max(1, peak / estimated.peak_bytes_per_chip)

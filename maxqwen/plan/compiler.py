@@ -14,6 +14,7 @@ from maxqwen.errors import UserError
 from maxqwen.plan.footprint import SAMPLER_PROGRAMS
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.targets import Target
+from maxqwen.train.passes import working_bytes
 from maxqwen.train.placement import place
 from maxqwen.train.programs import Programs
 
@@ -33,6 +34,7 @@ _OFFLINE = {
 # The resident arrays among each program's arguments.
 _ARGUMENTS = {
     "gradient": ("frozen", "weights", "gradient"),
+    "zeros": (),
     "update": ("weights", "optimiser", "gradient"),
     "score": ("frozen", "reference", "weights"),
     "sync": ("weights",),
@@ -84,10 +86,10 @@ def compiled_working_bytes(layout: RunLayout, programs: Iterable[tuple[str, Comp
         sizes: Any = program.memory_analysis()
         # Batches, and the padding of arrays to whole tiles.
         inputs = max(0, sizes.argument_size_in_bytes - sum(resident[kind] for kind in _ARGUMENTS[name]))
-        needs = inputs + sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        working[name] = max(working[name], needs)  # over the program's shapes
+        working[name] = max(working[name], inputs + working_bytes(program))  # over the program's shapes
         code[name] += sizes.generated_code_size_in_bytes
-    del working["pools"], code["pools"]  # Its result is resident.
+    for name in ("zeros", "pools"):  # Their results are resident.
+        del working[name], code[name]
 
     def together(one: str, other: str) -> bool:
         return layout.workload.shares_devices or (one in SAMPLER_PROGRAMS) == (other in SAMPLER_PROGRAMS)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from maxqwen.plan.layout import RunLayout
 from maxqwen.train.memory import Bytes
 
-# The rest is left to the runtime and to fragmentation.
-USABLE_FRACTION = 0.9
 KINDS = ("frozen", "weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
 TRAINER_PROGRAMS = ("gradient", "update", "score", "sync")
 SAMPLER_PROGRAMS = ("prefill", "copy", "decode")

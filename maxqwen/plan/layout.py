@@ -45,7 +45,6 @@ def lay_out(workload: Workload, model: Model, target: Target) -> RunLayout:
     """Places the workload as a run would, and so refuses the same meshes."""
     meshes = place(workload, model, target.chips)
     batch = workload.example_batch(model.architecture, batch_shards(meshes.trainer))
-    tokens = batch.tokens.size + (batch.prefixes.tokens.size if batch.prefixes else 0)
-    tokens //= batch_shards(meshes.trainer) * meshes.trainer.shape["context"]
+    tokens = workload.pass_tokens(model.architecture, meshes.trainer)
     has_kernels = target.chip.has_kernels and model.execution.kernels != "xla"
     return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes), has_kernels, target.chip.hbm_bytes)

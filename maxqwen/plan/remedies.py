@@ -9,10 +9,11 @@ from pydantic import BaseModel
 from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.plan.activations import estimate_working_bytes
-from maxqwen.plan.footprint import USABLE_FRACTION, footprints
+from maxqwen.plan.footprint import footprints
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import Target, sizes_of
-from maxqwen.train.memory import total_bytes
+from maxqwen.train.memory import USABLE_FRACTION, total_bytes
+from maxqwen.train.passes import LEANEST
 from maxqwen.train.workload import Workload
 
 Settings = dict[str, Any]  # by dotted key
@@ -36,7 +37,7 @@ def fitting_settings(workload: Workload, model: Model, target: Target, margin: f
         return None
 
     def changed(settings: Settings) -> Workload:
-        return replace(workload, config=_changed(workload.config, settings))
+        return replace(workload, config=_changed(workload.config, settings), chosen=LEANEST)
 
     def excess(settings: Settings) -> float:
         try:
@@ -75,7 +76,7 @@ def _changes(workload: Workload, model: Model, chips: int) -> Iterator[Settings]
     powers = [2**power for power in range(min(chips, 64).bit_length())]
     expert_sizes = powers if model.architecture.moe else [1]
     config = workload.config
-    fewer_rows = {"trainer.rows_per_device": max(1, config.trainer.rows_per_device // 2)}
+    fewer_rows = {"trainer.rows_per_device": max(1, workload.passes.rows_per_device // 2)}
     yield fewer_rows | ({"trainer.share_prompts": False} if workload.sampler else {})
     yield {"trainer.remat": "full"}
     if not workload.sampler:

@@ -4,9 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from maxqwen.distributed.devices import GIB
-from maxqwen.plan.footprint import KINDS, USABLE_FRACTION, Footprint
+from maxqwen.plan.footprint import KINDS, Footprint
 from maxqwen.plan.roofline import Phase, assumptions
 from maxqwen.plan.targets import Target
+from maxqwen.train.memory import USABLE_FRACTION
 from maxqwen.train.workload import Workload
 
 
@@ -66,6 +67,7 @@ class Plan:
             "peak_bytes_per_chip": self.peak_bytes_per_chip,
             "hbm_bytes_per_chip": self.target.chip.hbm_bytes,
             "meshes": self.meshes,
+            "passes": self.workload.passes._asdict() if self.meshes else None,
             "memory_source": self.memory_source,
             "memory": {role: asdict(footprint) for role, footprint in self.memory.items()},
             "roofline": self.roofline(),
@@ -88,6 +90,8 @@ class Plan:
         for role, sizes in self.meshes.items():
             axes = " × ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
             lines.append(f"{role.capitalize():9}{axes or 'one chip'}")
+        if self.meshes:
+            lines.append(f"Passes   {self.workload.passes}")
         return lines
 
     def _memory(self) -> list[str]:

@@ -4,16 +4,13 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh
 
 from maxqwen.config.architecture import GDN
-from maxqwen.distributed.mesh import batch_shards, exchange_shards
-from maxqwen.layers.lora import is_adapter
-from maxqwen.layers.weight import named_weights
+from maxqwen.distributed.mesh import batch_shards
 from maxqwen.model import Model
 from maxqwen.plan.layout import RunLayout
 from maxqwen.plan.targets import Chip
-from maxqwen.train.memory import parameter_count
+from maxqwen.train.memory import expert_parameters, parameter_count, weights_used
 from maxqwen.train.workload import Workload
 
 
@@ -24,13 +21,6 @@ class Phase:
     flops: float  # over all chips
     seconds: float
     bound: str  # "compute", "memory" or "links"
-
-
-def expert_parameters(model: Model) -> int:
-    """The parameters of the routed experts."""
-    return sum(
-        weight.size for name, weight in named_weights(model).items() if ".experts." in name and not is_adapter(name)
-    )
 
 
 def active_parameters(model: Model) -> int:
@@ -86,7 +76,7 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
 
     passes = math.ceil(tokens / (layout.pass_tokens * batch_shards(trainer) * trainer.shape["context"]))
     # Forward and backward, which is twice the work; the forward pass again if it is recomputed; the reference's.
-    forwards = workload.updates_per_step * (4 if workload.config.trainer.remat == "full" else 3)
+    forwards = workload.updates_per_step * (4 if workload.passes.remat == "full" else 3)
     forwards += workload.has_reference
     used = weights_used(layout.model, trainer) * size
     gathered = max(0, used - training["frozen"] - training["weights"] * size / 4)
@@ -108,13 +98,6 @@ def step_phases(layout: RunLayout, chip: Chip) -> dict[str, Phase]:
         "train": train,
         "sync": phase(trainer.size, 0, training["weights"] + sampling["engine"], arriving),
     }
-
-
-def weights_used(model: Model, mesh: AbstractMesh, share_of_experts: float = 1) -> float:
-    """The parameters that one chip multiplies by, once they are gathered."""
-    experts = expert_parameters(model)
-    routed = share_of_experts * experts / exchange_shards(mesh)
-    return (parameter_count(model) - experts + routed) / mesh.shape["tensor"]
 
 
 def _weights_read(layout: RunLayout) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import jax
 
+from maxqwen.distributed.compilation import GPU_MEMORY_FRACTION
 from maxqwen.distributed.devices import GIB, device_bytes, host_bytes
 from maxqwen.errors import UserError
 
@@ -21,6 +22,11 @@ class Chip:
     flops: float = 0  # a second, dense bf16
     hbm_bandwidth: float = 0  # bytes a second
     link_bandwidth: float = 0  # bytes a second into the chip, over all its ICI links or NVLink
+
+    @property
+    def jax_bytes(self) -> float:
+        """The memory that jax takes in a run. A chip that is not in CHIPS has reported just that."""
+        return self.hbm_bytes * (GPU_MEMORY_FRACTION if self.platform == "gpu" and self.name in CHIPS else 1)
 
     @property
     def has_kernels(self) -> bool:

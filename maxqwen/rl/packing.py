@@ -21,6 +21,7 @@ def choose_packer(
     rl: RLConfig,
     shards: int,
     *,
+    rows_per_device: int,
     prompt_limit: int,
     completion_limit: int,
     row_length: int,
@@ -31,7 +32,7 @@ def choose_packer(
     prefix_length = math.ceil(prompt_limit / 64) * 64
     completion_length = math.ceil(completion_limit / 64) * 64
     group_tokens = prefix_length + rl.group_size * completion_length
-    budget = trainer.rows_per_device * row_length
+    budget = rows_per_device * row_length
     groups_per_shard = math.ceil(rl.prompts_per_step / shards)
     samples = rl.prompts_per_step * rl.group_size
     share = trainer.share_prompts
@@ -47,7 +48,7 @@ def choose_packer(
             f"A pass takes {count} shared prompt(s) and their completions; a short one is padded",
         )
     most_rows = math.ceil(samples / (row_length // (prompt_limit + completion_limit)))
-    rows = shards * min(trainer.rows_per_device, math.ceil(most_rows / shards))
+    rows = shards * min(rows_per_device, math.ceil(most_rows / shards))
     short_sample = mean_prompt + completion_limit / 8
     most_per_row = max(FEW_PER_ROW, math.ceil(row_length / short_sample))
     return Packer(

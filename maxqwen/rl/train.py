@@ -153,8 +153,6 @@ class RLTrainer(Trainer):
         eval_sets = loader.evaluation_sets(self._train_set.commit)
         self._eval_sets = list(eval_sets.values())
         self._workload = replace(self._workload, prompt_tokens=prompt_tokens)
-        self._pack, description = self._workload.packer(batch_shards(self._placement.trainer))
-        _log.info("%s", description)
         # The environment's name and not its code, since mending that and going on is what a failing one asks for.
         environment = {"environment.name": (config.environment.name or "maths").rpartition(":")[2]}
         commits = {source: problems.commit for source, problems in eval_sets.items()}
@@ -167,6 +165,8 @@ class RLTrainer(Trainer):
 
     def _begin(self, progress: Any) -> None:
         config = self._config
+        self._pack, description = self._workload.packer(batch_shards(self._placement.trainer))
+        _log.info("%s", description)
         names = [problems.name for problems in self._eval_sets]
         progress = progress or {"next_prompt": 0, "in_flight": [], "baselines": names}
         self._baselines = progress["baselines"]

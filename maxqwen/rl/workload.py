@@ -52,6 +52,7 @@ class RLWorkload(Workload):
             config.trainer,
             config.rl,
             shards,
+            rows_per_device=self.passes.rows_per_device,
             prompt_limit=config.data.max_prompt_tokens,
             completion_limit=config.rollout.max_new_tokens,
             row_length=config.row_length,

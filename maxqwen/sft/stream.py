@@ -67,7 +67,7 @@ class Stream:
         self._format_1 = format_1
         self.corpus = corpus
         self._encoder = encoder
-        self._rows_per_pass = rows_per_pass
+        self.rows_per_pass = rows_per_pass  # A trainer sets it once it knows what fits its devices.
         self._sft = config
         self._seed = seed
         self._order = PromptOrder(len(corpus), seed)
@@ -101,7 +101,7 @@ class Stream:
 
     def batches(self, rows: Sequence[Row]) -> list[Batch]:
         """The rows in batches, one for each pass."""
-        return lay_out(rows, self._rows_per_pass, self._sft.sequence_length, self._most_per_row)
+        return lay_out(rows, self.rows_per_pass, self._sft.sequence_length, self._most_per_row)
 
     def digest(self, position: Position) -> str:
         """A digest of the conversations met so far. The others may be mended without changing the run's past."""

@@ -122,16 +122,11 @@ class SFTTrainer(Trainer):
         config = self._config
         if config.sft.mtp_weight and config.lora.rank:
             _log.info("The MTP layer gets no adapters: it stays as it is, and its loss trains the others'")
-        rows = config.sft.rows_per_step
-        rows_per_pass = self._workload.rows_per_pass(batch_shards(self._placement.trainer))
-        _log.info("A step takes %d row(s) of %d tokens, %d in a pass", rows, config.sft.sequence_length, rows_per_pass)
-        if empty := -rows % rows_per_pass:
-            _log.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
         encoder = SkippingEncoder(
             config.sft, config.data.thinking, self._renderer, self._origin.architecture.vocab_size
         )
         self._train_set, self._eval_sets = open_sets(
-            config.data, config.sft, encoder, rows_per_pass, seed=config.seed, eval_limit=config.eval.limit, given=given
+            config.data, config.sft, encoder, 1, seed=config.seed, eval_limit=config.eval.limit, given=given
         )
         self._workload = replace(self._workload, validates=bool(self._eval_sets))
         corpus = self._train_set.corpus
@@ -140,6 +135,14 @@ class SFTTrainer(Trainer):
         return DataFacts(corpus.commit, commits, identity | self._given_parts)
 
     def _begin(self, progress: Any) -> None:
+        config = self._config
+        rows = config.sft.rows_per_step
+        rows_per_pass = self._workload.rows_per_pass(batch_shards(self._placement.trainer))
+        _log.info("A step takes %d row(s) of %d tokens, %d in a pass", rows, config.sft.sequence_length, rows_per_pass)
+        if empty := -rows % rows_per_pass:
+            _log.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
+        for stream in (self._train_set, *self._eval_sets.values()):
+            stream.rows_per_pass = rows_per_pass
         position = Position(**progress["position"]) if progress else self._train_set.start
         if progress and self._train_set.digest(position) != progress["digest"]:
             raise different_run(self._recorder.folder, ["conversations that it has read from data.train have changed"])

@@ -34,7 +34,7 @@ class SFTWorkload(Workload):
     def rows_per_pass(self, shards: int) -> int:
         """As few passes as `trainer.rows_per_device` allows, with as little padding as they allow."""
         rows_per_shard = math.ceil(self.config.sft.rows_per_step / shards)
-        passes = math.ceil(rows_per_shard / self.config.trainer.rows_per_device)
+        passes = math.ceil(rows_per_shard / self.passes.rows_per_device)
         return shards * math.ceil(rows_per_shard / passes)
 
     def example_batch(self, architecture: Architecture, shards: int) -> Batch:

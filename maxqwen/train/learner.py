@@ -53,19 +53,24 @@ class Learner:
         state_layout = jax.tree.map(lambda shape: shape.sharding, self._state_shapes)
         self._zeros = jax.jit(partial(optax.tree.zeros_like, self._shapes), out_shardings=layout)
         self._first_state = jax.jit(optimizer.transformation.init, out_shardings=state_layout)
+        self.set_loss(loss)
+        self._update = jax.jit(
+            partial(_update, optimizer), donate_argnums=(0, 1), out_shardings=(layout, state_layout, self._replicated)
+        )
+
+    def set_loss(self, loss: BatchLoss) -> None:
+        """Differentiates this loss from now on. The weights and the optimiser's state stay."""
         self._accumulate = jax.jit(
             partial(_accumulate, loss, self._trained_shapes),
             donate_argnums=2,
-            out_shardings=(layout, self._replicated, None),
-        )
-        self._update = jax.jit(
-            partial(_update, optimizer), donate_argnums=(0, 1), out_shardings=(layout, state_layout, self._replicated)
+            out_shardings=(shardings_of(self._shapes), self._replicated, None),
         )
 
     def lower(self, batch: Any) -> Iterator[tuple[str, Lowered]]:
         """The programs, from shapes alone."""
         shapes = self._shapes
         yield "gradient", lower(self._accumulate, self.mesh, shapes, self._frozen_shapes, shapes, batch)
+        yield "zeros", lower(self._zeros, self.mesh)
         yield "update", lower(self._update, self.mesh, shapes, self._state_shapes, shapes, *self._scalars(1))
 
     def start(self, model: Model) -> None:
@@ -74,7 +79,6 @@ class Learner:
         self._trained = named_weights(trained)
         with jax.set_mesh(self.mesh):
             self.optimizer_state = self._first_state(self._trained)
-        lower(self._zeros, self.mesh).compile()  # so that the first step compiles nothing
 
     @property
     def model(self) -> Model:
@@ -131,7 +135,6 @@ class Learner:
         self.updates = int(state["count"])
         self._trained = state["weights"]
         self.optimizer_state = restored_state(self._optimizer, self._state_shapes, state)
-        lower(self._zeros, self.mesh).compile()
 
     def describe_optimizer(self) -> str:
         """Tells apart the optimisers whose states could not stand in for one another."""

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 
 from maxqwen.config.schema import MeshConfig
 from maxqwen.distributed.devices import GIB, device_bytes, host_bytes
-from maxqwen.distributed.mesh import SAMPLER_RULES, abstract_mesh, shard_bytes
+from maxqwen.distributed.mesh import SAMPLER_RULES, abstract_mesh, exchange_shards, shard_bytes
 from maxqwen.engine.sizes import choose_sizes
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
@@ -22,11 +22,31 @@ from maxqwen.train.placement import Placement
 from maxqwen.train.workload import Workload
 
 Bytes = Counter[str]  # by kind
+# Of a device's memory. The rest is left to the runtime and to fragmentation.
+USABLE_FRACTION = 0.9
 
 
+@lru_cache
 def parameter_count(model: Model) -> int:
     """The model's own parameters; adapters are not counted."""
     return sum(math.prod(weight.shape) for name, weight in named_weights(model).items() if not lora.is_adapter(name))
+
+
+@lru_cache
+def expert_parameters(model: Model) -> int:
+    """The parameters of the routed experts."""
+    return sum(
+        weight.size
+        for name, weight in named_weights(model).items()
+        if ".experts." in name and not lora.is_adapter(name)
+    )
+
+
+def weights_used(model: Model, mesh: AbstractMesh, share_of_experts: float = 1) -> float:
+    """The parameters that one chip multiplies by, once they are gathered."""
+    experts = expert_parameters(model)
+    routed = share_of_experts * experts / exchange_shards(mesh)
+    return (parameter_count(model) - experts + routed) / mesh.shape["tensor"]
 
 
 def resident_bytes(model: Model, workload: Workload, placement: Placement) -> tuple[Bytes, Bytes]:
@@ -78,6 +98,18 @@ def bytes_free_for_caches(model: Model, workload: Workload, placement: Placement
     if workload.takes_turns:
         return free - training.total() + training["gradient"]
     return (free - training.total()) / 3  # The rest is for the trainer's activations.
+
+
+def bytes_free_for_passes(model: Model, workload: Workload, placement: Placement, device: float) -> float:
+    """What a device of the trainer, which has that many bytes, can spare for the activations of a pass."""
+    training, sampling = resident_bytes(model, workload, placement)
+    free = USABLE_FRACTION * device - training.total()
+    if not workload.shares_devices or math.isinf(device):
+        return free
+    caches = sampling.pop("caches", 0)
+    if caches and not workload.takes_turns:
+        free -= max(caches, bytes_free_for_caches(model, workload, placement, device))
+    return free - sampling.total()
 
 
 def total_bytes(model: Model, workload: Workload) -> Bytes:

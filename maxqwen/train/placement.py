@@ -30,9 +30,7 @@ def configured_model(config: Config, architecture: Architecture, platform: str, 
     kernels = config.model.kernels
     quantization = config.model.quantization
     mtp = drafts or config.sft.mtp_weight > 0
-    remat = config.trainer.remat
-    unroll = config.trainer.unroll_layers
-    model = Model(architecture, Execution(dtype, kernels, remat, adapters, quantization, mtp, unroll))
+    model = Model(architecture, Execution(dtype, kernels, lora=adapters, quantization=quantization, mtp=mtp))
     if adapters and lora.split(model)[1] is None:
         raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
     return model

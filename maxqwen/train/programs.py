@@ -1,15 +1,19 @@
 """The parts of a run that are compiled. They are built from shapes, and take no device memory until given weights."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any
 
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.distributed import hosts
-from maxqwen.distributed.devices import available_bytes
+from maxqwen.distributed.compilation import compiling
+from maxqwen.distributed.devices import GIB, available_bytes
 from maxqwen.distributed.mesh import batch_shards, shaped_rows
 from maxqwen.engine import Engine
 from maxqwen.engine.native import NativeEngine
@@ -17,9 +21,10 @@ from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.model import Model, placed_for_training
-from maxqwen.train.learner import Learner
+from maxqwen.train.learner import BatchLoss, Learner
 from maxqwen.train.memory import bytes_free_for_caches
 from maxqwen.train.optimizer import make_optimizer
+from maxqwen.train.passes import PassChooser, working_bytes
 from maxqwen.train.placement import Placement
 from maxqwen.train.scorer import Scorer
 from maxqwen.train.workload import Workload
@@ -45,12 +50,12 @@ class Programs:
     ) -> None:
         config = workload.config
         mesh = placement.trainer
-        self._workload = workload
+        self.workload = workload
         self.shapes = placed_for_training(model, mesh)
         updates = config.steps * workload.updates_per_step
         chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, workload.optimizer)
-        self.learner = Learner(self.shapes, mesh, workload.batch_loss, chosen)
-        self.scorer = Scorer(mesh, *workload.scoring)
+        self.learner = Learner(self.shapes, mesh, _batch_loss(workload), chosen)
+        self.scorer = Scorer(mesh, *workload.scoring, workload.passes)
         self.engine: Engine | None = None
         self.sync: WeightSync | None = None
         if needs := workload.sampler:
@@ -64,23 +69,63 @@ class Programs:
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs that this host runs, by name."""
-        mesh = self.learner.mesh
-        if hosts.holds(mesh):
-            batch = shaped_rows(self._workload.example_batch(self.shapes.architecture, batch_shards(mesh)), mesh)
-            yield from self.learner.lower(batch)
-            if self._workload.scored_weights:
-                yield "score", self.scorer.lower(self._scored_shapes(), batch)
-            if self.sync:
-                yield "sync", self.sync.program.lower(lora.split(self.shapes)[0])
+        yield from self._lower_training()
+        if self.sync and hosts.holds(self.learner.mesh):
+            yield "sync", self.sync.program.lower(lora.split(self.shapes)[0])
         if self.engine and hosts.holds(self.engine.mesh):
             yield from self.engine.lower()
 
+    def _lower_training(self) -> Iterator[tuple[str, Lowered]]:
+        mesh = self.learner.mesh
+        if hosts.holds(mesh):
+            batch = shaped_rows(self.workload.example_batch(self.shapes.architecture, batch_shards(mesh)), mesh)
+            yield from self.learner.lower(batch)
+            if self.workload.scored_weights:
+                yield "score", self.scorer.lower(self._scored_shapes(), batch)
+
+    @contextmanager
+    def compiling(self, chooser: PassChooser) -> Iterator[None]:
+        """Compiles while the `with` block runs, and then falls back to leaner passes until the gradient fits.
+
+        All hosts call it together. It may replace `workload` and `scorer`.
+        """
+        with compiling(self.lower()) as compiled:
+            yield
+            needed = _gradient_bytes(compiled, chooser)
+        while chooser.falls_back(needed):
+            _log.info("With %s, a pass would not fit. Compiling a leaner one", self.workload.passes)
+            self.workload = chooser.workload
+            self.learner.set_loss(_batch_loss(self.workload))
+            self.scorer = Scorer(self.learner.mesh, *self.workload.scoring, self.workload.passes)
+            with compiling(self._lower_training()) as compiled:
+                needed = _gradient_bytes(compiled, chooser)
+        memory = f"; they need {needed / GIB:,.1f} of the {chooser.free_bytes / GIB:,.1f} GiB that are free for them"
+        _log.info("Passes use %s%s", self.workload.passes, memory if needed else "")
+
     def _scored_shapes(self) -> Any:
-        kind = self._workload.scored_weights
+        kind = self.workload.scored_weights
         if kind == "master":
             return self.shapes
         rounded = placed_for_training(self.shapes, self.learner.mesh, self.shapes.execution.dtype)
         return lora.split(rounded)[1] if kind == "frozen" else rounded
+
+
+def _batch_loss(workload: Workload) -> BatchLoss:
+    # Only this program and the scorer's depend on the passes, so the weights and the engine outlast a fallback.
+    return lambda model, batch: workload.batch_loss(workload.passes.applied_to(model), batch)
+
+
+def _gradient_bytes(compiled: dict[str, Future[Compiled]], chooser: PassChooser) -> float:
+    """The most that the gradient needs on any host. It is infinite if the compiler refused it for its memory."""
+    needed = 0.0
+    if chooser.has_leaner and "gradient" in compiled:
+        try:
+            needed = working_bytes(compiled.pop("gradient").result())
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            needed = math.inf
+    return max(hosts.gather(needed))
 
 
 def _build_engine(rollout: RolloutConfig, sync: SyncConfig, arguments: tuple[Any, ...], free_bytes: float) -> Engine:

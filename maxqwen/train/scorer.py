@@ -14,6 +14,7 @@ from maxqwen.layers.moe import Routing
 from maxqwen.model import Model
 from maxqwen.ops.entropy import token_entropy
 from maxqwen.ops.logprobs import token_logprobs
+from maxqwen.train.workload import Passes
 
 
 class Scores(NamedTuple):
@@ -39,11 +40,14 @@ def score(model: Model, batch: Batch, temperature: float = 1.0, replay: bool = F
 class Scorer:
     """`score` as a compiled program that gives the log-probs alone."""
 
-    def __init__(self, mesh: Mesh, temperature: float = 1.0, replay: bool = False) -> None:
+    def __init__(
+        self, mesh: Mesh, temperature: float = 1.0, replay: bool = False, passes: Passes | None = None
+    ) -> None:
+        def logprobs(model: Model, batch: Batch) -> Array:
+            return score(passes.applied_to(model) if passes else model, batch, temperature, replay).logprobs
+
         self.mesh = mesh
-        self._program = jax.jit(
-            lambda model, batch: score(model, batch, temperature, replay).logprobs, out_shardings=row_sharding(mesh)
-        )
+        self._program = jax.jit(logprobs, out_shardings=row_sharding(mesh))
 
     def __call__(self, model: Model, batch: Batch) -> Float[Array, "B T"]:
         # Without its signals, every batch of a run has the same structure, and so the same program.

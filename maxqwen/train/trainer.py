@@ -20,7 +20,8 @@ from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
 from maxqwen.data.given import given_sets
 from maxqwen.distributed import hosts
-from maxqwen.distributed.compilation import CompilationCounter, compiling, configure_jax
+from maxqwen.distributed.compilation import CompilationCounter, configure_jax
+from maxqwen.distributed.devices import device_bytes
 from maxqwen.errors import Cancelled, RunError, Stopped, UserError
 from maxqwen.model import Model
 from maxqwen.train import memory, run_folder, settings
@@ -29,6 +30,7 @@ from maxqwen.train.identity import describe_run
 from maxqwen.train.interrupts import ctrl_c_after_block, drop_arrays_from_traceback
 from maxqwen.train.loggers import Logger, check_loggers
 from maxqwen.train.optimizer import checked_optimizer
+from maxqwen.train.passes import PassChooser
 from maxqwen.train.placement import announce, configured_model, place
 from maxqwen.train.programs import Programs
 from maxqwen.train.recorder import Recorder, StepRecord
@@ -237,13 +239,14 @@ class Trainer(ABC):
         best = self._config.checkpoint.keep_best
         if best and best.startswith("eval/") and not self._data.eval_commits:
             raise UserError(f"checkpoint.keep_best={best} needs an evaluation set, and this run has none")
+        device = min(hosts.gather(device_bytes(devices[0])))  # so that all hosts choose alike
+        self._chooser = PassChooser(self._workload, model, self._placement, devices[0].platform, device)
         self._programs = Programs(
-            self._workload, model, self._placement, self._renderer.stop_ids, self._renderer.decode
+            self._chooser.workload, model, self._placement, self._renderer.stop_ids, self._renderer.decode
         )
         if self._programs.engine:
             self._stack.callback(self._programs.engine.close)
         self._learner = self._programs.learner
-        self._scorer = self._programs.scorer
         commits = self._origin.source.commit, self._origin.tokenizer.commit
         self._config = resolved(self._config, *commits, self._data.train_commit, self._data.eval_commits)
 
@@ -254,19 +257,23 @@ class Trainer(ABC):
 
     def _load_weights(self) -> None:
         _log.info("Compiling, and loading the weights")
-        with compiling(self._programs.lower()):
-            if not hosts.holds(self._learner.mesh):
-                return
-            has_frozen = self._config.lora.rank > 0
-            first = None
-            if self._workload.has_reference or has_frozen or not self.steps_done:
-                first = self._origin.weights(self._programs.shapes)
-                if self._workload.has_reference:
-                    self._keep_reference(first)
-                if not self.steps_done:
-                    return self._learner.start(first)
-            first = first if has_frozen else None  # Frees it before the checkpoint is read.
-            self._learner.restore(self._recorder.restore(self._learner.state_shapes()), first)
+        with self._programs.compiling(self._chooser):
+            if hosts.holds(self._learner.mesh):
+                self._start_learner()
+        self._workload = self._programs.workload
+        self._scorer = self._programs.scorer
+
+    def _start_learner(self) -> None:
+        has_frozen = self._config.lora.rank > 0
+        first = None
+        if self._workload.has_reference or has_frozen or not self.steps_done:
+            first = self._origin.weights(self._programs.shapes)
+            if self._workload.has_reference:
+                self._keep_reference(first)
+            if not self.steps_done:
+                return self._learner.start(first)
+        first = first if has_frozen else None  # Frees it before the checkpoint is read.
+        self._learner.restore(self._recorder.restore(self._learner.state_shapes()), first)
 
     def _local_model(self) -> Model | None:
         """The current weights; None on a host that only samples."""

@@ -1,17 +1,36 @@
 """What a kind of training computes on the devices. The placement, the programs and the plan all follow from it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import optax
+from jax.sharding import AbstractMesh, Mesh
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import Config, MeshAxes
 from maxqwen.data.batch import Batch
+from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine import Capacity
 from maxqwen.model import Model
+
+
+class Passes(NamedTuple):
+    """The `trainer` settings that trade a pass's memory against its speed. The defaults are the quickest to compile."""
+
+    rows_per_device: int = 4
+    remat: str = "full"
+    unroll_layers: bool = False
+
+    def applied_to(self, model: Model) -> Model:
+        """A model with the same weights, which trains with these settings."""
+        model = jax.tree.map(lambda weight: weight, model)
+        model.execution = replace(model.execution, remat=self.remat, unroll_layers=self.unroll_layers)
+        return model
+
+    def __str__(self) -> str:
+        return " ".join(f"trainer.{name}={str(value).lower()}" for name, value in self._asdict().items())
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,7 @@ class Workload(ABC):
 
     config: Config
     optimizer: optax.GradientTransformation | None = field(default=None, kw_only=True)  # in place of AdamW
+    chosen: Passes = field(default=Passes(), kw_only=True)  # for the settings that the config leaves null
 
     name: ClassVar[str]  # as people write it, such as RL
     row_length_setting: ClassVar[str]
@@ -62,6 +82,17 @@ class Workload(ABC):
     @abstractmethod
     def scored_weights(self) -> Literal["master", "rounded", "frozen"] | None:
         """The weights that the scorer is called with, if it is used. Rounded ones are in the compute dtype."""
+
+    @property
+    def passes(self) -> Passes:
+        """The user's settings for a pass, and the chosen ones where there are none."""
+        return self.chosen._replace(**self.config.trainer.model_dump(include=set(Passes._fields), exclude_none=True))
+
+    def pass_tokens(self, architecture: Architecture, mesh: Mesh | AbstractMesh) -> int:
+        """The tokens of one pass on one device, padding included."""
+        batch = self.example_batch(architecture, batch_shards(mesh))
+        tokens = batch.tokens.size + (batch.prefixes.tokens.size if batch.prefixes else 0)
+        return tokens // (batch_shards(mesh) * mesh.shape["context"])
 
     @property
     def scoring(self) -> tuple[float, bool]:

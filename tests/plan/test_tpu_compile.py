@@ -55,7 +55,11 @@ def expected_kernels(layout):
     forward = {"gdn_forward", "splash_mha_fwd"} | experts
     backward = {"gdn_backward", "splash_mha_dq", "splash_mha_dkv"} | {f"t{name}" for name in experts}
     kernels = {"gradient": forward | backward, "update": set(), "sync": set(), "copy": set(), "pools": set()}
-    kernels |= {"prefill": {"gdn_forward"} | experts, "decode": {"gdn_step", "paged_attention"} | experts}
+    kernels |= {
+        "zeros": set(),
+        "prefill": {"gdn_forward"} | experts,
+        "decode": {"gdn_step", "paged_attention"} | experts,
+    }
     return kernels | ({"score": forward} if layout.workload.config.rl.kl_beta else {})
 
 

@@ -17,7 +17,6 @@ from maxqwen.rl.update import check_parity, on_devices, update_policy
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.learner import Learner
 from maxqwen.train.optimizer import make_optimizer
-from maxqwen.train.placement import configured_model
 from maxqwen.train.scorer import Scorer
 from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
 
@@ -122,7 +121,7 @@ def test_unrolled_layers_give_the_loop_s_loss_and_gradients(axes, shared):
 
 @pytest.mark.parametrize("unroll", [False, True])
 def test_the_setting_takes_the_loop_over_layers_away(unroll):
-    model = configured_model(config_with(trainer={"unroll_layers": unroll}), shapes_of("llama").architecture, "cpu")
+    model = RLWorkload(config_with(trainer={"unroll_layers": unroll})).passes.applied_to(shapes_of("llama"))
     program = jax.jit(lambda model, batch: model.hidden_states(batch)[0]).lower(model, packed(8)(GROUPS)[0])
     assert ("stablehlo.while" in program.as_text()) != unroll
 

@@ -1,0 +1,59 @@
+"""Estimates what the gradient's program needs beyond the resident arrays, by adding up its large buffers."""
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.distributed.mesh import exchange_shards
+from maxqwen.model import Model
+from maxqwen.ops.logprobs import KEPT_TILES, TILE_TOKENS
+from maxqwen.train.memory import resident_bytes, weights_used
+from maxqwen.train.placement import Placement
+from maxqwen.train.workload import Workload
+
+_FP32 = 4
+
+
+def estimate_gradient_bytes(model: Model, workload: Workload, placement: Placement) -> float:
+    """The working bytes of one pass, on one device of the trainer."""
+    mesh = placement.trainer.abstract_mesh
+    size = jnp.dtype(model.execution.dtype).itemsize
+    tokens = workload.pass_tokens(model.architecture, mesh)
+    keeps = workload.passes.remat == "elementwise"
+    weights = resident_bytes(model, workload, placement)[0]["weights"]
+    # The compiler casts the whole stack of weights at once, ahead of the loop over layers.
+    rounded = weights * size / _FP32 if size < _FP32 else 0
+    kept = min(tokens, KEPT_TILES * TILE_TOKENS) if keeps else 0
+    softmax = kept * model.architecture.vocab_size // mesh.shape["tensor"] * size
+    # A pass's own gradient is whole before it is added to the step's. The kept softmax is gone by then.
+    return max(weights, softmax) + rounded + _activations(model, mesh, tokens, size, keeps)
+
+
+def _activations(model: Model, mesh: AbstractMesh, tokens: int, size: int, keeps: bool) -> float:
+    shape = model.architecture
+    widths = layer_widths(shape, mesh)
+    depth = len(shape.layer_types)
+    saved = depth * shape.hidden_size + (sum(widths) if keeps else 0)
+    vocabulary = shape.vocab_size // mesh.shape["tensor"]
+    # The gathered head and a tile of logits, each with its gradient. The head's is summed in FP32, then rounded.
+    head = vocabulary * (shape.hidden_size * (2 * size + _FP32) + min(tokens, TILE_TOKENS) * (size + _FP32))
+    # One block's backward pass: its gathered weights and its products, each with its gradient.
+    routed = 2 * _expert_rows(shape, mesh) * shape.hidden_size
+    block = 2 * size * weights_used(model, mesh) / depth + tokens * (max(widths) + routed) * (size + _FP32)
+    return tokens * saved * size + head + block
+
+
+def layer_widths(shape: Architecture, mesh: AbstractMesh) -> list[float]:
+    """The numbers that each layer's matmuls put out for a token, on one chip."""
+    attention = shape.attention
+    gdn = shape.gdn
+    recurrent = gdn.conv_channels + gdn.value_heads * gdn.value_size if gdn else 0
+    heads = ((1 + attention.gated) * attention.heads + 2 * attention.kv_heads) * attention.head_size
+    whole = shape.hidden_size + (2 * shape.moe.expert_width * _expert_rows(shape, mesh) if shape.moe else 0)
+    mixers = (recurrent if kind == GDN else heads for kind in shape.layer_types)
+    return [(mixer + 2 * shape.mlp_width) / mesh.shape["tensor"] + whole for mixer in mixers]
+
+
+def _expert_rows(shape: Architecture, mesh: AbstractMesh) -> int:
+    """For each of its own tokens, a chip keeps room for every choice that any chip could send it."""
+    return exchange_shards(mesh) * shape.moe.top_k if shape.moe else 0

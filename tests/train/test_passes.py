@@ -1,0 +1,113 @@
+"""The choice of rows, rematerialisation and unrolling, by the estimate and then by the compiler."""
+
+import json
+import logging
+import math
+
+import pytest
+import yaml
+
+from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B
+from maxqwen import SFTTrainer
+from maxqwen.cli import plan as plan_command
+from maxqwen.config.architecture import parse_architecture
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config
+from maxqwen.rl.workload import RLWorkload
+from maxqwen.train import programs, trainer
+from maxqwen.train.activations import estimate_gradient_bytes
+from maxqwen.train.passes import LEANEST, PassChooser
+from maxqwen.train.placement import configured_model, place
+from maxqwen.train.workload import Passes
+from tests.runs import two_layers
+
+GIB = 2**30
+SMALL = "qwen35_0.8b_gsm8k"
+
+
+def chooser_for(shape, gib, *overrides, platform="gpu", recipe=SMALL):
+    config = read_config(Config, recipe, ["trainer.share_prompts=false", *overrides])
+    workload, model = RLWorkload(config), configured_model(config, parse_architecture(shape), platform)
+    placement = place(workload, model, 1)
+    chooser = PassChooser(workload, model, placement, platform, gib * GIB)
+    return chooser, lambda: estimate_gradient_bytes(model, chooser.workload, placement)
+
+
+@pytest.mark.parametrize(
+    ("gib", "platform", "overrides", "expected"),
+    [
+        (128, "gpu", [], (4, "elementwise", True)),
+        (math.inf, "gpu", ["rl.max_staleness=1"], (4, "elementwise", True)),
+        (95, "tpu", [], (4, "elementwise", False)),
+        (128, "cpu", [], (4, "full", False)),
+        (1, "cpu", [], (4, "full", False)),
+        (1, "gpu", [], LEANEST),
+        (1, "gpu", ["trainer.remat=elementwise", "trainer.rows_per_device=7"], (7, "elementwise", False)),
+        (128, "gpu", ["trainer.unroll_layers=false", "trainer.rows_per_device=1"], (1, "elementwise", False)),
+        (128, "gpu", ["trainer.row_length=512", "rollout.max_new_tokens=256"], (16, "elementwise", True)),
+    ],
+)
+def test_the_fastest_is_chosen_where_the_user_has_set_nothing(gib, platform, overrides, expected):
+    assert chooser_for(QWEN35_0_8B, gib, *overrides, platform=platform)[0].workload.passes == expected
+
+
+def test_less_memory_gives_leaner_passes_that_fit():
+    seen = []
+    for gib in range(140, 105, -2):
+        chooser, estimate = chooser_for(QWEN35_4B, gib)
+        assert estimate() <= chooser.free_bytes or chooser.workload.passes == LEANEST
+        seen.append(chooser.workload.passes[:2])
+    assert list(dict.fromkeys(seen))[:3] == [(4, "elementwise"), (2, "elementwise"), (4, "full")]
+
+
+def test_the_35b_with_adapters_keeps_its_activations_on_one_h200():
+    chooser, _ = chooser_for(QWEN35_35B, 128, recipe="qwen35_35b_gsm8k_lora")
+    assert chooser.workload.passes == (8, "elementwise", True)
+
+
+def test_a_fallback_allows_for_the_estimate_s_error():
+    chooser, estimate = chooser_for(QWEN35_0_8B, 40)
+    first = estimate()
+    assert not chooser.falls_back(chooser.free_bytes)
+    assert chooser.falls_back(2.3 * first)
+    assert chooser.workload.passes == (4, "full", True) and 2.3 * estimate() <= chooser.free_bytes
+    assert chooser.falls_back(math.inf) and chooser.workload.passes == LEANEST
+    assert not chooser.falls_back(math.inf)
+
+
+def test_a_plan_shows_the_choice(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN35_0_8B))
+    plan_command.main([SMALL, f"model.path={tmp_path}", "--target", "h200", "--json"])
+    assert json.loads(capsys.readouterr().out)["passes"] == Passes(4, "elementwise", True)._asdict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failure", ["reported", "refused"])
+def test_a_run_falls_back_to_what_the_compiler_allows_and_learns_the_same(tmp_path, monkeypatch, caplog, failure):
+    settings = {"model.path": two_layers(tmp_path / "model"), "data.eval": None, "trainer.remat": None, "steps": 2}
+    settings["sft.rows_per_step"] = 16
+
+    def first_step(name):
+        with SFTTrainer("quickstart_sft", settings | {"output_dir": tmp_path / name}) as run:
+            return run.step(), run._train_set.rows_per_pass
+
+    expected, rows = first_step("wide")
+    reports, working_bytes = [], programs.working_bytes
+
+    def as_on_a_gpu(workload, model, placement, platform, device):
+        return PassChooser(workload, model, placement, "gpu", GIB)
+
+    def too_large(program):
+        reports.append(working_bytes(program))
+        if failure == "refused":
+            raise RuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return 100 * GIB
+
+    monkeypatch.setattr(trainer, "PassChooser", as_on_a_gpu)
+    monkeypatch.setattr(programs, "working_bytes", too_large)
+    monkeypatch.setattr(logging.getLogger("maxqwen"), "propagate", True)
+    got, fewer_rows = first_step("lean")
+    assert len(reports) == 1 and reports[0] > 0 and (rows, fewer_rows) == (16, 8)
+    assert "unroll_layers=true, a pass would not fit" in caplog.text and f"Passes use {LEANEST}" in caplog.text
+    assert got["compilations"] == 0 and got["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-5)
+    assert set(yaml.safe_load((tmp_path / "lean/config.yml").read_text())["trainer"].values()) == {None}
