@@ -6,7 +6,10 @@ if TYPE_CHECKING:
     from maxqwen.chat.reply import Reply, parse_reply
     from maxqwen.chat.tool_calls import ToolCall
     from maxqwen.envs.grading import grade
+    from maxqwen.envs.mcp_tools import MCPTools
     from maxqwen.envs.protocol import Environment, StepResult
+    from maxqwen.envs.tool_env import tool_environment
+    from maxqwen.envs.tools import ToolUnavailable
     from maxqwen.rl.train import RLTrainer
     from maxqwen.serve.sampler import Sampler, load_sampler
     from maxqwen.sft.train import SFTTrainer
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Environment",
+    "MCPTools",
     "RLTrainer",
     "Reply",
     "SFTTrainer",
@@ -22,10 +26,12 @@ __all__ = [
     "StepResult",
     "Tokens",
     "ToolCall",
+    "ToolUnavailable",
     "grade",
     "load_model",
     "load_sampler",
     "parse_reply",
+    "tool_environment",
 ]
 
 
@@ -39,6 +45,12 @@ def __getattr__(name: str) -> Any:
             from maxqwen.chat import tool_calls as home
         case "Environment" | "StepResult":
             from maxqwen.envs import protocol as home
+        case "tool_environment":
+            from maxqwen.envs import tool_env as home
+        case "ToolUnavailable":
+            from maxqwen.envs import tools as home
+        case "MCPTools":
+            from maxqwen.envs import mcp_tools as home
         case "grade":
             from maxqwen.envs import grading as home
         case "load_model":

@@ -1,6 +1,7 @@
 """`maxqwen init` and `maxqwen eval`, as a user meets them."""
 
 import json
+import runpy
 
 import pytest
 
@@ -9,10 +10,11 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
 from maxqwen.rl.train import preview
+from tests.envs.test_tool_env import played
 from tests.runs import read_metrics, run
 
 
-@pytest.mark.parametrize("options", [[], ["--multi-turn"]])
+@pytest.mark.parametrize("options", [[], ["--multi-turn"], ["--tools"]])
 def test_init_writes_a_task_that_can_be_moved_and_never_overwrites(tmp_path, options):
     init.main([str(tmp_path / "first"), *options])
     folder = (tmp_path / "first").rename(tmp_path / "my task")
@@ -69,3 +71,14 @@ def test_the_starters_sft_config_runs_also_with_adapters(tmp_path):
     rows = read_metrics(tmp_path / "runs/sft")
     [name] = [name for name in rows[0] if name.endswith("/loss")]
     assert rows[-1][name] < rows[0][name] and (tmp_path / "runs/sft/adapter/adapter_config.json").exists()
+
+
+def test_the_tool_starters_solutions_earn_its_whole_reward(tmp_path):
+    init.main([str(tmp_path), "--tools"])
+    for line in (tmp_path / "solutions_test.jsonl").read_text().splitlines()[:10]:
+        question, called, result, answered = json.loads(line)["messages"]
+        row = {"question": question["content"], "answer": answered["content"].strip("</answer>")}
+        task = runpy.run_path(str(tmp_path / "environment.py"))["Task"]
+        [episode], engine = played(task, called["content"], answered["content"], rows=[row])
+        assert episode.rewards == {"correct": 1, "used_tool": 0.1} and result["content"] == row["answer"]
+        assert f"tool\n{row['answer']}<|im_end|>" in engine.tokenizer.decode(engine.requests[1].prompt)
