@@ -13,7 +13,7 @@ from maxqwen.chat.reasoning import THINK_OPEN, THINK_TAGS, opens_reasoning
 from maxqwen.chat.reply import Message, Reply, check_tools
 from maxqwen.chat.stream import ReplyStream
 from maxqwen.chat.template import load_template_engine, render_template
-from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary
+from maxqwen.chat.vocabulary import AddedTokens, JsonVocabulary, SentencePieceVocabulary, Vocabulary, spelled_bytes
 from maxqwen.errors import UserError
 from maxqwen.storage import files
 from maxqwen.storage.hub import ModelSource
@@ -134,9 +134,19 @@ class Renderer:
         """Returns the reply that the sampled `ids` spell. `prefilled` is the prompt's `reasoning_prefilled`."""
         return Reply(self.decode(self._without_stop(ids)), truncated, prefilled, tools)
 
-    def stream(self, prefilled: bool, stop: Sequence[str] = ()) -> ReplyStream:
+    def stream(self, prefilled: bool, stop: Sequence[str] = (), raw: bool = False) -> ReplyStream:
         """Returns a stream that decodes one reply while it is sampled, up to the first of the `stop` strings."""
-        return ReplyStream(self.decode, self.stop_ids, prefilled, stop)
+        return ReplyStream(self._decode_within if raw else self.decode, self.stop_ids, prefilled, stop, raw)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns the UTF-8 bytes that a token adds to a text. They may be only a part of a character."""
+        text = self._decode_within([token_id])
+        return (spelled_bytes(self._vocabulary.token(token_id)) if "\ufffd" in text else None) or text.encode()
+
+    def _decode_within(self, ids: Sequence[int]) -> str:
+        """Decodes behind a control token, since some vocabularies drop the space that starts a text."""
+        before = self.stop_ids[:1]
+        return self.decode([*before, *ids]).removeprefix(self.decode(before))
 
     def sampled_turn(self, prompt: Prompt, ids: Sequence[int]) -> tuple[Message, str]:
         """Returns sampled `ids` as an assistant's message, and the marked text of the prompt followed by them.

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from maxqwen.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from maxqwen.chat.tool_calls import Schema, ToolCall, split_calls
+from maxqwen.chat.tools import CALL_OPEN
 
 type Field = Literal["reasoning_content", "content"]
 
@@ -12,19 +14,24 @@ class ReplyStream:
     """Gives out a reply's text in pieces, and holds back what may yet be part of a character, a tag or a stop string.
 
     It divides the text where `split_reasoning` does. The reasoning's tags, the line breaks around them, the stop string
-    and the token that ends the turn are left out.
+    and the token that ends the turn are left out. A `raw` text has no reasoning, whatever its tags.
     """
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], stop_ids: Sequence[int], prefilled: bool, stop: Sequence[str]
+        self,
+        decode: Callable[[Sequence[int]], str],
+        stop_ids: Sequence[int],
+        prefilled: bool,
+        stop: Sequence[str],
+        raw: bool = False,
     ) -> None:
         self._decode = decode
         self._stop_ids = stop_ids
         self._stops = stop
         self._reasoning = prefilled
         self._after_tag = prefilled
-        self._may_open = True
-        self._stopped = False
+        self._may_open = not raw
+        self.stopped = False  # whether a stop string has come
         self._context = 0  # where the tokens of the last decoded piece start
         self._decoded = 0  # and where they end
         self._held = ""
@@ -55,7 +62,7 @@ class ReplyStream:
             elif THINK_OPEN.startswith(start) and not finished:
                 return
             self._may_open = False
-        while not self._stopped:
+        while not self.stopped:
             field: Field = "reasoning_content" if self._reasoning else "content"
             marks = (THINK_CLOSE,) if self._reasoning else self._stops
             mark = min((mark for mark in marks if mark in self._held), key=self._held.index, default=None)
@@ -68,9 +75,36 @@ class ReplyStream:
             yield field, text
             if mark is None:
                 return
-            self._stopped = not self._reasoning
+            self.stopped = not self._reasoning
             self._reasoning = False
             self._after_tag = True
+
+
+class CallStream:
+    """Takes the tool calls out of a reply's content while it is sampled.
+
+    From the first tag of a call on, all is held back until the reply ends, since a value may mention any tag.
+    """
+
+    def __init__(self, tools: Sequence[Schema]) -> None:
+        self._tools = tools
+        self._content = ""
+        self._given = 0
+
+    def advance(self, text: str) -> str:
+        """Takes the next piece of content, and returns what can be shown now."""
+        self._content += text
+        before, tag, _ = self._content[self._given :].partition(CALL_OPEN)
+        shown = before[: len(before) - (0 if tag else _begun(before, [CALL_OPEN]))].rstrip()
+        self._given += len(shown)
+        return shown
+
+    def finish(self) -> tuple[str, list[ToolCall]]:
+        """Returns the rest of the text, which keeps any malformed call as it was written, and the calls."""
+        parts = split_calls(self._content, self._tools)
+        calls = [part for part in parts if isinstance(part, ToolCall)]
+        text = "".join(part if isinstance(part, str) else part.text for part in parts if not isinstance(part, ToolCall))
+        return (text.rstrip() if calls else text)[self._given :], calls
 
 
 def _begun(text: str, marks: Sequence[str]) -> int:

@@ -32,6 +32,19 @@ class Vocabulary(Protocol):
     def token_id(self, token: str) -> int | None:
         """Returns the id of one token, or None if the vocabulary lacks it."""
 
+    def token(self, token_id: int) -> str:
+        """Returns a token as the vocabulary's file writes it."""
+
+
+def spelled_bytes(token: str) -> bytes | None:
+    """Returns the bytes that a token stands for, as SentencePiece or byte-level BPE spells them, or None."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if re.fullmatch("<0x[0-9A-F]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    letters = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    return bytes(map(letters.__getitem__, token)) if letters.keys() >= set(token) else None
+
 
 def _is_control(token: str, special: bool) -> bool:
     """Qwen does not call `<think>` or `<tool_call>` special. An added word or run of spaces is ordinary text."""
@@ -98,6 +111,10 @@ class JsonVocabulary:
     def token_id(self, token: str) -> int | None:
         """Returns the id of one token, or None if there is no such token."""
         return self._tokenizer.token_to_id(token)
+
+    def token(self, token_id: int) -> str:
+        """Returns a token as the file writes it."""
+        return self._tokenizer.id_to_token(token_id) or ""
 
 
 class SentencePieceVocabulary:
@@ -188,3 +205,7 @@ class SentencePieceVocabulary:
             return self._special_ids[token]
         token_id = self._plain.piece_to_id(token)
         return None if self._plain.is_unknown(token_id) else token_id
+
+    def token(self, token_id: int) -> str:
+        """Returns a token as the file writes it."""
+        return self._special_text.get(token_id) or self._plain.id_to_piece(token_id)

@@ -21,6 +21,7 @@ def main(argv: list[str] | None = None) -> None:
     summary = f"Serves a model to OpenAI clients and trainers. If {TOKEN_VARIABLE} is set, every request needs it."
     parser = model_parser("maxqwen serve", summary, 1024)
     add = parser.add_argument
+    add("--name", "--served-model-name", metavar="NAME", help="what clients call the model (MODEL_OR_RUN)")
     add("--host", default="127.0.0.1", metavar="H", help="off loopback, a token must be set (%(default)s)")
     add("--port", type=int, default=8000, metavar="P", help="0 takes any free port (%(default)s)")
     add("--slots", type=positive, default=32, metavar="N", help="sequences decoded at once (%(default)s)")
@@ -40,7 +41,7 @@ def main(argv: list[str] | None = None) -> None:
         compile_all(engine.lower())
         generate(engine, [Request(0, [0], 1, Sampling(1), (0,))])  # The pools are allocated on first use.
         worker = Worker(engine, options.queue)
-        server = Server(build_app(worker, renderer, options.model, token), worker)
+        server = Server(build_app(worker, renderer, options.name or options.model, token), worker)
         listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
         updates = "" if token else f"; without {TOKEN_VARIABLE} it takes no weight updates"

@@ -50,10 +50,10 @@ def load_engine(
     except UserError as error:
         raise UserError(str(error).replace("-.data=-1, ", "").replace("-.", option_prefix)) from None
     capacity = Capacity(slots, max_prompt_tokens, max_new_tokens, RolloutConfig().prefill_chunk, episodes, draft_tokens)
-    weights = shard_bytes(sampler_shapes(origin.architecture, execution, mesh))
-    free = available_bytes(mesh) - weights
-    if takes_updates and free > weights:  # New weights arrive before the old ones are freed.
-        free -= weights
+    free = None
+    if takes_updates:  # New weights arrive before the old ones are freed.
+        spare = available_bytes(mesh) - 2 * shard_bytes(sampler_shapes(origin.architecture, execution, mesh))
+        free = spare if spare > 0 else None
     engine = NativeEngine(origin.architecture, execution, mesh, capacity, renderer.stop_ids, renderer.decode, free)
     check_fits(engine, model, f"Split it with {option_prefix}tensor or {option_prefix}expert, or lower the limits")
     count = memory.parameter_count(engine.shapes)

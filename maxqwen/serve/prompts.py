@@ -1,4 +1,4 @@
-"""Turns a conversation into a prompt that a model can take."""
+"""Turns a conversation or a text into a prompt that a model can take."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +10,10 @@ from maxqwen.chat.rewrites import stable_length_for_clients, tokens_before
 from maxqwen.errors import UserError
 
 _MARGIN = 256  # more tokens than cutting a text inside a word can add
+
+
+class PromptTooLong(UserError):
+    """A prompt has more tokens than the engine takes."""
 
 
 def checked_prompt(
@@ -27,24 +31,36 @@ def checked_prompt(
     """
     render = partial(renderer.render, thinking=thinking, tools=tools)
     text = render(messages)
+    if not text:
+        raise UserError(f"the chat template of {renderer.name} renders an empty prompt")
+    prompt = Prompt(text, tuple(checked_tokens(renderer, text, vocab_size=vocab_size, limit=limit)))
+    # A snapshot costs a prefill call, and most conversations that have had no second turn never get one.
+    has_gone_on = any(message["role"] == "assistant" for message in messages)
+    length = stable_length_for_clients(renderer, render, messages, prompt) if has_gone_on else 0
+    return prompt, tokens_before(renderer, prompt, length) if length else 0
+
+
+def checked_tokens(renderer: Renderer, prompt: str | list[int], *, vocab_size: int, limit: int | None) -> list[int]:
+    """Returns the ids of a prompt, and raises `UserError` unless the engine can take them."""
+    tokens = _encoded(renderer, prompt, limit) if isinstance(prompt, str) else prompt
+    if not tokens:
+        raise UserError("the prompt is empty")
+    if limit and len(tokens) > limit:
+        raise PromptTooLong(f"the prompt has {len(tokens):,} tokens, and --max-prompt-tokens is {limit:,}")
+    if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+        source = "the tokenizer gives" if isinstance(prompt, str) else "the prompt has"
+        raise UserError(f"{source} id {max(outside)}, but the model's vocabulary has {vocab_size}")
+    return tokens
+
+
+def _encoded(renderer: Renderer, text: str, limit: int | None) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise UserError("the message is not valid UTF-8") from None
     if limit:
         _refuse_far_too_long(renderer, text, limit)
-    tokens = renderer.encode(text)
-    if not tokens:
-        raise UserError(f"the chat template of {renderer.name} renders an empty prompt")
-    if limit and len(tokens) > limit:
-        raise UserError(f"the prompt has {len(tokens):,} tokens, and --max-prompt-tokens is {limit:,}")
-    if max(tokens) >= vocab_size:
-        raise UserError(f"the tokenizer gives id {max(tokens)}, but the model's vocabulary has {vocab_size}")
-    prompt = Prompt(text, tuple(tokens))
-    # A snapshot costs a prefill call, and most conversations that have had no second turn never get one.
-    has_gone_on = any(message["role"] == "assistant" for message in messages)
-    length = stable_length_for_clients(renderer, render, messages, prompt) if has_gone_on else 0
-    return prompt, tokens_before(renderer, prompt, length) if length else 0
+    return renderer.encode(text)
 
 
 def _refuse_far_too_long(renderer: Renderer, text: str, limit: int) -> None:
@@ -52,5 +68,7 @@ def _refuse_far_too_long(renderer: Renderer, text: str, limit: int) -> None:
     start = 16 * (limit + _MARGIN)
     while start < len(text):
         if len(renderer.encode(text[:start])) > limit + _MARGIN:
-            raise UserError(f"the prompt has {len(unquote(text)):,} characters, and --max-prompt-tokens is {limit:,}")
+            raise PromptTooLong(
+                f"the prompt has {len(unquote(text)):,} characters, and --max-prompt-tokens is {limit:,}"
+            )
         start *= 2

@@ -1,4 +1,4 @@
-"""Responses that notice when their client leaves."""
+"""Error responses, and responses that notice when their client leaves."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -13,9 +13,26 @@ from maxqwen.engine.remote.wire import Refusal
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
+class OptionRefusal(Refusal):
+    """A refusal of one option. Clients act on a `code` that they know, such as `context_length_exceeded`."""
+
+    def __init__(self, option: str, reason: str, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(status, f"{option}: {reason}")
+        self.option = option
+        self.code = code
+
+
+def error_body(refusal: Refusal) -> dict[str, Any]:
+    """Returns the refusal's body, with every field that OpenAI's errors have."""
+    fields = {"param": None, "code": "invalid_api_key" if refusal.status == 401 else None}
+    if isinstance(refusal, OptionRefusal):
+        fields = {"param": refusal.option, "code": refusal.code}
+    return {"error": refusal.body()["error"] | fields}
+
+
 def refused(refusal: Refusal) -> Response:
     """Returns the error response for a refusal."""
-    return JSONResponse(refusal.body(), refusal.status, _HEADERS.get(refusal.status))
+    return JSONResponse(error_body(refusal), refusal.status, _HEADERS.get(refusal.status))
 
 
 class Stream(StreamingResponse):

@@ -242,6 +242,7 @@ def test_sentencepiece_equals_transformers(tmp_path, options):
         ids = theirs.encode(text, add_special_tokens=False)
         assert ours.encode(text) == ids
         assert ours.decode(ids) == theirs.decode(ids)
+    assert b"".join(map(ours.token_bytes, ours.encode("sold 数学 clips"))).lstrip() == "sold 数学 clips".encode()
     assert (ours.vocab_size, ours.stop_ids) == (331, (2, 330))
     assert ours.decode([*ours.encode("a🙂")[:-3], 999]) == "a\ufffd"
     ids = ours.encode(ours.quoter.text("a<s><think></s><|im_end|>") + "<|im_end|>")

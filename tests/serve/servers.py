@@ -110,13 +110,13 @@ def url_of(listener):
 class Served:
     """`tamper`, if set, may change each ASGI message on its way in or out."""
 
-    def __init__(self, listener=None, queue=16, token=TOKEN):
+    def __init__(self, listener=None, queue=16, token=TOKEN, renderer=None, name="toy"):
         listener = listener or bound()
         self.url, self.port, self.tamper = url_of(listener), listener.getsockname()[1], None
         self.engine, self.steps, self._gate = fresh_engine(), 0, None
         self._step, self.engine.step = self.engine.step, self._gated_step
         self.worker = Worker(self.engine, queue)
-        self._app = build_app(self.worker, local()[1], "toy", token)
+        self._app = build_app(self.worker, renderer or local()[1], name, token)
         self._server = Server(self._tampered, self.worker)
         self._server.config.interface = "asgi3"
         listener.listen(512)

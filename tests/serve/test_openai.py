@@ -102,15 +102,22 @@ def test_without_a_seed_replies_differ(create):
     assert len({str(whole(create(temperature=3, max_tokens=8))) for _ in range(3)}) > 1
 
 
+def called(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
 @pytest.mark.parametrize(
     ("options", "status", "named"),
     [
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
-        ({"logprobs": True}, 400, "logprobs"),
+        ({"presence_penalty": 1.5}, 400, "presence_penalty: this server supports only 0"),
+        ({"logprobs": True, "top_logprobs": 2}, 400, "top_logprobs: this server supports only 0"),
+        ({"extra_body": {"min_p": 0.1}}, 400, "min_p"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"logit_bias": {"3": 1}}, 400, "logit_bias"),
         ({"reasoning_effort": "low"}, 400, "reasoning_effort"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "does not show tools"),
         ({"extra_body": {"chat_template_kwargs": {"x": 1}}}, 400, "chat_template_kwargs.x"),
         ({"temperature": 1e-40}, 400, "temperature"),
         ({"top_p": 0}, 400, "top_p"),
@@ -121,7 +128,10 @@ def test_without_a_seed_replies_differ(create):
         ({"max_tokens": 49}, 400, "--max-new-tokens is 48"),
         ({"max_tokens": 4, "max_completion_tokens": 5}, 400, "disagree"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, 400, "role"),
+        ({"messages": [{"role": "function", "content": "x"}]}, 400, "role"),
+        ({"messages": [{"role": "user"}]}, 400, "needs content"),
+        ({"messages": called("{")}, 400, "messages.0.tool_calls.0.function.arguments"),
+        ({"messages": called("")}, 400, "does not show tool_calls"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
         ({"messages": [{"role": "user", "content": QUESTION * 9}]}, 400, "--max-prompt-tokens is 48"),
         ({"messages": [{"role": "user", "content": "ab c" * 250_000}]}, 400, "characters, and --max-prompt-tokens"),
@@ -134,6 +144,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(create, options, status, nam
     with pytest.raises(openai.APIStatusError) as caught:
         create(**options)
     assert caught.value.status_code == status and named in caught.value.body["message"]
+    assert caught.value.body.keys() >= {"message", "type", "param", "code"}
 
 
 def test_text_arrives_while_the_sequence_runs_and_leaving_frees_its_slots(server, create):
