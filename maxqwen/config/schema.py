@@ -99,7 +99,7 @@ class EnvironmentConfig(Section):
     )
     max_turns: int = Field(default=8, ge=1, description="Replies in an episode, at most.")
     timeout: float = Field(default=60.0, gt=0, description="Seconds for one call of your code; then its episode fails.")
-    workers: int = Field(default=64, ge=1, description="Calls of your code that run at once, on each host.")
+    workers: int = Field(default=256, ge=1, description="Calls of your code that run at once, on each host.")
 
     @field_validator("name")
     @classmethod

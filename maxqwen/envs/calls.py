@@ -1,90 +1,86 @@
-"""Runs users' code on threads, each call with a deadline."""
+"""Calls users' code from an episode's coroutine: on the loop or on a thread, and with a deadline."""
 
-import contextlib
-import queue
-import threading
-import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import asyncio
+import contextvars
+import functools
+import inspect
+import weakref
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import Future
+from typing import Any
 
-from maxqwen.config.redaction import masked
-from maxqwen.envs.factory import describe_failure
+from maxqwen.envs import loop
+from maxqwen.envs.failures import EpisodeFailure, failure_from
 
+GRACE_SECONDS = 5  # for a call to end once it has been told to
 
-class Outcome(NamedTuple):
-    """What a call returned, or why it failed."""
-
-    value: Any
-    failure: str | None
-
-
-class _Call(NamedTuple):
-    function: Callable[[], Any]
-    then: Callable[[Outcome], None]
+_closing: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+_stopped: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
 
-class Calls:
-    """A pool of threads for users' code.
+async def invoke(function: Callable[..., Any], *arguments: Any, threads: list[Future[Any]] | None = None) -> Any:
+    """Awaits an `async` function, and runs a plain one on a thread, which `threads` then holds."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    thread = loop.on_thread(functools.partial(contextvars.copy_context().run, function, *arguments))
+    if threads is not None:
+        threads[:] = [thread]
+    value = await asyncio.wrap_future(thread)
+    return await value if inspect.iscoroutine(value) else value
 
-    A thread cannot be stopped, so a late one is left behind and no longer counts as a worker.
-    With no workers, calls run at once on the caller's thread and may raise: that is for our own code.
+
+async def within[T](seconds: float, call: Awaitable[T]) -> T:
+    """The call's result, or an `EpisodeFailure` if it raises or is late. A late call is cancelled.
+
+    It runs in the caller's task, since a client that `reset` opens may insist that the same task closes it.
     """
+    task = _this_task()
+    cancellations = 0
+    timer: asyncio.TimerHandle
 
-    def __init__(self, workers: int, timeout: float) -> None:
-        self._workers = workers
-        self._timeout = timeout
-        self._waiting: deque[_Call] = deque()
-        self._deadlines: dict[_Call, float] = {}
-        self._finished: queue.SimpleQueue[tuple[_Call, Outcome]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._is_stopped = False
-        self.pending = 0
+    def cancel() -> None:  # More than once, since a bare `except` in a loop of retries swallows the first.
+        nonlocal cancellations, timer
+        cancellations += 1
+        task.cancel()
+        timer = task.get_loop().call_later(min(seconds, GRACE_SECONDS), cancel)
 
-    def add(self, function: Callable[[], Any], then: Callable[[Outcome], None]) -> None:
-        """Starts the call when a worker is free. `then` gets its outcome, on the thread that polls."""
-        if not self._workers:
-            return then(Outcome(function(), None))
-        self.pending += 1
-        self._waiting.append(_Call(function, then))
-        self._start_waiting()
+    timer = task.get_loop().call_later(seconds, cancel)
+    loop.note_progress()
+    try:
+        result = await call
+    except BaseException as error:  # sys.exit() in a tool also costs just the episode.
+        if not cancellations:
+            raise failure_from(error) from None
+    finally:
+        loop.note_progress()
+        timer.cancel()
+        for _ in range(cancellations):
+            task.uncancel()
+    if cancellations:
+        raise EpisodeFailure(f"no answer within environment.timeout={seconds:g} seconds")
+    return result
 
-    def poll(self, wait: float) -> None:
-        """Hands over what has finished, after waiting up to `wait` seconds for the first."""
-        for call, deadline in list(self._deadlines.items()):
-            if deadline < time.monotonic():
-                self._finish(call, Outcome(None, f"no answer within environment.timeout={self._timeout:g} seconds"))
-        with contextlib.suppress(queue.Empty):
-            while True:
-                call, outcome = self._finished.get(timeout=wait)
-                self.pending -= 1
-                wait = 0
-                call.then(outcome)
 
-    def stop(self, wait: float) -> None:
-        """Starts no more calls, and waits up to `wait` seconds for those that are running."""
-        with self._lock:
-            self._is_stopped = True
-        deadline = time.monotonic() + wait
-        while self._deadlines and time.monotonic() < deadline:
-            time.sleep(0.01)
+def begin_closing() -> bool:
+    """From here on `stop` lets this task finish. Returns whether it has been stopped."""
+    task = _this_task()
+    _closing.add(task)
+    while task.cancelling():  # Libraries read this count, and would cut their own closing short.
+        task.uncancel()
+    return task in _stopped
 
-    def _start_waiting(self) -> None:
-        with self._lock:
-            while self._waiting and len(self._deadlines) < self._workers and not self._is_stopped:
-                call = self._waiting.popleft()
-                self._deadlines[call] = time.monotonic() + self._timeout
-                threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
-    def _run(self, call: _Call) -> None:
-        try:
-            outcome = Outcome(call.function(), None)
-        except BaseException as error:  # sys.exit() in a tool also costs just the episode
-            outcome = Outcome(None, masked(describe_failure(error)))
-        self._finish(call, outcome)
+async def stop(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancels these episodes, and waits until they have closed their environments."""
+    _stopped.update(tasks)
+    while tasks:
+        for task in tasks:
+            if task not in _closing:
+                task.cancel()
+        _, tasks = await asyncio.wait(tasks, timeout=GRACE_SECONDS)
 
-    def _finish(self, call: _Call, outcome: Outcome) -> None:
-        with self._lock:
-            if self._deadlines.pop(call, None) is not None:
-                self._finished.put((call, outcome))
-        self._start_waiting()
+
+def _this_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task
+    return task

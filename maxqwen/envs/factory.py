@@ -1,31 +1,23 @@
 """Makes each episode's environment: the built-in maths task, a user's reward function, or a user's class."""
 
-import asyncio
-import copy
 import functools
 import importlib
 import importlib.util
 import inspect
-import json
-import math
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from maxqwen.chat.reply import Message, Reply
 from maxqwen.config.schema import DataConfig, RewardConfig
 from maxqwen.config.sources import GIVEN_PREFIX
 from maxqwen.data.columns import Problem
+from maxqwen.envs.calls import invoke
+from maxqwen.envs.failures import describe_failure
 from maxqwen.envs.grading import Grade, grade
 from maxqwen.envs.protocol import StepResult
 from maxqwen.errors import UserError
-
-_RESERVED_NAMES = ("mean", "std", "uniform_groups")
 
 
 class Environments:
@@ -47,48 +39,20 @@ class Environments:
         if data.prompt and not self.asks_questions:
             raise UserError(f"data.prompt has no use with {name}, whose reset writes the prompt")
 
-    def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, Sequence[Message]]:
-        """The environment of a new episode, and its first messages. `keep` gets it before a reset that may fail."""
-        if self._code is None:
-            return _Maths(problem, self._reward), problem.messages(self._instruction)
-        task = problem.task()
-        if self.asks_questions:
-            return _Judged(self._code, task, problem.tools), problem.messages(self._instruction)
-        keep(environment := self._code())
-        return environment, _checked_messages(_awaited(environment.reset(task)), "reset")
+    def for_question(self, problem: Problem) -> tuple[Any, Sequence[Message]]:
+        """If the task `asks_questions`: the environment that scores a reply, and the messages that ask for it."""
+        environment = _Maths(problem, self._reward) if self._code is None else _Judged(self._code, problem)
+        return environment, problem.messages(self._instruction)
+
+    def make(self) -> Any:
+        """Otherwise: a new instance of the user's class."""
+        assert self._code
+        return self._code()
 
 
 def name_in_settings(environment: Callable[..., Any] | str) -> str:
     """What `environment.name` records of an environment that was given in Python."""
     return environment if isinstance(environment, str) else GIVEN_PREFIX + _name_of(environment)
-
-
-def checked_step(environment: Any, reply: Reply) -> StepResult:
-    """Calls the environment's `step`, and refuses a result that could not be trained on or logged."""
-    result = _awaited(environment.step(reply))
-    if not isinstance(result, StepResult):
-        raise TypeError(f"step returned {type(result).__name__}, not maxqwen.StepResult")
-    for name, reward in result.rewards.items():
-        if not isinstance(name, str) or name in _RESERVED_NAMES:
-            raise ValueError(f"a reward cannot be called {name!r}")
-        if not isinstance(reward, Real | np.bool_) or not math.isfinite(reward):
-            raise ValueError(f"the reward {name!r} is {reward!r}, not a finite number")
-    messages = [] if result.done else _checked_messages(result.messages, "a step that is not done")
-    info = json.loads(json.dumps(dict(result.info), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
-    return StepResult(messages, {name: float(x) for name, x in result.rewards.items()}, bool(result.done), info)
-
-
-def close(environment: Any) -> None:
-    """Calls the environment's `close`."""
-    _awaited(environment.close())
-
-
-def describe_failure(error: BaseException) -> str:
-    """The error, and the innermost line that is neither ours nor a library's."""
-    ours = (str(Path(__file__).parents[1]) + "/", sys.prefix, sys.base_prefix, "<")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    where = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error)[:300]}{where}"
 
 
 class _Maths:
@@ -113,13 +77,13 @@ class _Maths:
 
 
 class _Judged:
-    def __init__(self, function: Callable[..., Any], task: Any, tools: Any) -> None:
+    def __init__(self, function: Callable[..., Any], problem: Problem) -> None:
         self._function = function
-        self._task = task
-        self.tools = tools
+        self._problem = problem
+        self.tools = problem.tools
 
-    def step(self, reply: Reply) -> StepResult:
-        rewards = _awaited(self._function(reply, self._task))
+    async def step(self, reply: Reply) -> StepResult:
+        rewards = await invoke(self._function, reply, self._problem.task())
         name = _name_of(self._function)
         return StepResult(rewards=rewards if isinstance(rewards, Mapping) else {name: rewards})
 
@@ -127,17 +91,6 @@ class _Judged:
 def _name_of(code: Any) -> str:
     name = getattr(_unwrapped(code), "__name__", "")
     return name if name.isidentifier() else "reward"
-
-
-def _awaited(value: Any) -> Any:
-    return asyncio.run(value) if inspect.iscoroutine(value) else value
-
-
-def _checked_messages(messages: Any, source: str) -> list[Message]:
-    is_list = isinstance(messages, Sequence) and len(messages) > 0
-    if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
-        raise TypeError(f"{source} must give a list of messages with a role and a content, not {messages!r:.80}")
-    return [copy.deepcopy(dict(message)) for message in messages]
 
 
 def _load(spec: str) -> Callable[..., Any]:

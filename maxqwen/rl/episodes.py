@@ -14,6 +14,7 @@ from maxqwen.data.batch import Sample
 from maxqwen.engine import Completion
 from maxqwen.envs.protocol import StepResult
 from maxqwen.errors import RunError
+from maxqwen.model import Model
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +69,27 @@ class Episode:
 Group = list[Episode]
 
 
+@dataclass
+class Check:
+    """For a parity check: samples that one version of the weights alone produced, and the trainer's copy of that."""
+
+    version: int
+    snapshot: Model | None  # None on a host that only samples, and once the trainer has used it
+    samples: list[list[Sample]]  # by group
+    metrics: dict[str, float] = field(default_factory=dict)  # what the trainer found
+
+
+@dataclass
+class Rollout:
+    """One step's episodes. It has checks only if earlier weights than those that train on it may have sampled it."""
+
+    groups: list[Group]
+    metrics: dict[str, float]
+    next_prompt: int  # the position in the data after its problems
+    check: Check | None = None  # its own
+    due_checks: list[Check] = field(default_factory=list)  # of this step and later ones, to be made before the update
+
+
 def survivors(groups: Sequence[Group]) -> list[Group]:
     """The groups without their failed episodes. A group that has none left is dropped."""
     kept = ([episode for episode in group if not episode.failure] for group in groups)
@@ -93,6 +115,14 @@ def check_failures(groups: Sequence[Group]) -> None:
     if 2 * causes.total() > len(episodes):
         raise EpisodesFailed(f"{summary}. Mend the environment, and run the same command again")
     _log.warning("%s.", summary)
+
+
+def check_versions(group: Group, oldest: int, newest: int) -> None:
+    """Only weights that were loaded while the group was open may have touched it."""
+    versions = {episode.version for episode in group if episode.version is not None}
+    versions |= {int(sample.signals["versions"].max()) for episode in group for sample in episode.samples}
+    if others := versions.difference(range(oldest, newest + 1)):
+        raise RunError(f"the sampler used the weights of step {min(others)}, not {oldest}: a sync was skipped")
 
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:

@@ -6,26 +6,15 @@ reproduce. So an episode counts only as far as its first version sampled it.
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from maxqwen.data.batch import Sample
 from maxqwen.model import Model
-from maxqwen.rl.episodes import Group
+from maxqwen.rl.episodes import Check, Group
 
 # The gap is a mean, and in bf16 a single token may be over its limit.
 ENOUGH_TOKENS = 64
-
-
-@dataclass
-class Check:
-    """Samples whose every token one version read or sampled, and the trainer's copy of that version."""
-
-    version: int
-    snapshot: Model | None  # None on a host that only samples, and once the trainer has used it
-    samples: list[list[Sample]]  # by group
-    metrics: dict[str, float] = field(default_factory=dict)  # what the trainer found
 
 
 class ParityChecks:

@@ -1,22 +1,25 @@
 """How a problem becomes a prompt, and whether the engine can take it."""
 
+import asyncio
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from maxqwen.chat import Renderer
 from maxqwen.chat.reply import Message
 from maxqwen.config.schema import DataConfig, EnvironmentConfig, RewardConfig
 from maxqwen.data.columns import Problem
-from maxqwen.envs.calls import Calls, Outcome
-from maxqwen.envs.factory import Environments, close
+from maxqwen.envs import loop
+from maxqwen.envs.factory import Environments
+from maxqwen.envs.failures import EpisodeFailure, fails_episode
+from maxqwen.envs.guarded import GuardedEnvironment
 from maxqwen.errors import UserError
 from maxqwen.rl.conversation import Conversation, Prompt
 
 
 class Tasks:
-    """Starts episodes. `code` is the environment if it was given in Python, and not by its name."""
+    """What an episode starts from. `code` is the environment if it was given in Python, and not by its name."""
 
     def __init__(
         self,
@@ -29,24 +32,23 @@ class Tasks:
     ) -> None:
         self.environments = Environments(environment.name, data, reward, code)
         self.max_turns = 1 if self.environments.asks_questions else environment.max_turns
+        self.timeout = environment.timeout
+        self._workers = asyncio.Semaphore(environment.workers)
         self._data = data
-        self._config = environment
         self._renderer = renderer
         self._vocab_size = vocab_size
         # A group's episodes mostly open alike.
         self._opening = functools.lru_cache(maxsize=256)(self._render_opening)
 
-    def calls(self) -> Calls:
-        """A pool for the environments' calls. The built-in task needs no threads."""
-        return Calls(0 if self.environments.is_builtin else self._config.workers, self._config.timeout)
+    def environment(self) -> GuardedEnvironment:
+        """A new episode's environment."""
+        return GuardedEnvironment(self.environments, self._workers, self.timeout)
 
-    def start(self, problem: Problem, keep: Callable[[Any], object]) -> tuple[Any, Conversation]:
-        """A new episode's environment and conversation. `keep` gets the environment before a reset that may fail."""
-        environment, messages = self.environments.start(problem, keep)
-        tools = getattr(environment, "tools", None)
+    def conversation(self, messages: Sequence[Message], tools: Any) -> Conversation:
+        """A new episode's conversation, which opens with these messages."""
         render = functools.partial(self._renderer.render, thinking=self._data.thinking, tools=tools)
         opening = self._opening(json.dumps([messages, tools]))
-        return environment, Conversation(messages, opening, render, self._renderer, self.max_turns, tools)
+        return Conversation(messages, opening, render, self._renderer, self.max_turns, tools)
 
     def _render_opening(self, opening: str) -> Prompt:
         messages: list[Message]
@@ -70,20 +72,23 @@ class Tasks:
 
     def first_prompt(self, problem: Problem) -> Prompt:
         """Starts an episode just to see its prompt."""
-
-        def look() -> Prompt:
-            made: list[Any] = []
-            try:
-                return self.start(problem, made.append)[1].prompt
-            finally:
-                if made and hasattr(made[0], "close"):
-                    close(made[0])
-
-        outcomes: list[Outcome] = []
-        calls = Calls(0 if self.environments.asks_questions else 1, self._config.timeout)
-        calls.add(look, outcomes.append)
-        while not outcomes:
-            calls.poll(0.02)
-        if fault := outcomes[0].failure or self.fault(outcomes[0].value, any_length=True):
+        try:
+            if self.environments.asks_questions:  # This is done for every row, so it stays off the event loop.
+                with fails_episode():
+                    prompt = self.conversation(self.environments.for_question(problem)[1], problem.tools).prompt
+            else:
+                prompt = loop.run(self._prompt_after_reset(problem), self.timeout)
+        except EpisodeFailure as failure:
+            raise UserError(f"{problem.origin}: {failure}") from None
+        if fault := self.fault(prompt, any_length=True):
             raise UserError(f"{problem.origin}: {fault}")
-        return outcomes[0].value
+        return prompt
+
+    async def _prompt_after_reset(self, problem: Problem) -> Prompt:
+        environment = self.environment()
+        try:
+            messages = await environment.reset(problem)
+            with fails_episode():
+                return self.conversation(messages, environment.tools).prompt
+        finally:
+            await environment.close()

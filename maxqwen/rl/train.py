@@ -1,4 +1,4 @@
-"""Reinforcement learning. `RLTrainer._train` is one step: sample, score, update, sync.
+"""Reinforcement learning. `RLTrainer._train` is one step: the rollouts sample, the learner updates.
 
 `python -m maxqwen.rl.train CONFIG [key=value ...]` is the same as `maxqwen rl`.
 """
@@ -23,13 +23,14 @@ from maxqwen.engine.sync import snapshot
 from maxqwen.envs.factory import name_in_settings
 from maxqwen.layers import lora
 from maxqwen.model import Model
-from maxqwen.rl.advantages import Advantage, training_samples, with_advantage
+from maxqwen.rl.advantages import Advantage
+from maxqwen.rl.async_rollouts import AsyncRollouts
 from maxqwen.rl.episodes import EpisodesFailed
 from maxqwen.rl.evaluation import evaluate, evaluation_report
-from maxqwen.rl.rollouts import Rollouts
+from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
-from maxqwen.rl.update import check_parity, on_devices, update_policy
+from maxqwen.rl.update import PolicyLearner
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.identity import given_parts
 from maxqwen.train.loss import TokenLoss
@@ -62,6 +63,7 @@ class RLTrainer(Trainer):
     _command = "rl"
     _shared_faults = (EpisodesFailed,)
     _workload: RLWorkload
+    _learner: PolicyLearner
 
     def __init__(
         self,
@@ -80,32 +82,19 @@ class RLTrainer(Trainer):
         self._advantage = advantage
         self._loss = loss
         self._given_parts = given_parts(loss=loss, advantage=advantage)
-        self._reference: Model | None = None
         more = {} if environment is None else {"environment.name": name_in_settings(environment)}
         super().__init__(
             config, overrides, train=train, eval=eval, optimizer=optimizer, callbacks=callbacks, more_settings=more
         )
 
     def _train(self, step: int) -> tuple[Report, Any]:
-        config = self._config
         timer = PhaseTimer()
         self._rollouts.idle_share()  # Leaves out the evaluation and the save before this step.
         with timer("step"):
-            # Sample and score: the engine writes replies, and the environments answer them with rewards.
-            with timer("wait"):
+            with timer("wait"):  # The engine writes replies, and the environments answer them with rewards.
                 rollout = self._rollouts.next()
-            # Update. The learner's loss is `objective_loss` in objectives.py, unless the user gave another.
             with timer("train"):
-                self._check_stale_samples()
-                metrics = rollout.metrics | (rollout.check.metrics if rollout.check else {})
-                if hosts.holds(self._learner.mesh):
-                    limit = config.rollout.max_new_tokens
-                    samples, count = training_samples(rollout.groups, config.rl, limit, self._advantage)
-                    if self._workload.learns_only_from_advantages:
-                        samples = with_advantage(samples)
-                    batches = on_devices(self._pack(samples), self._scorer, self._reference, config.rl)
-                    metrics |= update_policy(self._learner, self._scorer, batches, count, config.rl, version=step - 1)
-            # Sync: the engine gets the new weights.
+                metrics = rollout.metrics | self._learner.learn(rollout, version=step - 1)
             with timer("sync"):
                 self._rollouts.publish(self._local_model(), version=step)
         metrics |= timer.pop()
@@ -115,25 +104,14 @@ class RLTrainer(Trainer):
         in_flight = self._rollouts.in_flight(rollout)
         return report, {"next_prompt": rollout.next_prompt, "in_flight": in_flight, "baselines": self._baselines}
 
-    def _check_stale_samples(self) -> None:
-        """The parity check for episodes that earlier weights sampled. Fresh ones are checked by the update itself.
-
-        Steps that still wait their turn are checked too, so that their snapshots of the weights can be freed.
-        """
-        for check in self._rollouts.due_checks():
-            if check.snapshot is not None:
-                first_pass = self._pack(check.samples)[0]
-                check.metrics = check_parity(self._scorer, check.snapshot, first_pass, self._config.rl, check.version)
-                check.snapshot = None
-
     def _evaluate(self) -> Report:
         if not self._eval_sets:
             return Report({}, {})
         config = self._config
-        arguments = self._engine, self._tasks, self._eval_sets, config.eval, config.rollout, config.seed
+        arguments = self._rollouts, self._eval_sets, config.eval, config.rollout, config.seed
         timer = PhaseTimer()
         with timer("eval"):
-            results = self._rollouts.with_newest(lambda: evaluate(*arguments, cancelled=self._interrupted))
+            results = self._rollouts.with_newest(lambda: evaluate(*arguments))
         return evaluation_report(results).joined(Report(timer.pop(), {}))
 
     def _make_workload(self) -> RLWorkload:
@@ -161,12 +139,20 @@ class RLTrainer(Trainer):
     def _keep_reference(self, first: Model) -> None:
         # Under LoRA it is the model with its adapters off, which takes no memory.
         frozen = lora.split(first)[1]
-        self._reference = snapshot(first) if frozen is None or self._origin.continues_adapter else frozen
+        self._learner.reference = snapshot(first) if frozen is None or self._origin.continues_adapter else frozen
 
     def _begin(self, progress: Any) -> None:
         config = self._config
-        self._pack, description = self._workload.packer(batch_shards(self._placement.trainer))
+        pack, description = self._workload.packer(batch_shards(self._placement.trainer))
         _log.info("%s", description)
+        self._learner.prepare(
+            config.rl,
+            self._scorer,
+            pack,
+            advantage=self._advantage,
+            max_new_tokens=config.rollout.max_new_tokens,
+            learns_only_from_advantages=self._workload.learns_only_from_advantages,
+        )
         names = [problems.name for problems in self._eval_sets]
         progress = progress or {"next_prompt": 0, "in_flight": [], "baselines": names}
         self._baselines = progress["baselines"]
@@ -178,10 +164,11 @@ class RLTrainer(Trainer):
         sync = self._programs.sync
         assert self._programs.engine and sync
         self._engine = LockstepEngine(self._programs.engine) if hosts.count() > 1 else self._programs.engine
-        settings = config.rl, self._workload.sampling, config.slots, config.seed
-        self._rollouts = Rollouts(self._engine, sync, self._tasks, self._train_set, *settings, self._interrupted)
+        kind = AsyncRollouts if config.rl.max_staleness else Rollouts
+        self._rollouts = kind(self._engine, self._tasks, self._interrupted)
+        training = Training(self._train_set, config.rl, self._workload.sampling, config.slots, config.seed, sync)
         steps = range(self.steps_done + 1, config.steps + 1)
-        self._stack.enter_context(self._rollouts.running(steps, progress["next_prompt"]))
+        self._stack.enter_context(self._rollouts.running(training, steps, progress["next_prompt"]))
         self._rollouts.publish(self._local_model(), self.steps_done)
 
 

@@ -1,6 +1,6 @@
-"""From a step's batches to updated weights, unless the trainer disagrees with the sampler about their log-probs."""
+"""From a step's episodes to updated weights, unless the trainer disagrees with the sampler about their log-probs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,15 @@ import numpy as np
 from jaxtyping import Array
 
 from maxqwen.config.schema import RLConfig
-from maxqwen.data.batch import Batch
+from maxqwen.data.batch import Batch, Sample
+from maxqwen.distributed import hosts
 from maxqwen.distributed.mesh import fetch, put, row_sharding
 from maxqwen.engine.sync import snapshot
 from maxqwen.errors import RunError
 from maxqwen.model import Model
+from maxqwen.rl.advantages import Advantage, training_samples, with_advantage
 from maxqwen.rl.drafts import draft_loss
+from maxqwen.rl.episodes import Check, Rollout
 from maxqwen.rl.objectives import second_moment_mask
 from maxqwen.train.learner import Learner
 from maxqwen.train.loss import TokenLoss, loss_metrics, summed_loss
@@ -23,46 +26,84 @@ from maxqwen.train.scorer import Scorer, score
 _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
 
 
-def on_devices(batches: Sequence[Batch], scorer: Scorer, reference: Model | None, config: RLConfig) -> list[Batch]:
-    """The batches on the trainer's mesh, with the signals `old_logprobs` and, given a model, `reference_logprobs`."""
-    placed = []
-    for batch in batches:
-        # Fresh samples get NaN, which the step's first update replaces with the log-probs that it computes anyway.
-        unknown = np.full(batch.tokens.shape, np.nan, np.float32)
-        old = batch.signals["sampler_logprobs"] if config.max_staleness else unknown
-        batch = put(batch.with_signals(old_logprobs=old), row_sharding(scorer.mesh))
-        placed.append(batch if reference is None else batch.with_signals(reference_logprobs=scorer(reference, batch)))
-    return placed
+class PolicyLearner(Learner):
+    """A learner that takes a step's episodes."""
 
+    reference: Model | None = None  # the model that the KL term compares with, if there is one
 
-def update_policy(
-    learner: Learner, scorer: Scorer, batches: list[Batch], count: int, config: RLConfig, version: int
-) -> dict[str, float]:
-    """Makes a step's updates. The summed loss is divided by `count`, and the weights have had `version` steps."""
-    updates = []
-    for number in range(config.updates_per_step):
-        inputs = batches
-        logged: dict[str, float] = {}
-        if config.objective == "m2po" and (number or config.max_staleness):
-            inputs, logged = _mask_second_moment(scorer, snapshot(learner.model), batches, config.second_moment)
-        gradient = learner.accumulate(inputs)
-        logged |= loss_metrics(gradient.sums)
-        if number == 0:
-            metrics = _sampled_token_metrics(gradient.sums, sum(batch.tokens.size for batch in batches))
-            if not config.max_staleness:
-                metrics |= _check_gap(gradient.sums["gap"] / gradient.sums["sampled"], learner.dtype, config, version)
-            olds = jax.device_put(gradient.outputs, row_sharding(learner.mesh))
-            batches = [batch.with_signals(old_logprobs=old) for batch, old in zip(batches, olds, strict=True)]
-        updates.append(logged | learner.update(gradient, count))
-        del gradient  # It is as large as the model.
-    return metrics | {name: float(np.mean([each.get(name, 0) for each in updates])) for name in updates[-1]}
+    def prepare(
+        self,
+        config: RLConfig,
+        scorer: Scorer,
+        pack: Callable[[Sequence[Sequence[Sample]]], list[Batch]],
+        *,
+        advantage: Advantage | None = None,
+        max_new_tokens: int,
+        learns_only_from_advantages: bool = False,
+    ) -> None:
+        """Takes what `learn` needs. The scorer and the packer are settled only once a pass has been compiled."""
+        self._scorer = scorer
+        self._config = config
+        self._pack = pack
+        self._advantage = advantage
+        self._max_new_tokens = max_new_tokens
+        self._learns_only_from_advantages = learns_only_from_advantages
 
+    def learn(self, rollout: Rollout, version: int) -> dict[str, float]:
+        """Updates the weights, which have had `version` steps, on a step's episodes. Returns the metrics."""
+        if not hosts.holds(self.mesh):
+            return {}
+        # Only stale samples come with checks. Later steps' are made too, so that their snapshots can be freed.
+        for check in rollout.due_checks:
+            check.metrics = self.check_parity(check)
+            check.snapshot = None
+        samples, count = training_samples(rollout.groups, self._config, self._max_new_tokens, self._advantage)
+        if self._learns_only_from_advantages:
+            samples = with_advantage(samples)
+        metrics = self.update_policy(self.on_devices(self._pack(samples)), count, version)
+        return (rollout.check.metrics if rollout.check else {}) | metrics
 
-def check_parity(scorer: Scorer, weights: Model, batch: Batch, config: RLConfig, version: int) -> dict[str, float]:
-    """Compares a host batch that earlier weights sampled with the trainer's log-probs under a copy of those."""
-    logprobs = fetch(scorer(weights, put(batch, row_sharding(scorer.mesh))))
-    gap = np.abs(logprobs - batch.signals["sampler_logprobs"])[batch.scored].mean()
-    return _check_gap(gap, weights.execution.dtype, config, version)
+    def on_devices(self, batches: Sequence[Batch]) -> list[Batch]:
+        """The batches on the mesh, with the signals `old_logprobs` and, given a reference, `reference_logprobs`."""
+        placed = []
+        for batch in batches:
+            # Fresh samples get NaN, which the step's first update replaces with the log-probs that it computes anyway.
+            unknown = np.full(batch.tokens.shape, np.nan, np.float32)
+            old = batch.signals["sampler_logprobs"] if self._config.max_staleness else unknown
+            batch = put(batch.with_signals(old_logprobs=old), row_sharding(self.mesh))
+            if self.reference is not None:
+                batch = batch.with_signals(reference_logprobs=self._scorer(self.reference, batch))
+            placed.append(batch)
+        return placed
+
+    def update_policy(self, batches: list[Batch], count: int, version: int) -> dict[str, float]:
+        """Makes a step's updates, with the summed loss divided by `count`. Fresh samples are checked on the way."""
+        config = self._config
+        updates = []
+        for number in range(config.updates_per_step):
+            inputs = batches
+            logged: dict[str, float] = {}
+            if config.objective == "m2po" and (number or config.max_staleness):
+                inputs, logged = _mask_second_moment(self._scorer, snapshot(self.model), batches, config.second_moment)
+            gradient = self.accumulate(inputs)
+            logged |= loss_metrics(gradient.sums)
+            if number == 0:
+                metrics = _sampled_token_metrics(gradient.sums, sum(batch.tokens.size for batch in batches))
+                if not config.max_staleness:
+                    metrics |= _check_gap(gradient.sums["gap"] / gradient.sums["sampled"], self.dtype, config, version)
+                olds = jax.device_put(gradient.outputs, row_sharding(self.mesh))
+                batches = [batch.with_signals(old_logprobs=old) for batch, old in zip(batches, olds, strict=True)]
+            updates.append(logged | self.update(gradient, count))
+            del gradient  # It is as large as the model.
+        return metrics | {name: float(np.mean([each.get(name, 0) for each in updates])) for name in updates[-1]}
+
+    def check_parity(self, check: Check) -> dict[str, float]:
+        """Compares one pass of stale samples with the trainer's log-probs under the weights that sampled them."""
+        assert check.snapshot is not None
+        batch = self._pack(check.samples)[0]
+        logprobs = fetch(self._scorer(check.snapshot, put(batch, row_sharding(self.mesh))))
+        gap = np.abs(logprobs - batch.signals["sampler_logprobs"])[batch.scored].mean()
+        return _check_gap(gap, self.dtype, self._config, check.version)
 
 
 def policy_batch_loss(

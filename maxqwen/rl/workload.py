@@ -14,7 +14,7 @@ from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.rl.objectives import objective_loss
 from maxqwen.rl.packing import Packer, choose_packer
-from maxqwen.rl.update import policy_batch_loss
+from maxqwen.rl.update import PolicyLearner, policy_batch_loss
 from maxqwen.train.loss import TokenLoss, reads_signal
 from maxqwen.train.workload import SamplerNeeds, Workload
 
@@ -27,6 +27,7 @@ class RLWorkload(Workload):
     prompt_tokens: float | None = None
 
     name = "RL"
+    learner_type = PolicyLearner
     row_length_setting = "trainer.row_length"
     fixed_settings = (
         *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),

@@ -21,7 +21,7 @@ from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.model import Model, placed_for_training
-from maxqwen.train.learner import BatchLoss, Learner
+from maxqwen.train.learner import BatchLoss
 from maxqwen.train.memory import bytes_free_for_caches
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.passes import PassChooser, working_bytes
@@ -54,7 +54,7 @@ class Programs:
         self.shapes = placed_for_training(model, mesh)
         updates = config.steps * workload.updates_per_step
         chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, workload.optimizer)
-        self.learner = Learner(self.shapes, mesh, _batch_loss(workload), chosen)
+        self.learner = workload.learner_type(self.shapes, mesh, _batch_loss(workload), chosen)
         self.scorer = Scorer(mesh, *workload.scoring, workload.passes)
         self.engine: Engine | None = None
         self.sync: WeightSync | None = None

@@ -14,6 +14,7 @@ from maxqwen.data.batch import Batch
 from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine import Capacity
 from maxqwen.model import Model
+from maxqwen.train.learner import Learner
 
 
 class Passes(NamedTuple):
@@ -58,6 +59,7 @@ class Workload(ABC):
     chosen: Passes = field(default=Passes(), kw_only=True)  # for the settings that the config leaves null
 
     name: ClassVar[str]  # as people write it, such as RL
+    learner_type: ClassVar[type[Learner]] = Learner
     row_length_setting: ClassVar[str]
     fixed_settings: ClassVar[tuple[str, ...]]  # those that must not change when a run resumes
 

@@ -10,7 +10,7 @@ import maxqwen
 from maxqwen.chat.tool_calls import MalformedCall, split_calls
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
-from maxqwen.rl.play import play
+from maxqwen.rl.rollouts import Rollouts
 from tests.rl.scripted import ScriptedEngine, config_with, tasks_for
 
 PIECES = ["007", "true", "None", "1.5", "[1]", "{}", "\n", "\n\n", "    ", "\t", "é漢🙂", '"', "\\n", "<", ">", "a b"]
@@ -164,5 +164,7 @@ def test_an_environments_tools_give_its_replies_their_types():
             return maxqwen.StepResult(info=reply.tool_calls[0].arguments)
 
     engine = ScriptedEngine(lambda *_: "</think>" + tagged("<parameter=n>\n7\n<parameter=s>\n7\n") + "<|im_end|>")
-    [[episode]] = play(engine, tasks_for(config_with(), code=Task), [Problem("", "", "", {})], 1, Sampling(99), (0,))
+    [[episode]] = Rollouts(engine, tasks_for(config_with(), code=Task)).play(
+        [Problem("", "", "", {})], 1, Sampling(99), (0,)
+    )
     assert episode.info == {"n": 7, "s": "7"}

@@ -118,7 +118,7 @@ def test_an_episode_opens_with_the_rows_messages_and_tools_and_takes_any_of_its_
     text = Tasks(config.data, config.environment, config.reward, tokenizer(TEMPLATE), 10**6).first_prompt(problem).text
     turns = "system\nSYSTEM", "user\nUSER\n\nBox it.", "assistant\nASSISTANT", "tool\nTOOL", "assistant\n"
     assert text == '[{"name": "look"}]<|im_start|>' + "<|im_end|><|im_start|>".join(turns)
-    environment, _ = Environments(None, config.data, config.reward).start(problem, print)
+    environment, _ = Environments(None, config.data, config.reward).for_question(problem)
     verdicts = [environment.step(Reply(f"<answer>{n}</answer>")).info["correct"] for n in (3, 4, 5)]
     assert verdicts == [True, False, True]
 

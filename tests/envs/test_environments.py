@@ -12,9 +12,9 @@ from maxqwen import Reply, StepResult
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.errors import RunError, UserError
-from maxqwen.rl import play as playing
 from maxqwen.rl.episodes import rollout_metrics
 from maxqwen.rl.evaluation import evaluation_metrics
+from maxqwen.rl.rollouts import Rollouts
 from tests.rl.scripted import (
     ScriptedEngine,
     config_with,
@@ -258,5 +258,5 @@ def test_the_manuals_examples_work(tmp_path, name, replies, rewards):
     script, config = iter(replies), config_with(f"environment.name={tmp_path}/manual.py:{name}")
     engine = ScriptedEngine(lambda *_: f"</think>{next(script)}{END}")
     problem = Problem("Where?", "", "test:1", {"capital": "Rome", "secret": 7})
-    [[episode]] = playing.play(engine, tasks_for(config), [problem], 1, Sampling(9), (0,))
+    [[episode]] = Rollouts(engine, tasks_for(config)).play([problem], 1, Sampling(9), (0,))
     assert episode.rewards == rewards

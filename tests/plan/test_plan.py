@@ -106,7 +106,7 @@ def test_resident_bytes_are_those_of_the_real_arrays(tmp_path, monkeypatch):
     learner, memory = run._learner, make_plan(RLWorkload(config), Target("eight", Chip("cpu", "cpu", GIB), 8)).memory
     trainer, sampler = memory["trainer"].by_kind, memory["sampler"].by_kind
     assert (trainer["weights"], trainer["optimiser"]) == (held(learner.model), held(learner.optimizer_state[0][1:]))
-    assert trainer["reference"] == held(run._reference)
+    assert trainer["reference"] == held(learner.reference)
     generate(run._engine, [Request(0, [1], 1, Sampling(1), (0,))])
     assert (sampler["engine"], sampler["caches"]) == (held(run._engine._weights), held(run._engine.runner.pools))
 

@@ -1,7 +1,6 @@
 """Episodes with an engine that says what a test tells it to."""
 
 import functools
-import threading
 import time
 import weakref
 from collections import deque
@@ -16,9 +15,9 @@ from maxqwen.config.schema import Config
 from maxqwen.data.columns import Problem
 from maxqwen.data.problems import load_problems
 from maxqwen.engine import Completion, Sampling
-from maxqwen.rl import play as playing
 from maxqwen.rl.advantages import training_samples
-from maxqwen.rl.rollouts import Rollouts
+from maxqwen.rl.async_rollouts import AsyncRollouts
+from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.rl.workload import RLWorkload
@@ -142,12 +141,14 @@ def problems_in(file, has_rows):
 
 def rollouts_for(engine, config, code=None, cancelled=None):
     problems, sampling = problems_in(config.data.train, has_rows=code is not None), RLWorkload(config).sampling
-    settings = config.rl, sampling, config.slots, config.seed, cancelled or threading.Event()
-    return Rollouts(engine, SYNC, tasks_for(config, code=code), problems, *settings)
+    training = Training(problems, config.rl, sampling, config.slots, config.seed, SYNC)
+    rollouts = (AsyncRollouts if config.rl.max_staleness else Rollouts)(engine, tasks_for(config, code=code), cancelled)
+    rollouts.running = functools.partial(rollouts.running, training)
+    return rollouts
 
 
 def publish(rollouts, version):
-    with mock.patch("maxqwen.rl.rollouts.snapshot", Snapshot):
+    with mock.patch("maxqwen.rl.async_rollouts.snapshot", Snapshot):
         rollouts.publish(version, version)
 
 
@@ -174,4 +175,4 @@ def play(reply, *overrides, size=1, golds=("18",), tokenizer=None):
     engine = ScriptedEngine(reply, tokenizer)
     problems = [Problem("How many?", gold, f"test:{n}", {"gold": gold}) for n, gold in enumerate(golds, 1)]
     tasks = tasks_for(config_with(*overrides), engine.tokenizer)
-    return playing.play(engine, tasks, problems, size, Sampling(99), (0,)), engine
+    return Rollouts(engine, tasks).play(problems, size, Sampling(99), (0,)), engine

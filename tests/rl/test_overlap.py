@@ -12,7 +12,6 @@ from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.errors import Cancelled, RunError
 from maxqwen.rl.episodes import EpisodesFailed
-from maxqwen.rl.play import play
 from maxqwen.rl.workload import RLWorkload
 from tests.rl.scripted import (
     SNAPSHOTS,
@@ -21,7 +20,6 @@ from tests.rl.scripted import (
     config_with,
     publish,
     rollouts_for,
-    tasks_for,
     tokenizer_of,
 )
 from tests.rl.test_rollouts import until
@@ -51,7 +49,7 @@ def train(staleness, *more, reply=uneven, code=None, first=1, position=0, after=
         publish(rollouts, first - 1)
         for step in range(first, STEPS + 1):
             rollout = rollouts.next()
-            for check in rollouts.due_checks():
+            for check in rollout.due_checks:
                 # NaN would be a token of mixed caches.
                 logprobs = np.concatenate([s.signals["sampler_logprobs"][s.scored] for g in check.samples for s in g])
                 assert set(logprobs) == {-check.snapshot.version} == {-check.version}
@@ -199,7 +197,7 @@ def test_an_evaluation_has_the_engine_to_itself_with_the_newest_weights_and_is_i
     def evaluate(rollouts, run, step):
         def job():
             assert not run.engine.running and not run.engine.queue
-            return play(run.engine, tasks_for(settings(0)), problems, 2, Sampling(401), (0,))
+            return rollouts.play(problems, 2, Sampling(401), (0,))
 
         groups = rollouts.with_newest(job)
         assert {int(v) for group in groups for e in group for v in e.samples[0].signals["versions"]} == {-1, step}

@@ -12,10 +12,10 @@ from maxqwen.engine.sync import snapshot
 from maxqwen.errors import RunError
 from maxqwen.layers import lora
 from maxqwen.layers.weight import with_weights
+from maxqwen.rl.episodes import Check
 from maxqwen.rl.objectives import second_moment_mask
-from maxqwen.rl.update import check_parity, on_devices, update_policy
+from maxqwen.rl.update import PolicyLearner
 from maxqwen.rl.workload import RLWorkload
-from maxqwen.train.learner import Learner
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.scorer import Scorer
 from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
@@ -37,19 +37,21 @@ class Policy:
     """The trainer's side of an RL step, on samples that a test gives it."""
 
     def __init__(self, shapes, mesh, config, packer, loss=None):
-        workload, self.rl, self.packer, self.reference = RLWorkload(config, loss), config.rl, packer, None
+        workload, self.packer, self.reference = RLWorkload(config, loss), packer, None
         optimizer = make_optimizer(config.optimizer, lora.split(shapes)[0], config.steps)
-        self.learner = Learner(shapes, mesh, workload.batch_loss, optimizer)
         self.scorer = Scorer(mesh, *workload.scoring)
+        self.learner = PolicyLearner(shapes, mesh, workload.batch_loss, optimizer)
+        self.learner.prepare(config.rl, self.scorer, packer, max_new_tokens=config.rollout.max_new_tokens)
 
     def batches(self, groups):
-        return on_devices(self.packer(groups), self.scorer, self.reference, self.rl)
+        self.learner.reference = self.reference
+        return self.learner.on_devices(self.packer(groups))
 
     def update(self, groups, count, version):
-        return update_policy(self.learner, self.scorer, self.batches(groups), count, self.rl, version)
+        return self.learner.update_policy(self.batches(groups), count, version)
 
     def compare(self, weights, groups, version):
-        return check_parity(self.scorer, weights, self.packer(groups)[0], self.rl, version)
+        return self.learner.check_parity(Check(version, weights, groups))
 
 
 def policy_for(name, mesh, packer, config=None, **execution):

@@ -1,31 +1,22 @@
 """Scores on held-out problems: the mean reward, and accuracy where episodes get a yes or a no."""
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from maxqwen.config.schema import EvalConfig, RolloutConfig
 from maxqwen.data.problems import ProblemSet
-from maxqwen.engine import Engine, Sampling
+from maxqwen.engine import Sampling
 from maxqwen.rl.episodes import Episode, Group, check_failures, episode_metrics, reward_metrics, survivors
-from maxqwen.rl.play import play
-from maxqwen.rl.tasks import Tasks
+from maxqwen.rl.rollouts import Rollouts
 from maxqwen.train.report import Report
 
 _EVALUATION_STREAM = 1
 
 
 def evaluate(
-    engine: Engine,
-    tasks: Tasks,
-    sets: Iterable[ProblemSet],
-    config: EvalConfig,
-    rollout: RolloutConfig,
-    seed: int,
-    *,
-    cancelled: threading.Event | None = None,
+    rollouts: Rollouts, sets: Iterable[ProblemSet], config: EvalConfig, rollout: RolloutConfig, seed: int
 ) -> dict[str, list[Group]]:
     """Each set's episodes. Every evaluation uses the same random numbers, so that its changes come from the weights."""
     temperature = config.temperature
@@ -34,10 +25,7 @@ def evaluate(
     sampling = Sampling(rollout.max_new_tokens, temperature, rollout.top_k, rollout.top_p, rollout.stop)
     seeds = (seed, _EVALUATION_STREAM, 0)
     return {
-        each.name: play(
-            engine, tasks, each.problems, config.samples, sampling, seeds, cancelled=cancelled, keep_samples=False
-        )
-        for each in sets
+        each.name: rollouts.play(each.problems, config.samples, sampling, seeds, keep_samples=False) for each in sets
     }
 
 

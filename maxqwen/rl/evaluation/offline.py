@@ -20,6 +20,7 @@ from maxqwen.errors import UserError
 from maxqwen.rl.episodes import Group
 from maxqwen.rl.evaluation import evaluate
 from maxqwen.rl.evaluation.subject import model_to_compare
+from maxqwen.rl.rollouts import Rollouts
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
 from maxqwen.rl.workload import capacity
@@ -100,7 +101,7 @@ def _play(config: Config, candidate: _Candidate, sets: Sequence[ProblemSet]) -> 
     _log.info("Scoring %s", candidate.saved.description)
     native.load(weights, step)
     engine: Engine = LockstepEngine(native) if hosts.count() > 1 else native
-    return evaluate(engine, candidate.tasks, sets, config.eval, config.rollout, config.seed)
+    return evaluate(Rollouts(engine, candidate.tasks), sets, config.eval, config.rollout, config.seed)
 
 
 def _build_engine(config: Config, candidate: _Candidate, problems: int) -> NativeEngine:

@@ -1,41 +1,15 @@
-"""Which problems a step gets, and its episodes. Both follow from the seed, the step and one position in the data."""
+"""What DAPO does to a step's episodes before they are trained on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from maxqwen.config.schema import RLConfig
-from maxqwen.rl.episodes import Group, check_failures, is_uniform, rollout_metrics, survivors
-from maxqwen.rl.objectives import OBJECTIVES, length_penalty
-from maxqwen.rl.parity import Check
+from maxqwen.rl.episodes import Group, Rollout, check_failures, is_uniform, survivors
+from maxqwen.rl.objectives import length_penalty
 
 # (position in the data, number of problems, what sets this draw's random numbers apart) -> their groups
 type PlayProblems = Callable[[int, int, tuple[int, ...]], list[Group]]
 
 
-@dataclass
-class Rollout:
-    """One step's episodes."""
-
-    groups: list[Group]
-    metrics: dict[str, float]
-    next_prompt: int  # the position after its problems
-    check: Check | None = None  # its parity check, if the weights that train on it may not be those that sampled it
-
-
-def draw_step(play: PlayProblems, step: int, position: int, config: RLConfig, max_new_tokens: int) -> Rollout:
-    """Plays the step's problems, from `position` on, and more of them if the objective resamples."""
-    objective = OBJECTIVES[config.objective]
-    groups = play(position, config.prompts_per_step, (step,))
-    # The metrics are of the first draw alone, which is a fair sample of the data.
-    rollout = Rollout(groups, rollout_metrics(groups), position + len(groups))
-    if objective.resamples:
-        _resample(rollout, play, step, config.max_resamples)
-    if objective.penalises_length:
-        _penalise_length(rollout, max_new_tokens, config.overlong_tokens)
-    return rollout
-
-
-def _resample(rollout: Rollout, play: PlayProblems, step: int, attempts: int) -> None:
+def resample(rollout: Rollout, play: PlayProblems, step: int, attempts: int) -> None:
     """Replaces groups of equal rewards, which teach nothing, with groups on the next problems."""
     first = rollout.groups
     kept = [group for group in first if not is_uniform(group)]
@@ -54,7 +28,8 @@ def _resample(rollout: Rollout, play: PlayProblems, step: int, attempts: int) ->
     rollout.groups = kept or first
 
 
-def _penalise_length(rollout: Rollout, limit: int, stretch: int | None) -> None:
+def penalise_length(rollout: Rollout, limit: int, stretch: int | None) -> None:
+    """Adds the reward `overlong`, which falls over the last `stretch` tokens before the limit."""
     episodes = [episode for group in survivors(rollout.groups) for episode in group]
     penalties = [length_penalty(max(episode.lengths), limit, stretch) for episode in episodes]
     for episode, penalty in zip(episodes, penalties, strict=True):

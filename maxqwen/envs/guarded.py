@@ -1,0 +1,97 @@
+"""An environment as an episode sees it: every call is awaited and has a deadline, and every result is checked."""
+
+import asyncio
+import copy
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from maxqwen.chat.reply import Message, Reply
+from maxqwen.data.columns import Problem
+from maxqwen.envs import calls
+from maxqwen.envs.factory import Environments
+from maxqwen.envs.failures import EpisodeFailure, fails_episode
+from maxqwen.envs.protocol import StepResult
+
+_log = logging.getLogger(__name__)
+
+_RESERVED_NAMES = ("mean", "std", "uniform_groups")
+
+
+class GuardedEnvironment:
+    """One episode's environment. Whatever goes wrong in the user's code is raised as an `EpisodeFailure`."""
+
+    def __init__(self, environments: Environments, workers: asyncio.Semaphore, timeout: float) -> None:
+        self._environments = environments
+        self._workers = workers
+        self._timeout = timeout
+        self._environment: Any = None
+        self._threads: list[futures.Future[Any]] = []
+
+    @property
+    def tools(self) -> Any:
+        """The schemas that go to the chat template, if there are any."""
+        return getattr(self._environment, "tools", None)
+
+    async def reset(self, problem: Problem) -> Sequence[Message]:
+        """Makes the environment, and returns the episode's first messages."""
+        if self._environments.asks_questions:
+            self._environment, messages = self._environments.for_question(problem)
+            return messages
+
+        def make_and_reset() -> Any:
+            self._environment = self._environments.make()
+            return self._environment.reset(problem.task())
+
+        messages = await self._call(make_and_reset)
+        with fails_episode():
+            return _checked_messages(messages, "reset")
+
+    async def step(self, reply: Reply) -> StepResult:
+        """The environment's answer to a reply."""
+        if self._environments.is_builtin:  # Our own code needs no thread, and an error in it should stop the run.
+            return _checked_result(self._environment.step(reply))
+        result = await self._call(self._environment.step, reply)
+        with fails_episode():
+            return _checked_result(result)
+
+    async def close(self) -> None:
+        """Calls the environment's `close`, if it has one, even if its reset failed."""
+        if calls.begin_closing() and self._threads:  # A thread cannot be cancelled, and may still be using it.
+            await asyncio.to_thread(futures.wait, self._threads, calls.GRACE_SECONDS)
+        if hasattr(self._environment, "close"):
+            try:
+                await self._call(self._environment.close)
+            except EpisodeFailure as failure:
+                _log.warning("An environment did not close: %s.", failure)
+
+    async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        async with self._workers:
+            return await calls.within(self._timeout, calls.invoke(function, *arguments, threads=self._threads))
+
+
+def _checked_result(result: Any) -> StepResult:
+    """Refuses a result that could not be trained on or logged."""
+    if not isinstance(result, StepResult):
+        raise TypeError(f"step returned {type(result).__name__}, not maxqwen.StepResult")
+    for name, reward in result.rewards.items():
+        if not isinstance(name, str) or name in _RESERVED_NAMES:
+            raise ValueError(f"a reward cannot be called {name!r}")
+        if not isinstance(reward, Real | np.bool_) or not math.isfinite(reward):
+            raise ValueError(f"the reward {name!r} is {reward!r}, not a finite number")
+    messages = [] if result.done else _checked_messages(result.messages, "a step that is not done")
+    info = json.loads(json.dumps(dict(result.info), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
+    return StepResult(messages, {name: float(x) for name, x in result.rewards.items()}, bool(result.done), info)
+
+
+def _checked_messages(messages: Any, source: str) -> list[Message]:
+    is_list = isinstance(messages, Sequence) and len(messages) > 0
+    if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
+        raise TypeError(f"{source} must give a list of messages with a role and a content, not {messages!r:.80}")
+    return [copy.deepcopy(dict(message)) for message in messages]
