@@ -55,7 +55,7 @@ def decode_bytes(engine: Any, prompt: int, completions: Sequence[Any]) -> float:
     A step reads the dense weights, the experts that it touches, and each live sequence's state, keys and values.
     The state is written at every eighth token.
     """
-    from kernels_pallas.gdn.pooled import WRITE_EVERY
+    from kernels_pallas.gdn.deferred import WRITE_EVERY
     from maxqwen.layers.weight import named_weights
 
     architecture = engine.shapes.architecture

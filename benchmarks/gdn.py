@@ -144,17 +144,15 @@ def _step_error(output: np.ndarray, new_state: np.ndarray, inputs: list[np.ndarr
     return relative_error([output, new_state], [expected, state])
 
 
-def _jax_steps(work: _Work, backend: str, deferred: bool = False) -> Case:
+def _jax_steps(work: _Work, backend: str) -> Case:
     import jax
     import jax.numpy as jnp
 
-    from kernels_pallas.gdn import gated_delta_step, normalize_query_key, open_states
+    from kernels_pallas.gdn import gated_delta_step, normalize_query_key
 
     arrays, first_state = _step_inputs(work)
     inputs = jax.device_put([x[:, 0].astype(jnp.bfloat16 if x.ndim == 4 else np.float32) for x in arrays])
     state: Any = jnp.array(first_state)
-    if deferred:
-        state = open_states(state, jnp.arange(len(state)), jnp.bfloat16, backend)
 
     @partial(jax.jit, donate_argnums=0)
     def advance(state: Any, q: jax.Array, k: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
@@ -165,7 +163,7 @@ def _jax_steps(work: _Work, backend: str, deferred: bool = False) -> Case:
         nonlocal state
         for _ in range(_STEPS):
             output, state = advance(state, *inputs)
-        return output, getattr(state, "pool", state)
+        return output, state
 
     return Case(run, lambda got: _step_error(np.asarray(got[0][-1]), np.asarray(got[1][-1]), arrays, first_state[-1]))
 
@@ -214,13 +212,12 @@ ROWS = {
     "forward": _scan_row("forward", _Work(8, 2048, 32, backward=False)),
     "decode": Row(
         f"{_STEPS} steps of {_STEP.batch} sequences, {_KEY_HEADS}/{_STEP.heads} heads, FP32 state",
-        Side(partial(_jax_steps, _STEP, "auto", deferred=True)),
+        Side(partial(_jax_steps, _STEP, "auto")),
         {
             "fla": with_fla(partial(_fla_steps, _STEP)),
-            "undeferred": Side(partial(_jax_steps, _STEP, "auto")),
             "xla": Side(partial(_jax_steps, _STEP, "xla")),
         },
-        bytes_moved=(_STEPS + 1) * 4 * _STEP.batch * _STEP.heads * _SIZE**2,
+        bytes_moved=2 * _STEPS * 4 * _STEP.batch * _STEP.heads * _SIZE**2,
         tokens=_STEPS * _STEP.batch,
     ),
 }

@@ -15,7 +15,7 @@ def default_backend(dtype: DTypeLike) -> str:
 
 def hopper_or_xla(dtype: DTypeLike) -> str:
     """What `backend="auto"` means for an operation that has a bf16 Hopper kernel and no TPU kernel."""
-    return "gpu" if current_target().is_hopper and dtype == jnp.bfloat16 else "xla"
+    return "gpu" if current_target().is_hopper and jnp.dtype(dtype) == jnp.bfloat16 else "xla"
 
 
 def resolve(backend: str, default: str) -> str:

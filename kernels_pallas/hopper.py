@@ -87,6 +87,12 @@ def launch(
     return partial(cpu_interpreter, kernel)
 
 
+def wait_for_inputs() -> None:
+    """Must come before a kernel first touches global memory. The kernel is then launched while the last one ends."""
+    if current_target().platform != "cpu":
+        plgpu.griddepcontrol_wait()
+
+
 def span(index: Array | int, size: int) -> Any:
     """The slice that is number `index` among consecutive slices of this size."""
     return pl.ds(index * size, size)

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kernels_pallas.decode_experts.tiles import Projection, Tiles
-from kernels_pallas.hopper import Ref, hopper_kernel, operand_tiles, span
+from kernels_pallas.hopper import Ref, hopper_kernel, operand_tiles, span, wait_for_inputs
 
 # A block's share of a matrix, in strips: of the gate and of the up projection each, and of the down projection.
 GATE_STRIPS = 1
@@ -108,6 +108,7 @@ def _project(experts: Array, rows: Array, weights: Array | None, projection: Pro
 
 
 def _kernel(inputs: _Inputs, out: Ref, scratch: _Scratch, *, scale: float) -> None:
+    wait_for_inputs()
     block = _Block(inputs, out, scratch, scale)
     pl.when(block.expert >= 0)(block.run)
 

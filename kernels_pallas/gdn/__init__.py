@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backends import default_backend
 from kernels_pallas.gdn import chunked, reference
-from kernels_pallas.gdn.pooled import DeferredState, PooledState, defer
+from kernels_pallas.gdn.pooled import PooledState
 
 NORM_EPSILON = 1e-6
 
@@ -64,36 +64,7 @@ def normalize_query_key(
     return (unit(q) * q.shape[-1] ** -0.5).astype(q.dtype), unit(k).astype(k.dtype)
 
 
-def steps_in_pool(key_size: int, value_size: int, dtype: DTypeLike, backend: str = "auto") -> bool:
-    """Whether the backend updates states of this size where they lie in a pool. Otherwise it works on a copy."""
-    name = _resolve(backend, dtype)
-    return name == "tpu" or (name == "gpu" and key_size % 32 == value_size % 32 == 0 and key_size <= 256)
-
-
-def open_states(
-    pool: Float[Array, "states Hv K V"], places: Int[Array, " B"], dtype: DTypeLike, backend: str = "auto"
-) -> Array | PooledState | DeferredState:
-    """The states at these places of a pool, for a run of `gated_delta_step` on inputs of `dtype`.
-
-    Rows may share a place only if none of them ever changes its state.
-    """
-    heads, key_size, value_size = pool.shape[1:]
-    if not steps_in_pool(key_size, value_size, dtype, backend):
-        return pool[places]
-    state = PooledState(pool, jnp.broadcast_to(places[:, None], (len(places), heads)))
-    return defer(state, dtype) if _resolve(backend, dtype) == "gpu" else state
-
-
-def close_states(
-    state: Array | PooledState | DeferredState, pool: Float[Array, "states Hv K V"], places: Int[Array, " B"]
-) -> Float[Array, "states Hv K V"]:
-    """Ends what `open_states(pool, places)` began, and returns the pool with each row's exact state in it."""
-    if isinstance(state, DeferredState):
-        return _backend_module("gpu", decoding=True).write_pending(state)
-    return state.pool if isinstance(state, PooledState) else pool.at[places].set(state)
-
-
-def gated_delta_step[State: (Array, PooledState, DeferredState)](
+def gated_delta_step[State: (Array, PooledState)](
     q: Float[Array, "B Hk K"],
     k: Float[Array, "B Hk K"],
     v: Float[Array, "B Hv V"],
@@ -105,10 +76,10 @@ def gated_delta_step[State: (Array, PooledState, DeferredState)](
 ) -> tuple[Float[Array, "B Hv V"], State]:
     """One decode step in FP32, in place when the state is donated. A row with g = beta = 0 keeps its state.
 
-    `state` is an array [B, Hv, K, V], or what `open_states` gave for the same backend.
+    `state` is an array [B, Hv, K, V], or what `pooled.open_states` gave for the same backend.
     """
     module = _backend_module(_resolve(backend, v.dtype), decoding=True)
-    step = module.pooled_step if isinstance(state, PooledState | DeferredState) else module.step
+    step = module.pooled_step if isinstance(state, PooledState) else module.step
     return step(q, k, v, g, beta, state)
 
 

@@ -1,45 +1,40 @@
-"""The states of a batch while it decodes. They stay in their pool, where the kernels update them in place.
-
-`places` has each row's place in the pool, once for each head so that it is split over a mesh as the heads are.
-"""
+"""The states of a batch while it decodes a token at a time. On TPU they stay in their pool, and are updated there."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float32, Int
 
-WRITE_EVERY = 8
-_DECAYS = 32  # A copy to shared memory takes 128 bytes or more.
+from kernels_pallas.backends import default_backend, resolve
 
 
 class PooledState(NamedTuple):
-    """States that are written at every token."""
+    """A pool of states, and each row's place in it: once for each head, to be split over a mesh as the heads are."""
 
     pool: Float32[Array, "states Hv K V"]
     places: Int[Array, "B Hv"]
 
 
-class DeferredState(NamedTuple):
-    """States that are read at every token, but written only at every eighth, which nearly halves their traffic.
+def steps_in_pool(dtype: DTypeLike, backend: str = "auto") -> bool:
+    """Whether the backend's `gated_delta_step` updates states where they lie in a pool, and not a copy."""
+    return resolve(backend, default_backend(dtype)) == "tpu"
 
-    The true state is the pool's after S <- decay S + key correction^T for each of the first `counts` entries.
-    A step does just that in registers, so it rounds no more than one that writes.
+
+def open_states(
+    pool: Float32[Array, "states Hv K V"], places: Int[Array, " B"], dtype: DTypeLike, backend: str = "auto"
+) -> Array | PooledState:
+    """The states at these places of a pool, for a run of `gated_delta_step` on inputs of `dtype`.
+
+    Rows may share a place only if none of them ever changes its state.
     """
-
-    pool: Float32[Array, "states Hv K V"]
-    keys: Float[Array, "B Hv N K"]
-    corrections: Float32[Array, "B Hv N V"]
-    decays: Float32[Array, "B Hv _"]
-    counts: Int[Array, "B Hv"]
-    places: Int[Array, "B Hv"]
+    if not steps_in_pool(dtype, backend):
+        return pool[places]
+    return PooledState(pool, jnp.broadcast_to(places[:, None], (len(places), pool.shape[1])))
 
 
-def defer(state: PooledState, key_dtype: DTypeLike) -> DeferredState:
-    """The same states, with no updates pending."""
-    heads = state.places.shape
-    key_size, value_size = state.pool.shape[2:]
-    keys = jnp.zeros((*heads, WRITE_EVERY, key_size), key_dtype)
-    corrections = jnp.zeros((*heads, WRITE_EVERY, value_size))
-    decays = jnp.zeros((*heads, _DECAYS))
-    return DeferredState(state.pool, keys, corrections, decays, jnp.zeros(heads, jnp.int32), state.places)
+def close_states(
+    state: Array | PooledState, pool: Float32[Array, "states Hv K V"], places: Int[Array, " B"]
+) -> Float32[Array, "states Hv K V"]:
+    """Ends what `open_states(pool, places)` began, and returns the pool with each row's state in it."""
+    return state.pool if isinstance(state, PooledState) else pool.at[places].set(state)

@@ -28,6 +28,7 @@ from kernels_pallas.hopper import (
     require_bf16,
     row_numbers,
     span,
+    wait_for_inputs,
     zero_rows_outside,
 )
 from kernels_pallas.paged_attention.tiles import HIDDEN, NO_SCORE, Tile, list_queries, unlist_queries
@@ -104,6 +105,7 @@ class _Item:
     """The work of one block of threads: a tile of queries, and the keys from `start` to `stop`."""
 
     def __init__(self, refs: tuple[Ref, ...], sizes: _Sizes) -> None:
+        wait_for_inputs()
         self._table, starts, counts, self._queries, self._keys, self._values, self.outs, self.log_sums = refs[:8]
         self.q, self.k, self.v, self.p, self._q_loaded, self.k_loaded, self.v_loaded = refs[8:]
         self._heads = sizes.heads

@@ -47,6 +47,11 @@ class Allocator:
         self.state_copies: dict[int, int] = {}
         self.page_copies: dict[int, int] = {}
 
+    @property
+    def free_pages(self) -> int:
+        """How many pages can be had without evicting a prefix."""
+        return len(self._free_pages)
+
     def find(self, text: bytes, oldest_version: int) -> Prefix | None:
         """The longest cached prefix of `text` that no older weights have touched."""
         usable = [

@@ -10,17 +10,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-from kernels_pallas.gdn.pooled import WRITE_EVERY
+from kernels_pallas.gdn.deferred import Progress
 from maxqwen.config.architecture import GDN
-from maxqwen.engine.pools import GDNWindow, Pages, Pools, States, store_states, take_states
+from maxqwen.distributed.mesh import axis_size
+from maxqwen.engine.pools import Pages, Pools, States
 from maxqwen.engine.prefill import Rows, last_hidden, read, read_for_drafts
+from maxqwen.engine.recurrent import WINDOW, Window, choose_form
 from maxqwen.engine.sampling import sample
-from maxqwen.layers.cache import GDN_SPECS, GDNCache
 from maxqwen.model import Model
-from maxqwen.ops.pools import ROWS, close_after_decoding, open_for_decoding, store, take
+from maxqwen.ops.pools import ROWS, store, take
 
 # Tokens decoded between visits to the host, which is when stop strings are found and free slots refilled.
-BURST = 4 * WRITE_EVERY
+BURST = WINDOW
+# The same while the host has nothing to do. A visit takes as long as several steps of a small model.
+LONG_BURST = 128
 
 
 class Draws(NamedTuple):
@@ -47,24 +50,32 @@ class Burst(NamedTuple):
 class _Loop(NamedTuple):
     active: Array
     last: Array
+    before: Array  # each row's count before its last step
     pages: tuple[Pages, ...]
     states: States
     burst: Burst
 
 
 def decode(
-    stop_ids: tuple[int, ...], drafts: int, model: Model, pools: Pools, rows: Rows, draws: Draws, enough: Array
+    stop_ids: tuple[int, ...], drafts: int, model: Model, pools: Pools, rows: Rows, draws: Draws, limits: Int[Any, " 2"]
 ) -> tuple[Pools, Burst]:
-    """Samples until every row has stopped, or one has `enough` tokens. That is at most `BURST`.
+    """Samples until every row has stopped, or one has enough tokens. Each row's cache then holds all but its last.
 
-    Each row's cache then holds exactly its tokens but the last.
+    The first of `limits` is enough once some row has stopped, and is at most `BURST`. The second, of at most
+    `LONG_BURST`, is enough in any case.
     """
+
+    def goes_on(loop: _Loop) -> Array:
+        undisturbed = (loop.active == (draws.budgets > 0)).all()
+        enough = jnp.minimum(jnp.where(undisturbed, limits[1], limits[0]), longest)
+        return loop.active.any() & (loop.burst.counts.max() < enough)
 
     def advance(loop: _Loop) -> _Loop:
         burst = loop.burst
         here = rows._replace(starts=rows.starts + burst.counts)
         tokens, pages = _draft(model, drafts, loop, here, draws)
-        result = read(model, pages, loop.states, here, tokens, loop.active * (1 + drafts))
+        layers = _with_progress(loop.states.layers, Progress(rows.states, loop.before, burst.counts))
+        result = read(model, pages, loop.states._replace(layers=layers), here, tokens, loop.active * (1 + drafts))
         sampled, logprobs = sample_after(model, result.hidden, here.starts, draws)
         stops = jnp.isin(sampled, jnp.array(stop_ids, jnp.int32))
         accepted = jnp.cumprod(agree(tokens[:, 1:], sampled[:, :-1]) & ~stops[:, :-1], axis=1).sum(1, dtype=jnp.int32)
@@ -73,23 +84,36 @@ def decode(
         filled = jax.tree.map(
             lambda old, new: _append(old, new, burst.counts), burst[:3], (sampled, logprobs, result.experts)
         )
-        recurrent = (
-            tuple(window._replace(lengths=counts) for window in result.recurrent) if drafts else result.recurrent
-        )
         return _Loop(
             loop.active & (counts < draws.budgets) & ~_at(stops, kept - 1),
             _at(sampled, kept - 1),
+            jnp.where(loop.active, burst.counts, loop.before),
             result.pages,
-            States(recurrent, last_hidden(loop.states.hidden, result.hidden, kept)),
+            States(_with_progress(result.recurrent, None), last_hidden(loop.states.hidden, result.hidden, kept)),
             Burst._make([*filled, counts, burst.passes + loop.active]),
         )
 
-    room = BURST + drafts
-    states = _open_windows(model, pools.states, rows, room) if drafts else _open(model, pools.states, rows)
-    first = _Loop(draws.budgets > 0, draws.tokens, pools.pages, states, _empty_burst(model, len(draws.tokens), room))
-    end = jax.lax.while_loop(lambda loop: loop.active.any() & (loop.burst.counts.max() < enough), advance, first)
-    closed = _close_windows(model, end.states, pools.states, rows) if drafts else _close(end.states, pools.states, rows)
+    form = choose_form(model, axis_size("tensor"), drafts)
+    longest = WINDOW if form is Window else LONG_BURST
+    pool = pools.states
+    opened: Any = tuple(form.open(layer, rows.states, 1 + drafts, model.execution) for layer in pool.layers)
+    states = States(opened, None if pool.hidden is None else take(pool.hidden, rows.states, ROWS))
+    empty = _empty_burst(model, len(draws.tokens), longest + drafts)
+    first = _Loop(draws.budgets > 0, draws.tokens, empty.counts, pools.pages, states, empty)
+    end = jax.lax.while_loop(goes_on, advance, first)
+    closed = _close(model, end.states, pool, Progress(rows.states, end.before, end.burst.counts), 1 + drafts)
     return Pools(end.pages, closed), end.burst
+
+
+def _with_progress(layers: tuple[Any, ...], progress: Progress | None) -> tuple[Any, ...]:
+    return tuple(layer._replace(progress=progress) for layer in layers)
+
+
+def _close(model: Model, states: Any, pool: States, progress: Progress, tokens: int) -> States:
+    mixers = [block.linear_attn for block in model.layers if block.kind == GDN]
+    parts = zip(states.layers, pool.layers, mixers, strict=True)
+    layers = tuple(layer.close(whole, progress, tokens, mixer.recur) for layer, whole, mixer in parts)
+    return States(layers, None if pool.hidden is None else store(pool.hidden, progress.places, states.hidden, ROWS))
 
 
 def agree(drafted: Int[Array, "B drafts"], sampled: Int[Array, "B drafts"]) -> Array:
@@ -138,49 +162,3 @@ def _append(entries: Array, new: Array, counts: Int[Array, " B"]) -> Array:
 
 def _at(x: Array, columns: Int[Array, " B"]) -> Array:
     return jnp.take_along_axis(x, columns.clip(0)[:, None], axis=1)[:, 0]
-
-
-def _open(model: Model, pool: States, rows: Rows) -> States:
-    """The rows' states for steps of one token. The large ones stay in the pool where the backend allows."""
-    execution = model.execution
-    layers = tuple(
-        GDNCache(
-            take(layer.conv_tail, rows.states, GDN_SPECS.conv_tail),  # type: ignore[arg-type]
-            open_for_decoding(layer.state, rows.states, execution.dtype, execution.kernels),
-        )
-        for layer in pool.layers
-    )
-    return States(layers, None if pool.hidden is None else take(pool.hidden, rows.states, ROWS))
-
-
-def _close(states: States, pool: States, rows: Rows) -> States:
-    layers = tuple(
-        GDNCache(
-            store(whole.conv_tail, rows.states, layer.conv_tail, GDN_SPECS.conv_tail),  # type: ignore[arg-type]
-            close_after_decoding(layer.state, whole.state, rows.states),
-        )
-        for layer, whole in zip(states.layers, pool.layers, strict=True)
-    )
-    if pool.hidden is None or states.hidden is None:
-        return States(layers, None)
-    return States(layers, store(pool.hidden, rows.states, states.hidden, ROWS))
-
-
-def _open_windows(model: Model, pool: States, rows: Rows, room: int) -> States:
-    """The rows' states for steps whose tokens may be rejected."""
-
-    def window(before: GDNCache) -> Any:
-        batch, heads = before.state.shape[:2]
-        qkv = jnp.zeros((batch, room, before.conv_tail.shape[-1]), before.conv_tail.dtype)
-        gate = jnp.zeros((batch, room, heads))
-        return GDNWindow(before, (qkv, gate, gate), jnp.zeros(batch, jnp.int32))
-
-    states = take_states(pool, rows.states)
-    return states._replace(layers=tuple(map(window, states.layers)))
-
-
-def _close_windows(model: Model, states: Any, pool: States, rows: Rows) -> States:
-    mixers = [block.linear_attn for block in model.layers if block.kind == GDN]
-    pairs = zip(states.layers, mixers, strict=True)
-    layers = tuple(window.replay(mixer.recur, window.lengths)[1] for window, mixer in pairs)
-    return store_states(pool, rows.states, states._replace(layers=layers))

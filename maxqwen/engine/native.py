@@ -6,7 +6,6 @@ from dataclasses import replace
 from jax.sharding import Mesh
 from jax.stages import Lowered
 
-from kernels_pallas.gdn import steps_in_pool
 from maxqwen.config.architecture import Architecture
 from maxqwen.distributed import hosts
 from maxqwen.distributed.devices import available_bytes
@@ -15,6 +14,7 @@ from maxqwen.engine import Capacity, Completion, Request
 from maxqwen.engine.checks import WeightCheck, check_finite, check_request
 from maxqwen.engine.checksums import Checksummer, Checksums
 from maxqwen.engine.decode import BURST
+from maxqwen.engine.recurrent import copies_states
 from maxqwen.engine.runner import Arrays, Runner
 from maxqwen.engine.scheduler import Batch, Scheduler
 from maxqwen.engine.sizes import Sizes, choose_sizes
@@ -114,10 +114,10 @@ class NativeEngine:
         """The unfinished completions, which the next step extends in place."""
         return [sequence.completion for sequence in self._scheduler.running]
 
-    def step(self, most_tokens: int = BURST) -> list[Completion]:
+    def step(self, most_tokens: int | None = None) -> list[Completion]:
         """Starts and prefills what fits, decodes a burst for each sequence, and returns the completions that finished.
 
-        A lower `most_tokens` shows the same tokens sooner, with more visits to the host. Drafts may add a few.
+        `most_tokens`, of up to `BURST`, shows the same tokens sooner, at a cost in speed. Drafts may add a few.
         """
         _, version = self.loaded
         scheduler = self._scheduler
@@ -130,8 +130,9 @@ class NativeEngine:
             scheduler.record_prefill(batch, shape[1], self.runner.prefill(self._arrays, batch, shape))
             self._copy()  # The snapshots come before the sequences that start from them.
             self._admit()
-        batch = scheduler.next_decode(most_tokens)
-        finished = self._decode(batch, most_tokens) if any(batch) else []
+        limits = most_tokens or BURST, most_tokens or scheduler.longest_burst()
+        batch = scheduler.next_decode(limits[1])
+        finished = self._decode(batch, limits) if any(batch) else []
         check_finite(finished, version)
         return finished
 
@@ -154,8 +155,8 @@ class NativeEngine:
     def _copy(self) -> None:
         self.runner.copy([shard.allocator for shard in self._scheduler.shards])
 
-    def _decode(self, batch: Batch, most_tokens: int) -> list[Completion]:
-        burst = self.runner.decode(self._arrays, batch, most_tokens)
+    def _decode(self, batch: Batch, limits: tuple[int, int]) -> list[Completion]:
+        burst = self.runner.decode(self._arrays, batch, limits)
         if self.runner.drafts_at(burst.counts.shape[1]):
             self._scheduler.counts.update(
                 verifications=int(burst.passes.sum()), verified_tokens=int(burst.counts.sum())
@@ -178,8 +179,5 @@ def _sizes(shapes: Model, mesh: Mesh, capacity: Capacity, free_bytes: float | No
 
 def _decodes_own_copies(shapes: Model, mesh: Mesh, sizes: Sizes) -> int:
     """The bytes of the weights that it gathers, and of the states that no kernel updates in their pool."""
-    gdn = shapes.architecture.gdn
-    execution = shapes.execution
-    in_pool = not gdn or steps_in_pool(gdn.key_size, gdn.value_size, execution.dtype, execution.kernels)
     gathered = shard_bytes(shapes) * mesh.shape["fsdp"] if mesh.shape["fsdp"] > 1 else 0
-    return gathered + (0 if in_pool else sizes.slots * sizes.state_bytes)
+    return gathered + copies_states(shapes, mesh.shape["tensor"]) * sizes.slots * sizes.state_bytes

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from maxqwen.config.architecture import GDN
 from maxqwen.data.batch import Layout
 from maxqwen.distributed.mesh import axis_size
-from maxqwen.layers.cache import GDN_SPECS, GDNCache, Recurrence
+from maxqwen.layers.cache import GDN_SPECS, GDNCache
 from maxqwen.model import Model
 from maxqwen.ops.pools import BY_HEAD, ROWS, store, take, write_and_attend
 
@@ -64,38 +64,6 @@ class PagedKV(NamedTuple):
         counts = layout.live.sum(1, dtype=jnp.int32)
         output, *pages = write_and_attend(q, k, v, *self.pages, self.table, self.starts, counts, backend)
         return output, self._replace(pages=Pages(*pages))
-
-
-class GDNWindow(NamedTuple):
-    """The `RecurrentCache` of one layer while drafts are verified.
-
-    A state cannot be rewound, so it is left alone. The inputs since then are kept and replayed with every call, which
-    costs no more than one chunk of the scan. A rejected draft is dropped by writing the next token over it.
-    """
-
-    before: GDNCache
-    inputs: tuple[Array, ...]  # each [B, window, ...]
-    lengths: Int[Array, " B"]  # how many of them are accepted
-
-    def advance(self, recur: Recurrence, inputs: tuple[Array, ...], layout: Layout) -> tuple[Array, "GDNWindow"]:
-        """Puts `inputs` after the accepted ones, and returns their outputs. It accepts none of them."""
-        places = jnp.arange(self.inputs[0].shape[1])
-        tokens = layout.live.shape[1]
-        offsets = (places - self.lengths[:, None])[..., None]
-
-        def appended(window: Array, new: Array) -> Array:
-            return jnp.where(offsets < 0, window, jnp.take_along_axis(new, offsets.clip(0, tokens - 1), axis=1))
-
-        longer = self._replace(inputs=tuple(map(appended, self.inputs, inputs)))
-        output, _ = longer.replay(recur, self.lengths + layout.live.sum(1))
-        new = (self.lengths[:, None] + jnp.arange(tokens))[..., None, None]
-        return jnp.take_along_axis(output, new, axis=1, mode="clip"), longer
-
-    def replay(self, recur: Recurrence, lengths: Int[Array, " B"]) -> tuple[Array, GDNCache]:
-        """The outputs of each row's first `lengths` inputs, and the cache after them."""
-        segment_ids = (jnp.arange(self.inputs[0].shape[1]) < lengths[:, None]).astype(jnp.int32)
-        output, *cache = recur(*self.inputs, segment_ids, *self.before)
-        return output, GDNCache(*cache)
 
 
 def empty_pools(model: Model, states: int, pages: int, page_size: int, drafts: bool) -> Pools:

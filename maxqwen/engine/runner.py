@@ -64,7 +64,7 @@ class Runner:
         nobody: Batch = [[]] * self._shards
         for width in reversed(self._sizes.widths):
             inputs = shaped_rows(self._decode_inputs(nobody, width), mesh)
-            yield "decode", lower(self._decode[width], mesh, self._shapes, pools, *inputs, np.int32(0))
+            yield "decode", lower(self._decode[width], mesh, self._shapes, pools, *inputs, np.zeros(2, np.int32))
         for shape in self._sizes.chunks:
             inputs = shaped_rows(self._prefill_inputs(nobody, shape), mesh)
             yield "prefill", lower(self._prefill, mesh, self._shapes, pools, *inputs)
@@ -94,12 +94,12 @@ class Runner:
             self.pools, experts = self._prefill(weights, self.pools, *self._put(self._prefill_inputs(batch, shape)))
         return self._by_shard(experts)
 
-    def decode(self, weights: Arrays, batch: Batch, enough: int) -> Burst:
-        """Samples about `enough` tokens for each sequence, in the narrowest program that has rows for them all."""
+    def decode(self, weights: Arrays, batch: Batch, limits: tuple[int, int]) -> Burst:
+        """Samples for each sequence within `decode`'s limits, in the narrowest program that has rows for them all."""
         width = next(width for width in self._sizes.widths if width >= max(map(len, batch)))
         inputs = self._put(self._decode_inputs(batch, width))
         with jax.set_mesh(self.mesh):
-            self.pools, burst = self._decode[width](weights, self.pools, *inputs, np.int32(enough))
+            self.pools, burst = self._decode[width](weights, self.pools, *inputs, np.array(limits, np.int32))
         return self._by_shard(burst)
 
     def _prefill_inputs(self, batch: Batch, shape: tuple[int, int]) -> tuple[Rows, np.ndarray, np.ndarray]:

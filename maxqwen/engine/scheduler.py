@@ -4,6 +4,7 @@ It reads no clock, so every host that is given the same requests makes the same 
 """
 
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Collection
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from maxqwen.engine import Completion, Request
 from maxqwen.engine.allocator import Allocator, Prefix
-from maxqwen.engine.decode import BURST, Burst
+from maxqwen.engine.decode import BURST, LONG_BURST, Burst
 from maxqwen.engine.sequence import Decode, Sequence, as_text, token_count
 from maxqwen.engine.sizes import Sizes
 
@@ -203,6 +204,14 @@ class Scheduler:
                     is_private = request.samples == 1 and cached.length == request.stable_tokens
                     shard.allocator.snapshot(cached, sequence.snapshots.pop(0), is_private=is_private)
 
+    def longest_burst(self) -> int:
+        """How many tokens one call may sample if no sequence ends. It is more where nothing would have to wait."""
+        for shard in self.shards:
+            pages = len(shard.running) * math.ceil((LONG_BURST + self.sizes.draft_tokens) / self.sizes.page_size)
+            if shard.allocator.free_pages < pages or any(map(_needs_the_host, shard.running)):
+                return BURST
+        return LONG_BURST
+
     def next_decode(self, tokens: int = BURST) -> Batch:
         """The sequences that can decode, each with pages for that many tokens."""
         self.counts["preemptions"] += sum(shard.make_room(tokens) for shard in self.shards)
@@ -218,6 +227,12 @@ class Scheduler:
                     shard.finish(sequence)
                     finished.append(sequence.completion)
         return finished
+
+
+def _needs_the_host(sequence: Sequence) -> bool:
+    """To be prefilled, to be searched for a stop string, or because other episodes' turns may come at any time."""
+    request = sequence.request
+    return sequence.cached.length < sequence.length or bool(request.sampling.stop) or request.resumable
 
 
 def _oldest_version(sequence: Sequence, loaded: int) -> int:

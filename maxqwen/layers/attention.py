@@ -9,7 +9,7 @@ from maxqwen.config.architecture import Architecture
 from maxqwen.data.batch import Layout
 from maxqwen.distributed.mesh import replicate_heads
 from maxqwen.layers.cache import AttentionCache
-from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear
+from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, decode_linears
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.rope import rotate
 from maxqwen.ops.attention import attend
@@ -38,13 +38,9 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "B T H"], AttentionCache | None]:
         shape = self.shape
         tokens = x.shape[:2]
-        if shape.gated:
-            decoding = x.shape[1] == 1 or (cache is not None and cache.shares_row)
-            q, gate = self.q_proj.halves(x, shape.heads, decoding=decoding)
-        else:
-            q = self.q_proj(x).reshape(*tokens, shape.heads, -1)
+        (q, *gate), k, v = self._project(x, decoding=x.shape[1] == 1 or (cache is not None and cache.shares_row))
         # Before the norm and the rotation, which would otherwise exchange the halves of a head between shards.
-        k, v = (replicate_heads(proj(x).reshape(*tokens, shape.kv_heads, -1)) for proj in (self.k_proj, self.v_proj))
+        k, v = (replicate_heads(heads.reshape(*tokens, shape.kv_heads, -1)) for heads in (k, v))
         if shape.qk_norm:
             q = self.q_norm(q, jnp.float32)
             k = self.k_norm(k, jnp.float32)
@@ -54,5 +50,15 @@ class Attention(nnx.Module):
         else:
             output, cache = cache.attend(q, k, v, layout, self.backend)
         if shape.gated:
-            output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+            output = (output * jax.nn.sigmoid(gate[0].astype(jnp.float32))).astype(x.dtype)
         return self.o_proj(output.reshape(*tokens, -1)), cache
+
+    def _project(self, x: Float[Array, "B T H"], *, decoding: bool) -> tuple[list[Array], Array, Array]:
+        """Each head's query, with its gate if there is one, and the keys and values."""
+        heads = (*x.shape[:2], self.shape.heads, -1)
+        if projected := decode_linears(x, self.q_proj, self.k_proj, self.v_proj):
+            q, k, v = projected
+            return jnp.split(q.reshape(heads), 1 + self.shape.gated, axis=-1), k, v
+        if self.shape.gated:
+            return self.q_proj.halves(x, self.shape.heads, decoding=decoding), self.k_proj(x), self.v_proj(x)
+        return [self.q_proj(x).reshape(heads)], self.k_proj(x), self.v_proj(x)

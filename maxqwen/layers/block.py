@@ -32,6 +32,9 @@ class Block(nnx.Module):
             self.self_attn = Attention(architecture, backend)
         self.post_attention_layernorm = RMSNorm(*norm)
         self.mlp = MoE(architecture, backend) if architecture.moe else MLP(architecture)
+        for _, layer in nnx.iter_modules(self):
+            if isinstance(layer, Linear):
+                layer.backend = backend
 
     def adapt(self, config: LoRAConfig) -> None:
         """Attaches LoRA adapters to the parts that `config.targets` names."""

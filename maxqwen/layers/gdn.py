@@ -1,19 +1,21 @@
 """The Gated DeltaNet layer: a short causal convolution, then the gated delta rule."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.gdn.deferred import Progress
 from maxqwen.config.architecture import Architecture, GDNShape
 from maxqwen.data.batch import Layout
 from maxqwen.layers.cache import RecurrentCache
-from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, fused_linears
+from maxqwen.layers.linear import FROM_HIDDEN, TO_HIDDEN, Linear, decode_linears, fused_linears
 from maxqwen.layers.norm import RMSNorm
 from maxqwen.layers.weight import declare
-from maxqwen.ops.gdn import convolve, delta_rule
+from maxqwen.ops.gdn import convolve, convolve_and_step, delta_rule
 
 
 class CausalConv(nnx.Module):
@@ -68,15 +70,15 @@ class GatedDeltaNet(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T H"], layout: Layout, cache: RecurrentCache | None
     ) -> tuple[Float[Array, "B T H"], RecurrentCache | None]:
-        qkv = self.in_proj_qkv(x)
-        b, a = fused_linears(x, self.in_proj_b, self.in_proj_a)
+        layers = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
+        qkv, z, b, a = decode_linears(x, *layers) or (layers[0](x), layers[1](x), *fused_linears(x, *layers[2:]))
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
         g = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
         if cache is None:
             output, _, _ = self.recur(qkv, g, beta, layout.segment_ids, None, None)
         else:
             output, cache = cache.advance(self.recur, (qkv, g, beta), layout)
-        gate = jax.nn.silu(self.in_proj_z(x).reshape(output.shape).astype(jnp.float32))
+        gate = jax.nn.silu(z.reshape(output.shape).astype(jnp.float32))
         output = (self.norm(output, jnp.float32) * gate).astype(x.dtype)
         return self.out_proj(output.reshape(*x.shape[:2], -1)), cache
 
@@ -87,9 +89,16 @@ class GatedDeltaNet(nnx.Module):
         beta: Array,
         segment_ids: Int[Array, "B T"],
         tail: Array | None,
-        state: Array | None,
-    ) -> tuple[Float[Array, "B T Hv V"], Array | None, Array | None]:
-        """The part in which a token depends on those before it. It returns the output, the new tail and state."""
+        state: Any,
+        progress: Progress | None = None,
+    ) -> tuple[Float[Array, "B T Hv V"], Array | None, Any]:
+        """The part in which a token depends on those before it. It returns the output, the new tail and state.
+
+        With `progress`, the state is a `DeferredState`, which holds the tail too, and one kernel does it all.
+        """
+        if progress is not None:
+            output, state = convolve_and_step(qkv, self.conv1d.weight[...], g, beta, segment_ids, state, progress)
+            return output, None, state
         (q, k, v), tail = self.conv1d(qkv, segment_ids, tail, self.backend)
         v = v.reshape(*segment_ids.shape, self.shape.value_heads, -1)
         output, state = delta_rule(q, k, v, g, beta, segment_ids, state, self.backend)

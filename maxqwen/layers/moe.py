@@ -17,7 +17,8 @@ from maxqwen.layers.lora import Adapter
 from maxqwen.layers.mlp import MLP
 from maxqwen.layers.weight import declare
 from maxqwen.ops import einsum
-from maxqwen.ops.experts import is_decode_step, routed_experts
+from maxqwen.ops.decoding import has_linear_kernel, is_decode_step, multiply_few
+from maxqwen.ops.experts import routed_experts
 
 
 class Routing(NamedTuple):
@@ -35,10 +36,13 @@ class Router(nnx.Module):
         self.top_k = shape.top_k
 
     def __call__(
-        self, x: Float[Array, "B T H"]
+        self, x: Float[Array, "B T H"], backend: str
     ) -> tuple[Float[Array, "B T E"], Float[Array, "B T k"], Int[Array, "B T k"]]:
         """Returns every expert's logit, the k highest, and their experts."""
-        logits = einsum("bth,eh->bte", x.astype(jnp.float32), self.weight[...])
+        if has_linear_kernel(x, [self.weight[...]], backend):
+            [logits] = multiply_few(x, [self.weight[...]])
+        else:
+            logits = einsum("bth,eh->bte", x.astype(jnp.float32), self.weight[...])
         # Left to itself, the partitioner gathers every device's rows for top_k.
         top = per_shard(partial(jax.lax.top_k, k=self.top_k), P(*TOKENS), P(*TOKENS))
         highest, chosen = top(logits)
@@ -86,7 +90,7 @@ class MoE(nnx.Module):
         self, x: Float[Array, "B T H"], live: Bool[Array, "B T"], replay: Int[Array, "B T k"] | None
     ) -> tuple[Float[Array, "B T H"], Routing]:
         """`replay` names the experts to use in place of the router's choice. The router still weighs them."""
-        logits, highest, chosen = self.gate(x)
+        logits, highest, chosen = self.gate(x, self.backend)
         chosen, experts = (
             jnp.where(live[..., None], ids, -1) for ids in (chosen, chosen if replay is None else replay)
         )

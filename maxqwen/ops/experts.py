@@ -21,16 +21,14 @@ from kernels_pallas.decode_experts import accepts, decode_experts
 from kernels_pallas.decode_experts.tiles import Projection
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.grouped_matmul.tiles import running_edges
-from maxqwen.config.schema import MOST_DRAFT_TOKENS
 from maxqwen.distributed.mesh import EXCHANGE, EXPERTS, TOKENS, axis_size, exchange_shards, per_shard
+from maxqwen.ops.decoding import differentiated_as, is_decode_step
 from maxqwen.ops.exchange import plan_exchange
 
 # The rows that a device's experts take at once, which is 1 GiB a buffer for the 35B. More go in several rounds.
 MOST_ROWS = 2**18
 # The tokens that `decode_experts` is given at most, counted over the devices that exchange them.
 MOST_DECODE_TOKENS = 256
-# A decode step's rows hold one token, or one and its drafts. Those of a training batch are longer.
-_LONGEST_DECODE_ROW = 1 + MOST_DRAFT_TOKENS
 # With up to this many rows an expert, copying the adapter for each row costs less than padding it.
 _FEW_ROWS = 4
 
@@ -51,7 +49,7 @@ def routed_experts(
     """
     peers = exchange_shards(jax.sharding.get_abstract_mesh())
     grouped = partial(_grouped, peers=peers, backend=backend, quantization=quantization, scale=scale)
-    decoding = _differentiated_as(grouped, partial(_decoding, peers=peers, backend=backend, scale=scale))
+    decoding = differentiated_as(grouped, partial(_decoding, peers=peers, backend=backend, scale=scale))
     may_decode = is_decode_step(x) and not quantization and accepts(x, gate_up, down, backend=backend)
 
     def local(x: Array, experts: Array, weights: Array, gate_up: Projection, down: Projection) -> Array:
@@ -64,18 +62,6 @@ def routed_experts(
 
     sharded = per_shard(local, (*[P(*TOKENS)] * 3, P(EXPERTS), P(EXPERTS)), P(*TOKENS))
     return sharded(x, experts, weights, gate_up, down)
-
-
-def is_decode_step(x: Float[Array, "B T H"]) -> bool:
-    """Whether the rows are as short as those of a decode step, or of a verification of drafts."""
-    return x.shape[1] <= _LONGEST_DECODE_ROW
-
-
-def _differentiated_as(differentiable: Callable[..., Array], forward: Callable[..., Array]) -> Callable[..., Array]:
-    """`forward`, except under a gradient, where `differentiable` gives both the result and the derivative."""
-    function = jax.custom_vjp(lambda *arguments: forward(*arguments))
-    function.defvjp(lambda *arguments: jax.vjp(differentiable, *arguments), lambda pull_back, grad: pull_back(grad))
-    return function
 
 
 def _decoding(

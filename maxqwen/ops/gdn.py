@@ -1,6 +1,7 @@
 """The short convolution and the gated delta rule, split over rows, heads and tokens."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
@@ -9,11 +10,13 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas import short_conv
 from kernels_pallas.backends import resolve
 from kernels_pallas.gdn import gated_delta_step, normalize_query_key, normalized_delta_rule
+from kernels_pallas.gdn.deferred import DeferredState, Progress, deferred_step
 from maxqwen.distributed.mesh import BATCH, TOKENS, axis_size, per_shard, replicate_heads
 from maxqwen.ops.context import own_part, scan_across_shards, with_halo
 
 _HEADS = P(*TOKENS, "tensor")
 _STATE = P(BATCH, "tensor")
+DEFERRED_SPECS: Any = DeferredState._make([_STATE, P(BATCH, None, "tensor"), _STATE, _STATE, _STATE])
 
 
 def convolve(
@@ -79,3 +82,17 @@ def delta_rule(
 
     sharded = per_shard(local, (*[_HEADS] * 5, P(BATCH), _STATE), (_HEADS, _STATE))
     return sharded(replicate_heads(q), replicate_heads(k), v, g, beta, segment_ids, state)
+
+
+def convolve_and_step(
+    x: Float[Array, "B T C"],
+    taps: Float[Array, "taps C"],
+    g: Float[Array, "B T Hv"],
+    beta: Float[Array, "B T Hv"],
+    segment_ids: Int[Array, "B T"],
+    state: DeferredState,
+    progress: Progress,
+) -> tuple[Float[Array, "B T Hv V"], DeferredState]:
+    """`deferred_step` on the mesh. Each tensor shard must have whole key heads."""
+    specs = _HEADS, P(None, "tensor"), _HEADS, _HEADS, P(BATCH), DEFERRED_SPECS, P(BATCH)
+    return per_shard(deferred_step, specs, (_HEADS, DEFERRED_SPECS))(x, taps, g, beta, segment_ids, state, progress)

@@ -12,9 +12,11 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.gdn import close_states, open_states
+from kernels_pallas.gdn.deferred import DeferredState, Progress, defer, write_back
+from kernels_pallas.gdn.pooled import close_states, open_states
 from kernels_pallas.paged_attention import default_backend, paged_attention
 from maxqwen.distributed.mesh import BATCH, TOKENS, per_shard
+from maxqwen.ops.gdn import DEFERRED_SPECS
 
 ROWS = P(BATCH)
 BY_HEAD = P(BATCH, "tensor")
@@ -40,6 +42,17 @@ def open_for_decoding(pool: Float[Array, "states Hv K V"], places: Array, dtype:
 def close_after_decoding(state: Any, pool: Array, places: Array) -> Float[Array, "states Hv K V"]:
     """Ends what `open_for_decoding` began, and returns the pool with each row's exact state in it."""
     return per_shard(close_states, (BY_HEAD, BY_HEAD, ROWS), BY_HEAD)(state, pool, places)
+
+
+def open_deferred(pool: Array, tail: Float[Array, "B history C"], tokens: int) -> DeferredState:
+    """`defer` on the mesh."""
+    return per_shard(partial(defer, tokens=tokens), tuple(DEFERRED_SPECS[:2]), DEFERRED_SPECS)(pool, tail)
+
+
+def close_deferred(state: DeferredState, progress: Progress, tokens: int) -> tuple[Array, Array]:
+    """`write_back` on the mesh."""
+    close = per_shard(partial(write_back, tokens=tokens), (DEFERRED_SPECS, ROWS), tuple(DEFERRED_SPECS[:2]))
+    return close(state, progress)
 
 
 def write_and_attend(

@@ -25,10 +25,11 @@ def test_groups_and_later_turns(backend, drafts):
     gdn = replace(dense.gdn, key_heads=1, value_heads=2, key_size=128, value_size=128)
     attention = replace(dense.attention, heads=2, kv_heads=1, head_size=128)
     architecture = replace(dense, layer_types=(GDN, ATTENTION), gdn=gdn, attention=attention)
+    architecture = replace(architecture, hidden_size=128, mlp_width=128)  # for Hopper's linear layers
     execution, capacity = Execution("bfloat16", backend, mtp=drafts > 0), Capacity(2, 150, 6, 128, 2, drafts)
     engine = NativeEngine(architecture, execution, mesh_of(), capacity, (), str)
     weights = random_weights(engine.shapes, seed=0)
-    engine.load(jax.tree.map(lambda x: 8 * x if x.ndim > 1 else x, weights), 0)  # so that the context matters
+    engine.load(jax.tree.map(lambda x: 4 * x if x.ndim > 1 else x, weights), 0)  # so that the context matters
     first = Request(0, np.random.default_rng(0).integers(96, size=125).tolist(), 2, Sampling(6), (0,), resumable=True)
     [group] = generate(engine, [first])
     second = replace(first, prompt=first.prompt + group[1].tokens + [3, 4, 5], samples=1, oldest_version=0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from maxqwen.engine import Request, Sampling, generate
-from maxqwen.engine.decode import BURST, Burst
+from maxqwen.engine.decode import BURST, LONG_BURST, Burst
 from maxqwen.engine.native import NativeEngine
 from maxqwen.engine.pools import NOWHERE
 from maxqwen.engine.runner import Runner
@@ -66,20 +66,21 @@ class Simulated(Runner):
             assert len(self._read(rows, row, tokens[row, : counts[row]])) == rows.starts[row] + counts[row]
         return pools, tokens[..., None, None]
 
-    def _decode_rows(self, weights, pools, rows, draws, enough):
+    def _decode_rows(self, weights, pools, rows, draws, limits):
         self.calls.append("decode")
         self.widths.append(len(draws.tokens) // self._shards)
-        inputs, tokens = np.zeros((2, len(draws.tokens), BURST), int)
+        inputs, tokens = np.zeros((2, len(draws.tokens), LONG_BURST), int)
         counts = np.zeros(len(tokens), int)
-        for row in np.flatnonzero(draws.budgets):
+        active = list(np.flatnonzero(draws.budgets))
+        for row in active:
             assert len(self._read(rows, row, [])) == rows.starts[row]
-            last = draws.tokens[row]
-            for step in range(min(enough, draws.budgets[row])):
-                inputs[row, step] = last
-                last = tokens[row, step] = self.choose(self._read(rows, row, [last]), draws.seeds[row])
+        live = len(active)
+        while active and (step := counts.max()) < limits[int(len(active) == live)]:
+            for row in active:
+                inputs[row, step] = tokens[row, step - 1] if step else draws.tokens[row]
+                tokens[row, step] = self.choose(self._read(rows, row, [inputs[row, step]]), draws.seeds[row])
                 counts[row] += 1
-                if last == STOP:
-                    break
+            active = [row for row in active if tokens[row, step] != STOP and counts[row] < draws.budgets[row]]
         return pools, Burst(tokens, np.zeros(tokens.shape), inputs[..., None, None], counts, counts)
 
 
@@ -259,10 +260,22 @@ def test_the_tail_runs_in_the_narrow_program():
     assert engine.runner.widths == [8, 8, 2, 2]
 
 
+@pytest.mark.parametrize(
+    ("change", "pages", "tokens"),
+    [({}, 200, LONG_BURST), ({}, 20, BURST), ({"resumable": True}, 200, BURST), ({"stop": ("z",)}, 200, BURST)],
+)
+def test_a_burst_is_long_only_if_nothing_waits_for_it(change, pages, tokens):
+    engine = simulated(choose=endless, pages=pages)
+    sampling = Sampling(300, stop=change.get("stop", ()))
+    engine.submit([Request(0, [5], 1, sampling, (0,), resumable=change.get("resumable", False))])
+    engine.step()
+    assert len(engine.running()[0].tokens) == tokens
+
+
 def test_a_long_prompt_takes_turns_with_decoding_and_gets_the_long_rows():
     engine = simulated(choose=endless)
     engine.submit([ask(0, [5], new=300)])
-    engine.step()
+    engine.step(BURST)
     generate(engine, [ask(1, prompt_of(321), new=1)])
     assert "".join(call[0] for call in engine.runner.calls) == "d" + "ppppd" * 2 + "ppd"
 

@@ -65,7 +65,7 @@ def engine_inputs(mesh, width):
 def test_a_burst_of_decoding(mesh, drafts, recurrence):
     numbers, shares = np.zeros(16, np.int32), np.ones(16, np.float32)
     draws = shaped_rows(Draws(numbers, numbers, np.zeros((16, 2), np.uint32), shares, numbers, shares), mesh)
-    arguments = *engine_inputs(mesh, 16), draws, np.int32(BURST)
+    arguments = *engine_inputs(mesh, 16), draws, np.full(2, BURST)
     assert_lowers_with((recurrence, "paged_attention", "decode_experts"), partial(decode, (0, 1), drafts), *arguments)
 
 
