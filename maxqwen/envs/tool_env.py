@@ -11,8 +11,9 @@ import pydantic
 from maxqwen.chat.reply import Message, Reply
 from maxqwen.chat.tool_calls import MalformedCall, ToolCall, split_calls
 from maxqwen.config.redaction import masked
+from maxqwen.envs.calls import invoke
 from maxqwen.envs.protocol import Environment, StepResult
-from maxqwen.envs.tools import Tool, ToolError, ToolUnavailable, call_users_code, function_tool
+from maxqwen.envs.tools import Tool, ToolError, ToolUnavailable, function_tool
 from maxqwen.errors import UserError
 
 _PROMPT_COLUMNS = ("question", "problem", "prompt", "messages")
@@ -58,7 +59,7 @@ def tool_environment(
         tools = toolbox.schemas
 
         async def reset(self, task: Any) -> list[Message]:
-            first = await call_users_code(prompt, task) if prompt else _prompt_of(task)
+            first = await invoke(prompt, task) if prompt else _prompt_of(task)
             self._task = task
             self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
             self._messages += [{"role": "user", "content": first}] if isinstance(first, str) else first
@@ -144,7 +145,7 @@ def _scorer(reward: Any) -> Callable[..., Any]:
     name = getattr(getattr(reward, "func", reward), "__name__", "")
 
     async def score(*arguments: Any) -> Mapping[str, float]:
-        rewards = await call_users_code(reward, *arguments[:count])
+        rewards = await invoke(reward, *arguments[:count])
         return rewards if isinstance(rewards, Mapping) else {name if name.isidentifier() else "reward": rewards}
 
     return score

@@ -1,10 +1,7 @@
 """A tool, and how a Python function becomes one."""
 
-import asyncio
-import concurrent.futures
 import functools
 import inspect
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, NamedTuple
 
@@ -13,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from maxqwen.chat.template import load_template_engine
+from maxqwen.envs.calls import invoke
 from maxqwen.errors import UserError
 
 # A JSON call may give 7 where a string is wanted, as Qwen3.5's form would.
@@ -88,7 +86,7 @@ def function_tool(function: Callable[..., Any]) -> Tool:
             for key, each in shown.items()
             if each.name in arguments or isinstance(each.default, FieldInfo)
         }
-        return await call_users_code(function, **values, **({"task": task} if takes_task else {}))
+        return await invoke(functools.partial(function, **values, **({"task": task} if takes_task else {})))
 
     del schema["title"], schema["additionalProperties"]
     return Tool(name, description or "", schema, run)
@@ -100,24 +98,3 @@ def _field(parameter: inspect.Parameter, note: str | None) -> Any:
     kind: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
     field = pydantic.Field(alias=parameter.name, description=note) if note else pydantic.Field(alias=parameter.name)
     return Annotated[kind, field], ... if parameter.default is parameter.empty else parameter.default
-
-
-async def call_users_code(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    """Awaits an async function, and runs a plain one on a thread of its own, so that it blocks no other episode."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments, **named)
-    future: concurrent.futures.Future[tuple[Any, BaseException | None]] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result((function(*arguments, **named), None))
-        except BaseException as error:  # As a result, since an asyncio future would never pass on a StopIteration.
-            future.set_result((None, error))
-
-    # Not a pool: a call that hangs would hold its place there, and keep the process from exiting.
-    threading.Thread(target=work, daemon=True).start()
-    value, error = await asyncio.wrap_future(future)
-    if error:
-        raise error
-    return await value if inspect.isawaitable(value) else value

@@ -20,7 +20,7 @@ from transformers.utils import get_json_schema
 import maxqwen
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
-from maxqwen.rl.play import play
+from maxqwen.rl.rollouts import Rollouts
 from tests.rl.scripted import ScriptedEngine, config_with, tasks_for, tokenizer_of
 
 SERVER = [sys.executable, Path(__file__).with_name("mcp_server.py")]
@@ -41,7 +41,7 @@ def played(environment, *replies, rows=({"question": "?"},), tokenizer=None):
 
     engine = ScriptedEngine(reply, tokenizer)
     tasks = tasks_for(config_with("data.thinking=true"), tokenizer, environment)
-    groups = play(engine, tasks, [Problem("", "", "test", row) for row in rows], 1, Sampling(999), (0,))
+    groups = Rollouts(engine, tasks).play([Problem("", "", "test", row) for row in rows], 1, Sampling(999), (0,))
     return [episode for [episode] in groups], engine
 
 
