@@ -28,7 +28,7 @@ test-fresh: | $(UV)
 	.venv-fresh/bin/python -m pytest -m 'not slow or fresh' -n 2 --dist loadfile --no-loadscope-reorder \
 		tests/test_packaging.py tests/storage/test_hub.py tests/storage/test_hub_ranges.py $(foreach name,sources formats,tests/data/test_$(name).py)
 
-test-slow: install $(PEERS)
+test-slow: install $(PEERS) .venv-gyms/.installed
 	$(PYTEST) -m slow -n 2 --dist worksteal
 
 test-peers: install $(PEERS)
@@ -84,6 +84,12 @@ $(CURDIR)/.tools/bin/uv:
 	test -x .venv-$*/bin/python || $(UV) venv --python 3.12 .venv-$*
 	echo libtpu | $(UV) pip install --quiet --python .venv-$*/bin/python -c tests/peers/$*-constraints.txt \
 		--excludes - -e '.[$*]' pytest
+	touch $@
+
+# OpenEnv needs an older mcp than .venv has.
+.venv-gyms/.installed: pyproject.toml | $(UV)
+	test -x .venv-gyms/bin/python || $(UV) venv --python 3.12 .venv-gyms
+	$(UV) pip install --quiet --python .venv-gyms/bin/python -e '.[openenv,reasoning-gym]' pytest
 	touch $@
 
 # torch stays out of .venv.

@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from maxqwen.chat.tool_calls import ToolCall
     from maxqwen.envs.grading import grade
     from maxqwen.envs.mcp_tools import MCPTools
+    from maxqwen.envs.openenv import openenv_environment
     from maxqwen.envs.protocol import Environment, StepResult
+    from maxqwen.envs.reasoning_gym import ReasoningGym
     from maxqwen.envs.tool_env import tool_environment
     from maxqwen.envs.tools import ToolUnavailable
     from maxqwen.rl.train import RLTrainer
@@ -20,6 +22,7 @@ __all__ = [
     "Environment",
     "MCPTools",
     "RLTrainer",
+    "ReasoningGym",
     "Reply",
     "SFTTrainer",
     "Sampler",
@@ -30,6 +33,7 @@ __all__ = [
     "grade",
     "load_model",
     "load_sampler",
+    "openenv_environment",
     "parse_reply",
     "tool_environment",
 ]
@@ -51,6 +55,10 @@ def __getattr__(name: str) -> Any:
             from maxqwen.envs import tools as home
         case "MCPTools":
             from maxqwen.envs import mcp_tools as home
+        case "ReasoningGym":
+            from maxqwen.envs import reasoning_gym as home
+        case "openenv_environment":
+            from maxqwen.envs import openenv as home
         case "grade":
             from maxqwen.envs import grading as home
         case "load_model":
