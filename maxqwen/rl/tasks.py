@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from maxqwen.envs.failures import EpisodeFailure, fails_episode
 from maxqwen.envs.guarded import GuardedEnvironment
 from maxqwen.errors import UserError
 from maxqwen.rl.conversation import Conversation, Prompt
+
+_log = logging.getLogger(__name__)
 
 
 class Tasks:
@@ -37,6 +40,7 @@ class Tasks:
         self._data = data
         self._renderer = renderer
         self._vocab_size = vocab_size
+        self._has_checked_tools = False
         # A group's episodes mostly open alike.
         self._opening = functools.lru_cache(maxsize=256)(self._render_opening)
 
@@ -54,6 +58,10 @@ class Tasks:
         messages: list[Message]
         messages, tools = json.loads(opening)
         text = self._renderer.render(messages, thinking=self._data.thinking, tools=tools)
+        if tools and not self._has_checked_tools:
+            self._has_checked_tools = True
+            if not self._renderer.shows("tools"):
+                _log.warning("The chat template of %s does not show the task's tools.", self._renderer.name)
         return Prompt(text, tuple(self._renderer.encode(text)))
 
     def is_too_long(self, prompt: Prompt) -> bool:

@@ -180,6 +180,13 @@ def test_a_long_result_keeps_its_ends():
     assert results([read, repeat], *calls, max_result_chars=5) == ["?bc\n[5,000 characters are left out]\nyz", "aaaaa"]
 
 
+def test_a_template_that_hides_the_tools_gets_one_warning(caplog, test_data):
+    environment = maxqwen.tool_environment([repeat], unused)
+    played(environment, "No.", tokenizer=tokenizer_of(test_data / "tokenizer"))
+    played(environment, "No.", rows=[{"question": "A?"}, {"question": "B?"}])
+    assert caplog.text.count("does not show the task's tools") == 1
+
+
 def test_a_tool_that_is_unavailable_fails_the_episode():
     def search():
         raise maxqwen.ToolUnavailable("the index is down")

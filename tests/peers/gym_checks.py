@@ -73,7 +73,7 @@ def test_the_sets_whose_scorers_run_an_answer_are_the_listed_ones():
     found = set()
     for name in reasoning_gym.factory.DATASETS.keys() - {"composite"}:
         theirs = reasoning_gym.create_dataset(name, size=1, seed=0)
-        if runs(lambda answer, theirs=theirs, entry=theirs[0]: theirs.score_answer(answer, entry)):  # noqa: B008
+        if runs(lambda answer, theirs=theirs, entry=theirs[0]: theirs.score_answer(answer, entry)):
             found.add(name)
     assert found == {*adapter._RUN_ANSWERS, *adapter._RUN_ARITHMETIC}
     for name in adapter._RUN_ARITHMETIC:
