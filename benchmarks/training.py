@@ -1,21 +1,22 @@
 """One AdamW step on FP32 weights, with bf16 compute and the loss over every sampled token."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from benchmarks import sharing
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B_FOUR_LAYERS, on_one_device, plain_logprobs
 from benchmarks.peers import with_fla
 
 _CHECKED = 256  # tokens whose log-probs are compared with plain XLA's
-_GROUP = 8
-_COMPLETION = 256
 _LONG = 131_072
 
 
-def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **execution: Any) -> Case:
+def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, segment: int = 1, **execution: Any) -> Case:
+    """`first_sample` is checked. It ends in that segment of the first row."""
     import jax
 
     from maxqwen.config.schema import OptimizerConfig
@@ -34,7 +35,7 @@ def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, **exec
     learner.start(random_weights(shapes, seed=0))
     scored = batches[0].scored[0].copy()
     scored &= batches[0].layout.positions[0] < len(first_sample) - 1
-    scored &= batches[0].layout.segment_ids[0] == 1
+    scored &= batches[0].layout.segment_ids[0] == segment
     batches = jax.device_put(batches, row_sharding(mesh))
 
     def run() -> Any:
@@ -79,18 +80,14 @@ def _rows(config: dict[str, Any], rows: int, length: int, each: int = 0, **execu
     return _step(config, batches, samples[0].tokens[: _CHECKED + 1], **execution)
 
 
-def _groups(prompt_length: int, count: int, *, shared: bool) -> Case:
-    from maxqwen.data.batch import pack, pack_groups
-
-    prompts = np.random.default_rng(0).integers(248_000, size=(count, prompt_length))
-    groups = [_samples(_GROUP, prompt, _COMPLETION) for prompt in prompts]
-    length = prompt_length + _COMPLETION
-    if shared:
-        batches = pack_groups(groups, min(count, 4), prompt_length, _COMPLETION)
-    else:
-        rows = 2 ** int(np.log2(12_288 // length))
-        batches = pack([sample for group in groups for sample in group], rows, length)
-    return _step(QWEN35_0_8B, batches, groups[0][0].tokens)
+def _sharing(
+    config: dict[str, Any], samples: Callable[[int], Any], rows: int, length: int, *, shared: bool, **execution: Any
+) -> Case:
+    made = samples(config["vocab_size"])
+    batches, checked, segment = sharing.packed(made, rows, length, shared=shared)
+    case = _step(config, batches, checked, segment, **execution)
+    notes = {"tokens": sum(len(each.tokens) - 1 for each in made), "passes": len(batches)}
+    return Case(case.run, case.error, notes | {"row_tokens": sum(int(each.layout.live.sum()) for each in batches)})
 
 
 def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
@@ -128,10 +125,21 @@ def _against_transformers(name: str, config: dict[str, Any], rows: int, length: 
     return Row(title, Side(partial(ours, unroll_layers=True)), peers, 0.03, tokens=rows * length)
 
 
-def _against_unshared(prompt_length: int, count: int) -> Row:
-    shared, unshared = (Side(partial(_groups, prompt_length, count, shared=flag)) for flag in (True, False))
-    title = f"0.8B, {count} × {_GROUP} completions of {_COMPLETION} tokens that share prompts of {prompt_length:,}"
-    return Row(title, shared, {"unshared": unshared}, 0.03, tokens=count * _GROUP * (prompt_length + _COMPLETION))
+def _against_unshared(title: str, ours: tuple[Any, ...], plain: tuple[Any, ...], **execution: Any) -> Row:
+    unshared = Side(partial(_sharing, *plain, shared=False, **execution))
+    return Row(title, Side(partial(_sharing, *ours, shared=True, **execution)), {"unshared": unshared}, 0.03)
+
+
+def _groups(prompt_length: int, count: int, rows: int, plain_rows: int) -> Row:
+    samples = partial(sharing.groups, count=count, prompt_length=prompt_length)
+    length = prompt_length + sharing.COMPLETION
+    title = f"0.8B, {count} × 8 completions of {sharing.COMPLETION} tokens that share prompts of {prompt_length:,}"
+    return _against_unshared(title, (QWEN35_0_8B, samples, rows, length), (QWEN35_0_8B, samples, plain_rows, length))
+
+
+def _turns(name: str, config: dict[str, Any], **execution: Any) -> Row:
+    work = config, sharing.episodes, 2, 9216
+    return _against_unshared(f"{name}, 8 episodes of 8 user turns with reasoning", work, work, **execution)
 
 
 def _long(what: str, each: int) -> Row:
@@ -153,6 +161,8 @@ ROWS = {
     "128k_packed": _long("in documents of 1,024", 1024),
     "128k_document": _long("as one document", _LONG),
     "4b_fp8": _against_bf16(4, 2048),
-    "shared128": _against_unshared(128, 4),
-    "shared4096": _against_unshared(4096, 1),
+    "shared128": _groups(128, 4, rows=23, plain_rows=32),
+    "shared4096": _groups(4096, 1, rows=2, plain_rows=2),
+    "turns": _turns("0.8B", QWEN35_0_8B),
+    "turns_4b": _turns("4B", QWEN35_4B, remat="full"),
 }

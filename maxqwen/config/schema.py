@@ -168,7 +168,7 @@ class LoRAConfig(Section):
 
 
 class TrainerConfig(Section):
-    """Trades the memory of a training pass against its speed. None of these changes the gradient."""
+    """Trades the memory of a training pass against its speed. None of these changes a sample's gradient."""
 
     row_length: int | None = Field(
         default=None, ge=2, description="Tokens in a packed row; null fits the longest possible sample."
@@ -178,8 +178,8 @@ class TrainerConfig(Section):
     )
     share_prompts: bool | None = Field(
         default=None,
-        description="Compute a group's prompt once, with a row for each completion, instead of packing whole samples; "
-        "null takes whichever needs fewer tokens.",
+        description="Compute [once](architecture.md#shared-prefixes) the tokens with which several samples begin, such "
+        "as a group's prompt or a chat's history; null does so where it is estimated to be faster.",
     )
     remat: Literal["full", "elementwise"] | None = Field(
         default=None,
@@ -419,12 +419,6 @@ class Config(Section):
     def _settings_have_a_use(self) -> Self:
         if self.rollout.draft_tokens and self.rollout.engine != "native":
             raise ValueError("rollout.draft_tokens needs rollout.engine=native")
-        if self.trainer.share_prompts and self.draft_loss_weight:
-            raise ValueError("trainer.share_prompts=true would hide prompts from the MTP layer; set rl.mtp_weight=0")
-        if self.trainer.share_prompts and not self.is_single_turn:
-            raise ValueError("trainer.share_prompts=true is for episodes of one turn; set environment.max_turns=1")
-        if self.trainer.share_prompts and self.mesh.context != 1:
-            raise ValueError("trainer.share_prompts=true does not go with mesh.context, which splits packed rows")
         if self.rl.objective == "m2po" and (self.rl.clip or self.rl.clip_high):
             raise ValueError("m2po masks by rl.second_moment and does not clip; set rl.clip and rl.clip_high to null")
         if self.lora.rank and self.rollout.engine != "native":

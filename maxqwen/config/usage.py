@@ -31,7 +31,7 @@ USAGE = {
         reads=(*_TRAINING, "sft"),
         excepted=(
             *("data.instruction", "data.max_prompt_tokens", "data.long_prompts"),
-            *("trainer.row_length", "trainer.share_prompts", "eval.samples", "eval.temperature"),
+            *("trainer.row_length", "eval.samples", "eval.temperature"),
         ),
     ),
     "eval": Usage(

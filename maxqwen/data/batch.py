@@ -15,12 +15,24 @@ FEW_PER_ROW = 15
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Paths:
+    """The whole samples of rows that hold a shared start once. They are packed in plain rows, a few to a round."""
+
+    sources: Int[Any, "B rounds rows L"]  # where each token lies in its batch row; past the end for padding
+    segment_ids: Int[Any, "B rounds rows L"]
+    is_own: Bool[Any, "B rounds rows L"]  # true for one copy of each token
+    max_segments: int = field(kw_only=True, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Layout:
     """Where the sequences lie in their rows. Each is one run of a segment id, and id 0 is padding."""
 
     segment_ids: Int[Any, "B T"]
     positions: Int[Any, "B T"] | Int[Any, "3 B T"]
     max_segments: int | None = field(default=None, metadata={"static": True})
+    paths: Paths | None = None  # with these, a segment is what its sequence does not share with an earlier one
 
     @property
     def live(self) -> Array:
@@ -59,14 +71,6 @@ class Sample:
         return Sample(self.tokens[span], self.loss_weights[span], signals, experts)
 
 
-class Prefixes(NamedTuple):
-    """Prompts that several rows continue: one a row, padded on the right."""
-
-    tokens: Int[Any, "P T"]
-    layout: Layout
-    experts: Int[Any, "P T layers k"] | None
-
-
 class Batch(NamedTuple):
     """Packed rows. `loss_weights`, `scored` and `signals` are shifted as `targets` is: entry t is about token t + 1."""
 
@@ -77,8 +81,6 @@ class Batch(NamedTuple):
     scored: Bool[Any, "B T"]
     signals: dict[str, Any]
     experts: Int[Any, "B T layers k"] | None = None  # not shifted
-    # If there are P of these, each is continued by the next B / P rows, which hold one sample each.
-    prefixes: Prefixes | None = None
 
     def with_signals(self, **signals: Any) -> "Batch":
         """The same batch with these signals added or replaced."""
@@ -92,11 +94,16 @@ def pack(samples: Sequence[Sample], rows: int, row_length: int, most_per_row: in
 
 def fit_rows(samples: Sequence[Sample], row_length: int, most_per_row: int) -> list[list[Sample]]:
     """Each sample, the longest first, goes whole into the first row with room for it."""
-    packed: list[list[Sample]] = []
-    room = np.zeros(len(samples), np.int64)
-    for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
-        # The last token is only a target.
-        size = len(sample.tokens) - 1
+    # The last token is only a target.
+    sizes = [len(sample.tokens) - 1 for sample in samples]
+    return [[samples[number] for number in row] for row in first_fit(sizes, row_length, most_per_row)]
+
+
+def first_fit(sizes: Sequence[int], row_length: int, most_per_row: int) -> list[list[int]]:
+    """The indices of the sizes in each row, when each, the largest first, goes into the first row with room."""
+    packed: list[list[int]] = []
+    room = np.zeros(len(sizes), np.int64)
+    for number, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
         if not 0 < size <= row_length:
             raise ValueError(f"a sample of {size + 1} tokens cannot be packed: a row takes 2 to {row_length + 1}")
         row = int(np.argmax(room >= size))
@@ -104,41 +111,19 @@ def fit_rows(samples: Sequence[Sample], row_length: int, most_per_row: int) -> l
             row = len(packed)
             packed.append([])
             room[row] = row_length
-        packed[row].append(sample)
+        packed[row].append(number)
         room[row] = room[row] - size if len(packed[row]) < most_per_row else 0
     return packed
 
 
 def lay_out(packed: Sequence[Sequence[Sample]], rows: int, row_length: int, most_per_row: int) -> list[Batch]:
     """Host batches from rows that `fit_rows` has filled."""
-    return [_fill(packed[at : at + rows], (rows, row_length), most_per_row + 1) for at in range(0, len(packed), rows)]
+    return [fill(packed[at : at + rows], (rows, row_length), most_per_row + 1) for at in range(0, len(packed), rows)]
 
 
-def pack_groups(
-    groups: Sequence[Sequence[Sample]], groups_per_batch: int, prefix_length: int, row_length: int, group_size: int = 0
-) -> list[Batch]:
-    """Batches that hold each group's prompt once, but for its last token, which predicts a scored one."""
-    group_size = group_size or max(map(len, groups))
-    batches = []
-    for at in range(0, len(groups), groups_per_batch):
-        prompts = []
-        rows = []
-        starts = np.zeros((groups_per_batch, group_size), np.int32)
-        for number, group in enumerate(groups[at : at + groups_per_batch]):
-            shared = int(np.argmax(group[0].scored)) - 1
-            if any(not np.array_equal(sample.tokens[:shared], group[0].tokens[:shared]) for sample in group):
-                raise ValueError("the samples of a group do not start with the same prompt")
-            starts[number] = shared
-            prompts.append([group[0][: shared + 1]])
-            rows += [[sample[shared:]] for sample in group] + [[]] * (group_size - len(group))
-        prefixes = _fill(prompts, (groups_per_batch, prefix_length), max_segments=2)
-        batch = _fill(rows, (starts.size, row_length), max_segments=2)
-        batch.layout.positions[:] += starts.reshape(-1, 1)
-        batches.append(batch._replace(prefixes=Prefixes(prefixes.tokens, prefixes.layout, prefixes.experts)))
-    return batches
+def fill(rows: Sequence[Sequence[Sample]], shape: tuple[int, int], max_segments: int) -> Batch:
+    """One host batch, with each row's samples end to end."""
 
-
-def _fill(rows: Sequence[Sequence[Sample]], shape: tuple[int, int], max_segments: int) -> Batch:
     def lay(values_of: Callable[[int, Sample], Any], dtype: Any, extra: tuple[int, ...] = ()) -> np.ndarray:
         array = np.zeros(shape + extra, dtype)
         for row, samples in enumerate(rows):

@@ -1,24 +1,26 @@
 """What a sequence carries from one call of the model to the next.
 
-Layers call the two protocols at the top. The cache below, with which training shares a prompt, has a row for each
-sequence. `engine/pools.py` implements the protocols over the engine's pages, and `integrations/vllm/caches.py` over
-vLLM's. A cache is never changed or rewound: each
-call returns a new one.
+Layers call the two protocols at the top. `engine/pools.py` implements them over the engine's pages, and
+`integrations/vllm/caches.py` over vLLM's. In training, `SharedPrefixes` finds a token's past in its own row. A cache is
+never changed or rewound: each call returns a new one.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from maxqwen.config.architecture import GDN, Architecture
+from maxqwen.config.architecture import Architecture
 from maxqwen.data.batch import Layout
-from maxqwen.distributed.mesh import BATCH, axis_size, constrain
-from maxqwen.ops.attention import append_and_attend
+from maxqwen.distributed.mesh import BATCH
+from maxqwen.ops.attention import attend
+from maxqwen.ops.sharing import mix_along_paths
 
 # `recur(qkv, g, beta, segment_ids, conv_tail, state) -> (output, conv_tail, state)`, with a sequence in each row.
 Recurrence = Callable[..., tuple[Array, Any, Any]]
@@ -46,27 +48,23 @@ LayerCache = AttentionCache | RecurrentCache
 Cache = tuple[LayerCache, ...]  # one for each layer
 
 
-class KVCache(NamedTuple):
-    """The cache of an attention layer. Each row holds one sequence, in the first `lengths` of its S places."""
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class SharedPrefixes:
+    """The cache of either kind of layer for a layout with `paths`. It holds nothing, since the row holds the past."""
 
-    keys: Float[Array, "B Hkv S D"]
-    values: Float[Array, "B Hkv S D"]
-    lengths: Int[Array, " B"]
+    shares_row = False
 
-    @property
-    def shares_row(self) -> bool:
-        """Each sequence has a row of its own."""
-        return False
+    def attend(self, q: Array, k: Array, v: Array, layout: Layout, backend: str) -> tuple[Array, Self]:
+        """The attention of each token over its whole sample."""
+        assert layout.paths
+        mix = partial(attend, max_segments=layout.paths.max_segments, backend=backend)
+        return mix_along_paths(mix, (q, k, v), layout.paths), self
 
-    def attend(self, q: Array, k: Array, v: Array, layout: Layout, backend: str) -> tuple[Array, "KVCache"]:
-        """Adds `k` and `v`, and returns the attention of `q` over its whole sequence with the advanced cache."""
-        output, *arrays = append_and_attend(q, k, v, layout.segment_ids, *self, layout.max_segments, backend)
-        return output, KVCache(*arrays)
-
-    def with_room(self, tokens: int) -> "KVCache":
-        """The same cache with capacity for `tokens` more."""
-        keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, tokens), (0, 0))) for x in (self.keys, self.values))
-        return KVCache(keys, values, self.lengths)
+    def advance(self, recur: Recurrence, inputs: tuple[Array, ...], layout: Layout) -> tuple[Array, Self]:
+        """Runs `recur` over each whole sample."""
+        assert layout.paths
+        return mix_along_paths(lambda *arrays: recur(*arrays, None, None)[0], inputs, layout.paths), self
 
 
 class GDNCache(NamedTuple):
@@ -88,32 +86,5 @@ class GDNCache(NamedTuple):
         output, conv_tail, state = recur(*inputs, layout.segment_ids, self.conv_tail, self.state)
         return output, GDNCache(conv_tail, state)
 
-    def with_room(self, tokens: int) -> "GDNCache":
-        """The same cache, since a state's size does not depend on the length of its sequence."""
-        return self
 
-
-RowCache = tuple[KVCache | GDNCache, ...]
-
-ATTENTION_SPECS = KVCache(P(BATCH, "tensor"), P(BATCH, "tensor"), P(BATCH))  # type: ignore[arg-type]
 GDN_SPECS = GDNCache(P(BATCH, None, "tensor"), P(BATCH, "tensor"))  # type: ignore[arg-type]
-
-
-def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> RowCache:
-    """A cache for `rows` sequences of up to `capacity` tokens, none of which has begun."""
-    attention = architecture.attention
-
-    def layer(kind: str) -> KVCache | GDNCache:
-        if kind == GDN:
-            return GDNCache.empty(architecture, rows, dtype)
-        shape = (rows, max(attention.kv_heads, axis_size("tensor")), capacity, attention.head_size)
-        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(rows, jnp.int32))
-
-    cache = tuple(layer(kind) for kind in architecture.layer_types)
-    specs = tuple(GDN_SPECS if kind == GDN else ATTENTION_SPECS for kind in architecture.layer_types)
-    return jax.tree.map(lambda array, spec: constrain(array, *spec), cache, specs)
-
-
-def branch(cache: RowCache, copies: int, room: int) -> RowCache:
-    """Repeats each row `copies` times, with capacity for `room` more tokens. Gradients flow back to the one row."""
-    return jax.tree.map(lambda array: array.repeat(copies, axis=0), tuple(layer.with_room(room) for layer in cache))

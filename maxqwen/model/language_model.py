@@ -17,7 +17,7 @@ from maxqwen.data.batch import Batch, Layout, segment_positions
 from maxqwen.distributed.mesh import SAMPLER_RULES, TOKENS, TRAINER_RULES, axis_size, constrain
 from maxqwen.layers import lora
 from maxqwen.layers.block import Block
-from maxqwen.layers.cache import AttentionCache, Cache, branch, empty_cache
+from maxqwen.layers.cache import AttentionCache, Cache, SharedPrefixes
 from maxqwen.layers.linear import FROM_HIDDEN, Linear
 from maxqwen.layers.moe import Routing
 from maxqwen.layers.mtp import MTP
@@ -104,18 +104,8 @@ class Model(nnx.Module):
         return split_by_token(x) if axis_size("context") > 1 else constrain(x, *TOKENS)
 
     def hidden_states(self, batch: Batch, *, replay: bool = False) -> tuple[Float[Array, "B T H"], Routing | None]:
-        """Returns a batch's final hidden states and routing. With `replay`, tokens go to the batch's `experts`.
-
-        A shared prefix is computed once, and its cache is forked to the rows that continue it.
-        """
-        cache = None
-        if prefixes := batch.prefixes:
-            count = len(prefixes.tokens)
-            rows, length = batch.tokens.shape
-            empty = empty_cache(self.architecture, count, 0, self.execution.dtype)
-            experts = prefixes.experts if replay else None
-            _, filled, _ = self(prefixes.tokens, prefixes.layout, empty, experts, training=True)
-            cache = branch(filled, rows // count, length)
+        """Returns a batch's final hidden states and routing. With `replay`, tokens go to the batch's `experts`."""
+        cache = (SharedPrefixes(),) * len(self.architecture.layer_types) if batch.layout.paths else None
         hidden, _, routing = self(batch.tokens, batch.layout, cache, batch.experts if replay else None, training=True)
         return hidden, routing
 

@@ -47,4 +47,4 @@ def lay_out(workload: Workload, model: Model, target: Target) -> RunLayout:
     batch = workload.example_batch(model.architecture, batch_shards(meshes.trainer))
     tokens = workload.pass_tokens(model.architecture, meshes.trainer)
     has_kernels = target.chip.has_kernels and model.execution.kernels != "xla"
-    return RunLayout(workload, model, meshes, tokens, bool(batch.prefixes), has_kernels, target.chip.hbm_bytes)
+    return RunLayout(workload, model, meshes, tokens, bool(batch.layout.paths), has_kernels, target.chip.hbm_bytes)

@@ -76,8 +76,7 @@ def _changes(workload: Workload, model: Model, chips: int) -> Iterator[Settings]
     powers = [2**power for power in range(min(chips, 64).bit_length())]
     expert_sizes = powers if model.architecture.moe else [1]
     config = workload.config
-    fewer_rows = {"trainer.rows_per_device": max(1, workload.passes.rows_per_device // 2)}
-    yield fewer_rows | ({"trainer.share_prompts": False} if workload.sampler else {})
+    yield {"trainer.rows_per_device": max(1, workload.passes.rows_per_device // 2)}
     yield {"trainer.remat": "full"}
     if not workload.sampler:
         yield from (mesh("mesh", "fsdp", expert=size) for size in expert_sizes)

@@ -1,12 +1,16 @@
 """Chooses how a step's samples become batches. The gradient is the same either way."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from maxqwen.config.schema import RLConfig, TrainerConfig
-from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, pack, pack_groups
+from maxqwen.config.schema import RLConfig
+from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, pack
+from maxqwen.data.sharing import SharedPacking, sharing_pays
+
+# A shared pass takes longer to compile, which a step that saves fewer tokens on each device does not repay.
+_LEAST_SAVED = 4096
 
 
 class Packer(NamedTuple):
@@ -17,7 +21,7 @@ class Packer(NamedTuple):
 
 
 def choose_packer(
-    trainer: TrainerConfig,
+    share: bool | None,
     rl: RLConfig,
     shards: int,
     *,
@@ -26,41 +30,38 @@ def choose_packer(
     completion_limit: int,
     row_length: int,
     mean_prompt: float,
-    can_share: bool,
+    is_single_turn: bool,
 ) -> Packer:
-    """Packing repeats each prompt. Sharing does not, but pads every completion to the length limit."""
-    prefix_length = math.ceil(prompt_limit / 64) * 64
-    completion_length = math.ceil(completion_limit / 64) * 64
-    group_tokens = prefix_length + rl.group_size * completion_length
-    budget = rows_per_device * row_length
-    groups_per_shard = math.ceil(rl.prompts_per_step / shards)
-    samples = rl.prompts_per_step * rl.group_size
-    share = trainer.share_prompts
-    if share is None:
+    """Shares prefixes if `share` says so or, where that is None, if a usual step would be faster for it."""
+    # All of these are for one shard.
+    samples = math.ceil(rl.prompts_per_step * rl.group_size / shards)
+    prompts = math.ceil(samples / rl.group_size)
+    rows = min(rows_per_device, math.ceil(samples / (row_length // (prompt_limit + completion_limit))))
+    shared_rows = rows
+    if is_single_turn:
+        shared_rows = min(rows, math.ceil((prompts * prompt_limit + samples * completion_limit) / row_length))
         # Completions are taken to run to half their limit.
-        packed_tokens = samples * (mean_prompt + completion_limit / 2) / shards
-        share = can_share and group_tokens <= budget and groups_per_shard * group_tokens < packed_tokens
-    if share:
-        passes = math.ceil(groups_per_shard / max(1, budget // group_tokens))
-        count = shards * math.ceil(groups_per_shard / passes)
-        return Packer(
-            lambda groups: pack_groups(_by_prompt(groups), count, prefix_length, completion_length, rl.group_size),
-            f"A pass takes {count} shared prompt(s) and their completions; a short one is padded",
-        )
-    most_rows = math.ceil(samples / (row_length // (prompt_limit + completion_limit)))
-    rows = shards * min(rows_per_device, math.ceil(most_rows / shards))
+        whole = samples * (mean_prompt + completion_limit / 2)
+        own = whole - (samples - prompts) * mean_prompt
+    else:
+        # Nothing is known of later turns. This guess costs little where it is wrong, and gains much where it is right.
+        whole = samples * (prompt_limit + completion_limit) / 2
+        own = whole / 2
+
+    def padded(tokens: float, rows: int) -> int:
+        return math.ceil(tokens / (rows * row_length)) * rows * row_length
+
+    if share is None:
+        share = whole - own >= _LEAST_SAVED and sharing_pays(padded(whole, rows), padded(own, shared_rows), whole)
     short_sample = mean_prompt + completion_limit / 8
     most_per_row = max(FEW_PER_ROW, math.ceil(row_length / short_sample))
+    if share:
+        packing = SharedPacking(shards, shared_rows, row_length, most_per_row)
+        return Packer(
+            lambda groups: packing.pack(list(chain(*groups))),
+            f"A pass takes {shards * shared_rows * row_length} tokens, and holds a prefix that samples share once",
+        )
     return Packer(
-        lambda groups: pack([sample for group in groups for sample in group], rows, row_length, most_per_row),
-        f"A pass takes {rows} packed row(s) of {row_length} tokens; a short one is padded",
+        lambda groups: pack(list(chain(*groups)), shards * rows, row_length, most_per_row),
+        f"A pass takes {shards * rows} packed row(s) of {row_length} tokens; a short one is padded",
     )
-
-
-def _by_prompt(groups: Sequence[Sequence[Sample]]) -> list[list[Sample]]:
-    """An environment may open the episodes of one group differently."""
-    alike = defaultdict(list)
-    for number, group in enumerate(groups):
-        for sample in group:
-            alike[number, sample.tokens[~sample.scored].tobytes()].append(sample)
-    return list(alike.values())

@@ -50,7 +50,7 @@ class RLWorkload(Workload):
         """How a step's samples become batches, on a mesh that splits rows into that many shards."""
         config = self.config
         return choose_packer(
-            config.trainer,
+            self.share_prompts,
             config.rl,
             shards,
             rows_per_device=self.passes.rows_per_device,
@@ -58,7 +58,7 @@ class RLWorkload(Workload):
             completion_limit=config.rollout.max_new_tokens,
             row_length=config.row_length,
             mean_prompt=self.sampler.prompt_tokens,
-            can_share=config.is_single_turn and config.mesh.context == 1 and not config.draft_loss_weight,
+            is_single_turn=config.is_single_turn,
         )
 
     def example_batch(self, architecture: Architecture, shards: int) -> Batch:
@@ -96,6 +96,11 @@ class RLWorkload(Workload):
     def scoring(self) -> tuple[float, bool]:
         """The trainer's log-probs are those of the distribution that was sampled."""
         return self.config.rollout.temperature, self.config.rl.routing_replay
+
+    @property
+    def trains_mtp(self) -> bool:
+        """It does if the sampler drafts with it."""
+        return self.config.draft_loss_weight > 0
 
     @property
     def updates_per_step(self) -> int:

@@ -2,17 +2,20 @@
 
 import functools
 import hashlib
+import itertools
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from maxqwen.config.schema import SFTConfig
-from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, fit_rows, lay_out
+from maxqwen.data.batch import FEW_PER_ROW, Batch, Sample, first_fit, fit_rows, lay_out
 from maxqwen.data.corpus import Corpus
 from maxqwen.data.order import PromptOrder
+from maxqwen.data.sharing import SharedPacking, Tree
+from maxqwen.errors import UserError
 from maxqwen.sft.samples import Encoder, nothing_fits
 
 _log = logging.getLogger(__name__)
@@ -23,6 +26,9 @@ _BYTES_PER_TOKEN = 4
 # Attention needs a bound on the samples in a row, which is reached only if they are shorter than this.
 _SHORT_SAMPLE = 32
 _FORMAT = 2
+# At most this many conversations, and about this much of them, show how much a set shares.
+_DRAWN = 128
+_DRAWN_BYTES = 500_000
 
 type Row = list[Sample]
 
@@ -42,6 +48,7 @@ class Position(NamedTuple):
     used: int = 0  # of that window's rows
     long_rows: int = 0  # met in the first epoch
     format: int = 1  # of the digest that goes with it. A run of format 1 saved none.
+    in_trees: bool = False  # whether that window's rows were filled with a conversation's shared tokens counted once
 
 
 class Step(NamedTuple):
@@ -68,6 +75,7 @@ class Stream:
         self.corpus = corpus
         self._encoder = encoder
         self.rows_per_pass = rows_per_pass  # A trainer sets it once it knows what fits its devices.
+        self.sharing: SharedPacking | None = None  # And this, if its passes share prefixes.
         self._sft = config
         self._seed = seed
         self._order = PromptOrder(len(corpus), seed)
@@ -84,24 +92,43 @@ class Stream:
             for row, position, epochs in stream:
                 rows.append(row)
                 if len(rows) == self._sft.rows_per_step:
-                    tokens = sum(len(sample.tokens) - 1 for row in rows for sample in row)
+                    batches = self.batches(rows)
+                    tokens = sum(int(batch.layout.live.sum()) for batch in batches)
                     metrics = {
                         "trainer/tokens": tokens,
                         "trainer/row_fill": tokens / (len(rows) * self._sft.sequence_length),
                         "data/epochs": epochs,
                         "data/long_rows": position.long_rows,
                     }
-                    yield Step(self.batches(rows), position, metrics)
+                    yield Step(batches, position, metrics)
                     rows = []
 
     def once(self) -> Iterator[Window]:
         """The whole corpus, unshuffled."""
         count = self.start.windows
-        return _ahead(lambda number: self._pack(self._span(count, number)), 0, count)
+        return _ahead(lambda number: self._pack(self._span(count, number), bool(self.sharing)), 0, count)
 
     def batches(self, rows: Sequence[Row]) -> list[Batch]:
         """The rows in batches, one for each pass."""
-        return lay_out(rows, self.rows_per_pass, self._sft.sequence_length, self._most_per_row)
+        if sharing := self.sharing:
+            parts = itertools.batched(rows, sharing.rows)
+            return sharing.lay_out([tree for part in parts for tree in sharing.trees(_samples(part))])
+        length = self._sft.sequence_length
+        if not all(_fits(row, length, self._most_per_row) for row in rows):  # The run shared before it was resumed.
+            rows = fit_rows(_samples(rows), length, self._most_per_row)
+        return lay_out(rows, self.rows_per_pass, length, self._most_per_row)
+
+    def unshared_fraction(self) -> float:
+        """The share of their tokens that is left when conversations hold their histories once, by a few of them."""
+        sizes = self.corpus.sizes()
+        drawn = np.random.default_rng(0).choice(len(sizes), min(len(sizes), _DRAWN), replace=False)
+        count = 1 + int(np.searchsorted(sizes[drawn].cumsum(), _DRAWN_BYTES))
+        chats = []
+        for index in drawn[:count].tolist():
+            with suppress(UserError):  # The run reports a bad row when it gets there.
+                chats.append(self._encoder(self.corpus[index]).samples)
+        whole = sum(len(sample.tokens) - 1 for sample in _samples(chats))
+        return sum(_trees(chats, self._sft.sequence_length)[1]) / whole if whole else 1
 
     def digest(self, position: Position) -> str:
         """A digest of the conversations met so far. The others may be mended without changing the run's past."""
@@ -114,9 +141,17 @@ class Stream:
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def _rows(self, start: Position) -> Generator[tuple[Row, Position, float]]:
-        count, first, used, long_rows, _ = start
+        count, first, used, long_rows, _, began_in_trees = start
         last_filled = first
-        with closing(_ahead(functools.partial(self._training_window, count), first, 2**62)) as windows:
+
+        def in_trees(number: int) -> bool:
+            """A window that is partly used must give the same rows again."""
+            return began_in_trees if number == first and start.used else bool(self.sharing)
+
+        def window(number: int) -> Window:
+            return self._training_window(count, number, in_trees(number))
+
+        with closing(_ahead(window, first, 2**62)) as windows:
             for number, (rows, too_long) in enumerate(windows, first):
                 if too_long and number < count and not used:
                     long_rows += len(too_long)
@@ -130,7 +165,8 @@ class Stream:
                 elif number - last_filled >= 2 * count:
                     raise nothing_fits(self.corpus, self._sft.sequence_length)
                 for done, row in enumerate(rows[used:], used + 1):
-                    yield row, Position(count, number, done, long_rows, _FORMAT), (number + done / len(rows)) / count
+                    position = Position(count, number, done, long_rows, _FORMAT, in_trees(number))
+                    yield row, position, (number + done / len(rows)) / count
                 used = 0
 
     def _span(self, windows: int, number: int) -> range:
@@ -141,25 +177,45 @@ class Stream:
         span = self._span(windows, number)
         return self._order.take(span.start, len(span))
 
-    def _training_window(self, windows: int, number: int) -> Window:
-        rows, too_long = self._pack(self._shuffled(windows, number))
+    def _training_window(self, windows: int, number: int, in_trees: bool) -> Window:
+        rows, too_long = self._pack(self._shuffled(windows, number), in_trees)
         # Packing sorted them by length.
         order = np.random.default_rng([self._seed, number]).permutation(len(rows))
         return Window([rows[at] for at in order], too_long)
 
-    def _pack(self, indices: Sequence[int]) -> Window:
-        samples = []
+    def _pack(self, indices: Sequence[int], in_trees: bool) -> Window:
+        length = self._sft.sequence_length
+        chats = []
         too_long = []
         for conversation in map(self.corpus.__getitem__, indices):
             encoded = self._encoder(conversation)
-            samples += encoded.samples
+            chats.append(encoded.samples)
             too_long += [conversation.origin] * encoded.too_long
-        return Window(fit_rows(samples, self._sft.sequence_length, self._most_per_row), too_long)
+        if not in_trees:
+            return Window(fit_rows(_samples(chats), length, self._most_per_row), too_long)
+        trees, sizes = _trees(chats, length)
+        rows = first_fit(sizes, length, self._most_per_row)
+        return Window([[branch.sample for number in row for branch in trees[number]] for row in rows], too_long)
 
 
 def most_per_row(row_length: int) -> int:
     """The bound on the samples in a row, which attention needs."""
     return max(FEW_PER_ROW, row_length // _SHORT_SAMPLE)
+
+
+def _trees(chats: Sequence[list[Sample]], row_length: int) -> tuple[list[Tree], list[int]]:
+    """Each conversation's samples in trees that fit a row, and how much of it each takes."""
+    one_row = SharedPacking(1, 1, row_length, most_per_row(row_length))
+    trees = [tree for samples in chats for tree in one_row.trees(samples)]
+    return trees, list(map(one_row.size, trees))
+
+
+def _samples(lists: Iterable[list[Sample]]) -> list[Sample]:
+    return [sample for samples in lists for sample in samples]
+
+
+def _fits(row: Row, length: int, most: int) -> bool:
+    return len(row) <= most and sum(len(sample.tokens) - 1 for sample in row) <= length
 
 
 def _ahead(make: Callable[[int], Window], start: int, stop: int) -> Generator[Window]:

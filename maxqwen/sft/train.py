@@ -128,7 +128,8 @@ class SFTTrainer(Trainer):
         self._train_set, self._eval_sets = open_sets(
             config.data, config.sft, encoder, 1, seed=config.seed, eval_limit=config.eval.limit, given=given
         )
-        self._workload = replace(self._workload, validates=bool(self._eval_sets))
+        fraction = self._train_set.unshared_fraction()
+        self._workload = replace(self._workload, validates=bool(self._eval_sets), unshared_fraction=fraction)
         corpus = self._train_set.corpus
         identity = {"data.train": f"{len(corpus)} conversations", "data.prompt": config.data.prompt}
         commits = {each.corpus.spec: each.corpus.commit for each in self._eval_sets.values()}
@@ -141,8 +142,11 @@ class SFTTrainer(Trainer):
         _log.info("A step takes %d row(s) of %d tokens, %d in a pass", rows, config.sft.sequence_length, rows_per_pass)
         if empty := -rows % rows_per_pass:
             _log.warning("%d empty row(s) pad each step. sft.rows_per_step=%d would use them", empty, rows + empty)
+        if sharing := self._workload.sharing(batch_shards(self._placement.trainer)):
+            _log.info("A row holds the history that a conversation's sequences share once")
         for stream in (self._train_set, *self._eval_sets.values()):
             stream.rows_per_pass = rows_per_pass
+            stream.sharing = sharing
         position = Position(**progress["position"]) if progress else self._train_set.start
         if progress and self._train_set.digest(position) != progress["digest"]:
             raise different_run(self._recorder.folder, ["conversations that it has read from data.train have changed"])
@@ -162,7 +166,8 @@ def preview(config: Config) -> tuple[str, SFTWorkload]:
             for sample in samples:
                 lines.append(f"## {len(sample.tokens)} tokens, {sample.loss_weights.sum()} trained")
                 lines.append(printable(marked(sample, renderer)))
-            return "\n".join(lines), SFTWorkload(config, validates=bool(eval_sets))
+            workload = SFTWorkload(config, validates=bool(eval_sets), unshared_fraction=train_set.unshared_fraction())
+            return "\n".join(lines), workload
     raise nothing_fits(corpus, config.sft.sequence_length)
 
 

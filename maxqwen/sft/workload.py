@@ -8,6 +8,7 @@ import numpy as np
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.data.batch import Batch, Sample, lay_out
+from maxqwen.data.sharing import SharedPacking, sharing_pays
 from maxqwen.model import Model
 from maxqwen.sft.loss import cross_entropy, supervised_batch_loss
 from maxqwen.sft.stream import most_per_row
@@ -17,10 +18,14 @@ from maxqwen.train.workload import Workload
 
 @dataclass(frozen=True)
 class SFTWorkload(Workload):
-    """`validates` says whether the run has a set to evaluate on."""
+    """`validates` says whether the run has a set to evaluate on.
+
+    `unshared_fraction` is the share of the training set's tokens that sharing would leave.
+    """
 
     loss: TokenLoss = cross_entropy
     validates: bool = False
+    unshared_fraction: float = 1
 
     name = "SFT"
     row_length_setting = "sft.sequence_length"
@@ -37,9 +42,22 @@ class SFTWorkload(Workload):
         passes = math.ceil(rows_per_shard / self.passes.rows_per_device)
         return shards * math.ceil(rows_per_shard / passes)
 
+    @property
+    def trains_mtp(self) -> bool:
+        """It does if it has a weight in the loss."""
+        return self.config.sft.mtp_weight > 0
+
+    def sharing(self, shards: int) -> SharedPacking | None:
+        """How a pass holds a conversation's history once, if it does."""
+        share = sharing_pays(1, self.unshared_fraction, 1) if self.share_prompts is None else self.share_prompts
+        rows = self.rows_per_pass(shards) // shards
+        return SharedPacking(shards, rows, self.row_length, most_per_row(self.row_length)) if share else None
+
     def example_batch(self, architecture: Architecture, shards: int) -> Batch:
         """The shortest sample, packed as a step's are."""
         sample = Sample(np.zeros(2, np.int32), np.arange(2.0))
+        if sharing := self.sharing(shards):
+            return sharing.pack([sample])[0]
         return lay_out([[sample]], self.rows_per_pass(shards), self.row_length, most_per_row(self.row_length))[0]
 
     def batch_loss(self, model: Model, batch: Batch) -> Any:

@@ -79,5 +79,7 @@ def announce(workload: Workload, model: Model, placement: Placement, parameters:
     _log.info("%s", where)
     backends = chosen_backends(model.architecture, dtype, config.model.kernels)
     _log.info("%s", describe_backends(backends))
+    if config.trainer.share_prompts and not workload.share_prompts:
+        _log.warning("trainer.share_prompts does not apply: mesh.context and the MTP loss need rows of whole samples")
     if config.model.quantization:
         _log.info("%s", describe_quantization(config.model.quantization, backends))

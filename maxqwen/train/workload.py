@@ -93,13 +93,22 @@ class Workload(ABC):
     def pass_tokens(self, architecture: Architecture, mesh: Mesh | AbstractMesh) -> int:
         """The tokens of one pass on one device, padding included."""
         batch = self.example_batch(architecture, batch_shards(mesh))
-        tokens = batch.tokens.size + (batch.prefixes.tokens.size if batch.prefixes else 0)
-        return tokens // (batch_shards(mesh) * mesh.shape["context"])
+        return batch.tokens.size // (batch_shards(mesh) * mesh.shape["context"])
 
     @property
     def scoring(self) -> tuple[float, bool]:
         """The temperature of log-probs, and whether the sampler's experts are replayed."""
         return 1.0, False
+
+    @property
+    def trains_mtp(self) -> bool:
+        """Whether the loss runs the multi-token prediction layer."""
+        return False
+
+    @property
+    def share_prompts(self) -> bool | None:
+        """The setting, or False where rows must hold whole samples: for the MTP layer, or to be split by token."""
+        return False if self.trains_mtp or self.config.mesh.context != 1 else self.config.trainer.share_prompts
 
     @property
     def updates_per_step(self) -> int:

@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxqwen.data.batch import Sample, pack, pack_groups, segment_positions
-from tests.models import random_groups
+from maxqwen.data.batch import Sample, pack, segment_positions
 
 
 def numbered(number, length):
@@ -30,26 +29,6 @@ def test_every_token_is_packed_once_beside_its_own_target(lengths, rows):
     assert sorted(seen) == [token for sample in samples for token in sample.tokens[:-1]]
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
-@given(
-    st.lists(st.integers(1, 9), min_size=1, max_size=5),
-    st.lists(st.integers(1, 8), min_size=1, max_size=3),
-    st.integers(1, 3),
-)
-def test_a_shared_prompt_and_each_row_after_it_spell_a_whole_sample(prompts, completions, per_batch):
-    groups, found = random_groups(prompts, completions), []
-    for batch in pack_groups(groups, per_batch, 8, 8):
-        for row, live in enumerate(batch.layout.live):
-            if live.any():
-                group = row // len(completions)
-                prefix = batch.prefixes.tokens[group][batch.prefixes.layout.live[group]]
-                assert batch.layout.positions[row][live].tolist() == list(range(len(prefix), len(prefix) + live.sum()))
-                assert batch.loss_weights[row].sum() == pytest.approx(1)
-                np.testing.assert_array_equal(batch.tokens[row][live][1:], batch.targets[row][live][:-1])
-                found.append([*prefix, batch.tokens[row, 0], *batch.targets[row][live]])
-    assert found == [sample.tokens.tolist() for group in groups for sample in group]
-
-
 def test_rows_are_filled_well():
     lengths = np.random.default_rng(0).integers(100, 700, size=256)
     batches = pack([numbered(0, length) for length in lengths], 1, 2048)
@@ -59,12 +38,6 @@ def test_rows_are_filled_well():
 def test_a_sample_is_never_cut():
     with pytest.raises(ValueError, match="66 tokens"):
         pack([numbered(0, 66)], 1, 64)
-
-
-def test_a_group_must_share_its_prompt():
-    first, second = random_groups([5, 5], [3])
-    with pytest.raises(ValueError, match="same prompt"):
-        pack_groups([first + second], 1, 8, 8)
 
 
 def test_positions_restart_in_each_segment():

@@ -1,11 +1,15 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import maxqwen
+from maxqwen.config.architecture import GDN
 from maxqwen.data.batch import Layout
-from maxqwen.layers.cache import GDNCache, empty_cache
+from maxqwen.layers.cache import GDNCache
+from maxqwen.ops.attention import attend
 from tests.against_transformers import check_gradients, check_logits
 from tests.models import GOLDENS, MODELS, VOCAB, assert_weights_close, error, golden, load
 
@@ -20,6 +24,17 @@ def test_gradients_equal_transformers(name):
     check_gradients(GOLDENS, name)
 
 
+class Past(NamedTuple):
+    """An attention cache that keeps every token's q, k and v, and attends over all of them again."""
+
+    arrays: tuple = ()
+    shares_row = False
+
+    def attend(self, q, k, v, layout, backend):
+        arrays = jax.tree.map(lambda *parts: jnp.hstack(parts), self.arrays, (q, k, v)) if self.arrays else (q, k, v)
+        return attend(*arrays, jnp.ones(arrays[0].shape[:2], int), 1, backend)[:, -q.shape[1] :], Past(arrays)
+
+
 @jax.jit
 def advance(model, tokens, start, cache):
     layout = Layout(jnp.ones_like(tokens), start + jnp.arange(tokens.shape[1])[None])
@@ -32,7 +47,9 @@ def test_the_cache_carries_the_sequence_and_its_state_matters(form):
     model, expected = load("moe"), golden("moe")
     model = model.unrolled() if form == "unrolled" else model
     tokens = expected["tokens"]
-    _, cache = advance(model, tokens[:, :100], 0, empty_cache(model.architecture, 1, 200, "float32"))
+    shape = model.architecture
+    empty = tuple(GDNCache.empty(shape, 1, "float32") if kind == GDN else Past() for kind in shape.layer_types)
+    _, cache = advance(model, tokens[:, :100], 0, empty)
     assert error(advance(model, tokens[:, 100:], 100, cache)[0], expected["logits"][:, 100:]) < 1e-4
     forgetful = tuple(c._replace(state=0 * c.state) if isinstance(c, GDNCache) else c for c in cache)
     # Far past the convolution's reach, so only the recurrent state can make the difference.

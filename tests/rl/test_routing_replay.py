@@ -4,13 +4,12 @@ import functools
 import numpy as np
 import pytest
 
-from maxqwen.data.batch import pack_groups
 from maxqwen.engine import generate
 from maxqwen.layers.weight import map_weights
 from maxqwen.rl.conversation import sample_of
 from tests.engine.test_native import build, requests
 from tests.models import load, mesh_of, shapes_of
-from tests.rl.test_update import Policy, config_with, packed
+from tests.rl.test_update import Policy, config_with, packed, shared
 
 
 def with_near_tied_routers(seed):
@@ -48,7 +47,7 @@ def step(router_seed, replay, packer):
 
 @pytest.mark.parametrize(
     "packer",
-    [packed(8), pytest.param(lambda groups: pack_groups(groups, 2, 64, 64), marks=pytest.mark.slow)],
+    [packed(8), pytest.param(shared(1), marks=pytest.mark.slow)],
     ids=["packed", "shared prompts"],
 )
 def test_replay_restores_parity_and_the_router_still_learns(packer):

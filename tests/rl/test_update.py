@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from maxqwen.config.schema import Config
-from maxqwen.data.batch import pack, pack_groups
+from maxqwen.data.batch import pack
+from maxqwen.data.sharing import SharedPacking
 from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine.sync import snapshot
 from maxqwen.errors import RunError
@@ -31,6 +32,10 @@ def config_with(**sections):
 
 def packed(rows):
     return lambda groups: pack([sample for group in groups for sample in group], rows, 128)
+
+
+def shared(shards, rows=2):
+    return lambda groups: SharedPacking(shards, rows, 128, 15).pack([sample for group in groups for sample in group])
 
 
 class Policy:
@@ -97,17 +102,14 @@ def test_a_mesh_gives_the_one_device_loss_and_gradients(name, axes):
 
 
 @pytest.mark.parametrize("axes", [{}, pytest.param({"expert": 2, "tensor": 4}, marks=pytest.mark.slow)], ids=str)
-def test_a_shared_prompt_gives_the_unshared_loss_and_gradients(axes):
+def test_shared_prompts_give_the_unshared_loss_and_gradients(axes):
     mesh = mesh_of(**axes)
-    # Rows longer than a block of queries.
-    policy = policy_for(
-        "moe", mesh, lambda groups: pack_groups(groups, 2 * batch_shards(mesh), 64, 300), remat="elementwise"
-    )
+    policy = policy_for("moe", mesh, shared(batch_shards(mesh)), remat="elementwise")
     assert_same(gradient(policy), on_one_device("moe"))
 
 
 @pytest.mark.parametrize(
-    ("axes", "shared"),
+    ("axes", "shares"),
     [
         ({}, False),
         pytest.param({}, True, marks=pytest.mark.slow),
@@ -115,8 +117,8 @@ def test_a_shared_prompt_gives_the_unshared_loss_and_gradients(axes):
     ],
     ids=str,
 )
-def test_unrolled_layers_give_the_loop_s_loss_and_gradients(axes, shared):
-    packer = (lambda groups: pack_groups(groups, 2, 64, 128)) if shared else packed(8)
+def test_unrolled_layers_give_the_loop_s_loss_and_gradients(axes, shares):
+    packer = shared(1) if shares else packed(8)
     policy = policy_for("moe", mesh_of(**axes), packer, remat="elementwise", unroll_layers=True)
     assert_same(gradient(policy), on_one_device("moe"))
 
@@ -197,21 +199,21 @@ def test_stale_samples_are_checked_against_their_own_weights_and_set_the_ratio()
     assert metrics["loss"] == pytest.approx(-(kept * weights * advantages * np.exp(moved)).sum() / 15, rel=1e-4)
 
 
-def test_a_shared_prompt_takes_groups_that_lost_episodes_or_opened_differently():
-    config = config_with(trainer={"share_prompts": True}, rl={"group_size": 3}, data={"max_prompt_tokens": 128})
-    uneven = [GROUPS[2][:1] + GROUPS[3][1:], GROUPS[4]]
-    batches = RLWorkload(config, prompt_tokens=64).packer(1).pack(uneven)
-    lengths = [n for batch in batches for n in batch.prefixes.layout.live.sum(1) if n]
-    rows = [n for batch in batches for n in batch.layout.live.sum(1)]
-    assert lengths == [63, 64, 29] and rows[:9] == [1, 0, 0, 2, 40, 0, 1, 2, 40]
-
-
 @pytest.mark.parametrize(
-    ("setting", "prompt_tokens", "shared"),
-    [(None, 1000, True), (None, 30, False), (True, 30, True), (False, 1000, False)],
+    ("sections", "prompt_tokens", "shards", "shares"),
+    [
+        ({}, 1000, 1, True),
+        ({}, 30, 1, False),
+        ({}, 1000, 64, False),  # Each device has one sample.
+        ({"environment": {"name": "any.py:Chat", "max_turns": 8}}, 30, 1, True),
+        ({"trainer": {"share_prompts": True}}, 30, 1, True),
+        ({"trainer": {"share_prompts": False}}, 1000, 1, False),
+        ({"trainer": {"share_prompts": True}, "mesh": {"context": 2}}, 1000, 1, False),
+        ({"trainer": {"share_prompts": True}, "rollout": {"max_new_tokens": 128, "draft_tokens": 1}}, 1000, 1, False),
+    ],
+    ids=str,
 )
-def test_prompts_are_shared_when_that_saves_tokens(setting, prompt_tokens, shared):
-    config = config_with(
-        trainer={"share_prompts": setting}, data={"max_prompt_tokens": 1024}, rollout={"max_new_tokens": 128}
-    )
-    assert (RLWorkload(config, prompt_tokens=prompt_tokens).packer(1).pack(GROUPS)[0].prefixes is not None) == shared
+def test_prefixes_are_shared_where_that_is_possible_and_pays(sections, prompt_tokens, shards, shares):
+    config = config_with(**{"data": {"max_prompt_tokens": 1024}, "rollout": {"max_new_tokens": 128}} | sections)
+    [batch, *_] = RLWorkload(config, prompt_tokens=prompt_tokens).packer(shards).pack(GROUPS)
+    assert (batch.layout.paths is not None) == shares

@@ -7,12 +7,18 @@ import jax
 import numpy as np
 import pytest
 
+from maxqwen.data.sharing import SharedPacking
 from maxqwen.errors import UserError
 from maxqwen.sft.stream import Position
 from maxqwen.sft.workload import SFTWorkload
 from tests.sft.support import corpus, encoder, settings, stream, tokenizer, write_rows
 
 SMALL = ("sft.sequence_length=96", "sft.rows_per_step=3", "trainer.rows_per_device=2")
+FORGETFUL = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def numbered(path, count=150, long=()):
@@ -49,6 +55,46 @@ def test_a_stream_continues_from_any_step(tmp_path):
     for before, after in itertools.pairwise(steps):
         [again] = take(source, 1, Position(**json.loads(json.dumps(before.position._asdict()))))
         np.testing.assert_equal(jax.tree.leaves(again), jax.tree.leaves(after))
+
+
+def chatty(path, shares):
+    """A stream of chats of four turns, under a template that drops earlier reasoning."""
+
+    def turn(name):
+        reply = {"role": "assistant", "reasoning_content": "Hm.", "content": name}
+        return [{"role": "user", "content": "Go on, and say more."}, reply]
+
+    rows = [{"messages": [message for t in range(4) for message in turn(f"n{n}t{t}")]} for n in range(12)]
+    source = stream(write_rows(path / "a.jsonl", rows), *SMALL, "sft.sequence_length=256", words=tokenizer(FORGETFUL))
+    source.sharing = SharedPacking(1, 2, 256, 15) if shares else None
+    return source
+
+
+@pytest.mark.parametrize(("before", "after"), [(True, True), (False, True), (True, False)])
+def test_an_epoch_trains_on_each_turn_once_even_if_sharing_changes_on_resuming(tmp_path, before, after):
+    [first] = take(chatty(tmp_path, before), 1, Position(windows=2))
+    saved = {key: value for key, value in first.position._asdict().items() if before or key != "in_trees"}
+    later = take(chatty(tmp_path, after), 8, Position(**saved))
+    steps = [first, *later]
+    names = [re.search(r"n\d+t\d", text)[0] for text in replies(steps)]
+    whole = next(number for number, step in enumerate(steps, 1) if step.metrics["data/epochs"] >= 1)
+    epoch = Counter(names[: len(list(replies(steps[:whole])))])
+    assert len(epoch) == 48 and sum(epoch.values()) - 48 <= 12 and max(epoch.values()) <= 2
+    assert max(Counter(names[: len(list(replies(steps[: whole - 1])))]).values()) == 1
+    assert later[-1].position.in_trees == after
+
+
+def test_only_sets_that_repeat_their_histories_are_shared(tmp_path):
+    def shares(source, *overrides):
+        return SFTWorkload(settings(*overrides), unshared_fraction=source.unshared_fraction()).sharing(1) is not None
+
+    pairs = stream(numbered(tmp_path, 5), *SMALL)
+    assert not shares(pairs) and shares(pairs, "trainer.share_prompts=true")
+    chats = chatty(tmp_path, False)
+    assert shares(chats)
+    assert not any(
+        shares(chats, each) for each in ("trainer.share_prompts=false", "sft.mtp_weight=1", "mesh.context=2")
+    )
 
 
 def test_only_rows_that_were_not_met_may_change(tmp_path):
