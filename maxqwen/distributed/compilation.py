@@ -1,6 +1,8 @@
 """How jax compiles in this process."""
 
 import functools
+import gc
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -28,7 +30,7 @@ _GPU_FLAGS = {
 
 @functools.cache
 def configure_jax() -> None:
-    """Sets jax's share of GPU memory, XLA's flags and the compilation cache, unless the user has set them.
+    """Sets jax's share of GPU memory, XLA's flags and log, and the compilation cache, unless the user has set them.
 
     Only the first call does anything. jax reads the first two when it first uses a device. After that, the
     environment is left alone, and on a GPU a warning names the flags to start with.
@@ -38,6 +40,12 @@ def configure_jax() -> None:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     if any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         _add_gpu_flags(started)
+        # XLA logs its remarks on slow compiles and inexact timers as errors. Real failures are raised, and still show.
+        if not started and os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # as jax sets it
+            os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+        # jax leaves out of its cache what compiles within a second, and a start has a dozen such programs.
+        if jax.config.jax_persistent_cache_min_compile_time_secs == 1:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "maxqwen", "xla")
         jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -60,17 +68,30 @@ def _add_gpu_flags(started: bool) -> None:
 
 @contextmanager
 def compiling(programs: Iterable[tuple[str, Lowered]]) -> Iterator[dict[str, Future[Compiled]]]:
-    """Compiles the programs in threads while the `with` block runs. A failure is raised when the block ends.
+    """Lowers and compiles the programs in threads while the `with` block runs. A failure is raised when that ends.
 
-    The block gets the results by name. If it takes one out of that dictionary, that one's failure is its own to handle.
+    The first is lowered before the block starts, so that a mistake in it costs no wait. The block gets that one's
+    result under its name. If it takes the result out of the dictionary, a failure to compile is its own to handle.
     """
+    programs = iter(programs)
     with ThreadPoolExecutor() as pool:
-        futures = [(name, pool.submit(program.compile)) for name, program in programs]
-        results = dict(futures)
-        yield results
-        for name, future in futures:
-            if name in results:
-                future.result()
+        first = {name: pool.submit(program.compile) for name, program in itertools.islice(programs, 1)}
+        # If the block fails, the pool takes no more work, which ends this loop too.
+        others = pool.submit(lambda: [pool.submit(program.compile) for _, program in programs])
+        yield first
+        for future in [*first.values(), *others.result()]:
+            future.result()
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Starting a run makes millions of lasting objects, which Python would search for garbage again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def compile_all(programs: Iterable[tuple[str, Lowered]]) -> None:

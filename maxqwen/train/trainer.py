@@ -20,7 +20,7 @@ from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
 from maxqwen.data.given import given_sets
 from maxqwen.distributed import hosts
-from maxqwen.distributed.compilation import CompilationCounter, configure_jax
+from maxqwen.distributed.compilation import CompilationCounter, configure_jax, without_full_collections
 from maxqwen.distributed.devices import device_bytes
 from maxqwen.errors import Cancelled, RunError, Stopped, UserError
 from maxqwen.model import Model
@@ -85,7 +85,8 @@ class Trainer(ABC):
         check_loggers(config.log)
         self._stack = ExitStack()
         try:
-            self._open(config, provenance, given)
+            with without_full_collections():
+                self._open(config, provenance, given)
         except BaseException as error:
             self._release(error)
             raise

@@ -3,9 +3,13 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import jax
 import pytest
+
+from maxqwen.distributed.compilation import compiling
 
 OURS = "--xla_gpu_enable_triton_gemm=false"
 CONFIGURE = "from maxqwen.distributed.compilation import configure_jax; configure_jax()"
@@ -54,6 +58,33 @@ def test_a_users_flag_wins_and_a_second_call_says_nothing(tmp_path):
     read, log = run(tmp_path, f"{CONFIGURE}; import jax; jax.devices(); configure_jax()", XLA_FLAGS=theirs)
     assert theirs in read and OURS not in read and "--xla_gpu_dot_merger_threshold_mb=0" in read
     assert "XLA_FLAGS" not in log
+
+
+@pytest.mark.parametrize(("theirs", "expected"), [("1", "3"), pytest.param("0", "0", marks=pytest.mark.slow)])
+def test_the_gpu_plug_in_starts_with_its_log_off_and_small_programs_are_cached(tmp_path, theirs, expected):
+    script = f"""{CONFIGURE}
+import jax
+assert os.environ["TF_CPP_MIN_LOG_LEVEL"] == "{expected}"
+jax.jit(lambda x: x + 1)(1)
+"""
+    run(tmp_path, script, TF_CPP_MIN_LOG_LEVEL=theirs, JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache"))
+    assert list((tmp_path / "cache").iterdir())
+
+
+def test_later_programs_are_lowered_while_the_block_runs_and_their_failure_is_raised():
+    loading, order = threading.Event(), []
+
+    def programs():
+        order.append("first")
+        yield "first", jax.jit(abs).lower(1.0)
+        order.append(loading.wait(10))
+        raise ValueError("cannot be lowered")
+
+    with pytest.raises(ValueError, match="cannot be lowered"), compiling(programs()) as compiled:
+        order.append("block")
+        loading.set()
+        assert compiled["first"].result()(-2.0) == 2
+    assert order == ["first", "block", True]
 
 
 def test_too_late_a_call_names_the_flags_to_start_with(tmp_path):
