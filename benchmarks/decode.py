@@ -57,22 +57,31 @@ def _equal_lengths(config: dict[str, Any], slots: int, live: int, lora_rank: int
     return _wave(random_engine(config, slots, PROMPT, NEW, lora_rank=lora_rank), live, NEW, **filters)
 
 
-def _with_hidden_lengths(config: dict[str, Any], slots: int) -> Any:
-    """An engine whose model ends each sequence at a length that follows from its seed, as if it had chosen to."""
+def log_normal_lengths() -> np.ndarray:
+    """Evenly spaced quantiles of the lengths."""
+    normal = NormalDist(np.log(MEDIAN), SIGMA)
+    return np.exp([normal.inv_cdf((n + 0.5) / 4096) for n in range(4096)]).clip(1, LIMIT).astype(np.int32)
+
+
+def hide_lengths(stop_id: int) -> None:
+    """Makes the model end each sequence at a length that follows from its seed, as if it had chosen to."""
     import jax.numpy as jnp
 
     from maxqwen.engine import decode
 
-    normal = NormalDist(np.log(MEDIAN), SIGMA)
-    lengths = np.exp([normal.inv_cdf((n + 0.5) / 4096) for n in range(4096)]).clip(1, LIMIT).astype(np.int32)
+    lengths = log_normal_lengths()
     sample = decode.sample_after
 
     def sample_or_stop(model: Any, hidden: Any, starts: Any, draws: Any) -> Any:
         tokens, logprobs = sample(model, hidden, starts, draws)
         ends = starts + 2 - PROMPT >= jnp.asarray(lengths)[draws.seeds[:, 0] % len(lengths)]
-        return jnp.where(ends[:, None], _STOP_ID, tokens), logprobs
+        return jnp.where(ends[:, None], stop_id, tokens), logprobs
 
     decode.sample_after = sample_or_stop  # Each side has a process of its own.
+
+
+def _with_hidden_lengths(config: dict[str, Any], slots: int) -> Any:
+    hide_lengths(_STOP_ID)
     return random_engine(config, slots, PROMPT, LIMIT, stop_id=_STOP_ID)
 
 

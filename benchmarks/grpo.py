@@ -1,51 +1,51 @@
-"""A whole GRPO step on the 0.8B: 32 prompts × 8 completions of 256 tokens, the update and the weight sync."""
+"""Whole GRPO steps of the 0.8B's recipe, as `maxqwen rl` takes them: sampling, the update and the weight sync."""
 
-import json
-import tempfile
+import os
 from functools import partial
 from pathlib import Path
 
+from benchmarks import command, decode
 from benchmarks.harness import Case, Row, Side
 from benchmarks.models import QWEN35_0_8B
 from benchmarks.peers import with_fla
 from benchmarks.trl_step import trl_step
-from maxqwen import StepResult
+
+RECIPE = "qwen35_0.8b_gsm8k"
+_NEW = 256
 
 
-class Checksum:
-    """Random weights earn no real reward. This one varies within a group, so that the gradient is not zero."""
-
-    def reset(self, task: dict[str, str]) -> list[dict[str, str]]:
-        """Asks the question six times over."""
-        return [{"role": "user", "content": " ".join([task["question"]] * 6)}]  # about 120 tokens
-
-    def step(self, reply: str) -> StepResult:
-        """Rewards the reply's bytes."""
-        return StepResult(rewards={"checksum": sum(reply.encode()) % 7})
+def _trl(**work: int) -> dict[str, Side]:
+    step = partial(trl_step, QWEN35_0_8B, prompts=32, group=8, **work)  # type: ignore[arg-type]
+    return {"trl with transformers generation": with_fla(step, "transformers", "causal_conv1d", "trl")}
 
 
-def _step(unroll_layers: bool) -> Case:
-    from maxqwen import RLTrainer
-
-    folder = tempfile.TemporaryDirectory()
-    Path(folder.name, "config.json").write_text(json.dumps(QWEN35_0_8B))
-    settings = [f"model.path={folder.name}", "model.init=random", "model.tokenizer=${recipes}/quickstart/model"]
-    settings += ["data.train=${recipes}/quickstart/train.jsonl", "data.eval=null", "data.max_prompt_tokens=128"]
-    settings += ["rollout.max_new_tokens=256", "trainer.share_prompts=true", "trainer.rows_per_device=5"]
-    settings += ["environment.max_turns=1", f"trainer.unroll_layers={unroll_layers}"]
-    trainer = RLTrainer("qwen35_0.8b_gsm8k", [*settings, f"output_dir={folder.name}/run"], environment=Checksum)
-    phases: dict[str, float] = {}
-
-    def run(_keeps_folder: object = folder) -> dict[str, float]:
-        metrics = trainer.step()
-        phases.update({f"time/{name}": metrics[f"time/{name}"] for name in ("step", "rollout", "train", "sync")})
-        return metrics
-
-    return Case(run, lambda metrics: metrics["policy/logprob_gap"] if metrics["grad_norm"] > 0 else 1.0, phases)
+def _equal_lengths() -> Row:
+    arguments = [RECIPE, *command.toy_task("Varied"), "data.max_prompt_tokens=128", f"rollout.max_new_tokens={_NEW}"]
+    ours, baseline = command.sides(command.steps, QWEN35_0_8B, arguments)
+    peers = baseline | _trl(new_tokens=_NEW, rows_per_pass=32)
+    return Row(f"0.8B, 32 prompts × 8 completions of {_NEW} tokens", ours, peers, 0.02, tokens=256 * _NEW)
 
 
-_TRL_STEP = partial(trl_step, QWEN35_0_8B, prompts=32, group=8, new_tokens=256, rows_per_pass=32)
-_TRL = with_fla(_TRL_STEP, "transformers", "causal_conv1d", "trl")
-_TITLE = "0.8B, 32 prompts × 8 completions of 256 tokens"
-_PEERS = {"trl with transformers generation": _TRL, "our layer loop": Side(partial(_step, unroll_layers=False))}
-ROWS = {"0.8b": Row(_TITLE, Side(partial(_step, unroll_layers=True)), _PEERS, 0.02, tokens=256 * 256)}
+def _tail() -> Row:
+    arguments = [RECIPE, *command.toy_task("HalfUniform"), "data.max_prompt_tokens=128", "trainer.row_length=null"]
+    arguments.append(f"rollout.max_new_tokens={decode.LIMIT}")
+    ours, baseline = command.sides(command.steps, QWEN35_0_8B, arguments, "--tail")
+    peers = baseline | _trl(new_tokens=decode.LIMIT, rows_per_pass=4, tail=True)
+    # A forced stop keeps the log-prob of the token that it replaced, which widens the gap.
+    return Row("The same with log-normal lengths, and half of the groups uniform", ours, peers, 0.03)
+
+
+def _start_on_gsm8k(tree: Path) -> Case:
+    if not (data := os.environ.get("MAXQWEN_TEST_DATA")):
+        raise RuntimeError("this row needs GSM8K and Qwen's tokenizer, in the folder that MAXQWEN_TEST_DATA names")
+    folder = Path(data).absolute()
+    sources = [f"model.tokenizer={folder}/tokenizer", f"data.train={folder}/gsm8k/train.jsonl"]
+    reward = ["environment.name=benchmarks.launcher:chance", "environment.max_turns=1"]
+    return command.start(tree, QWEN35_0_8B, [RECIPE, *sources, *reward])
+
+
+ROWS = {
+    "0.8b": _equal_lengths(),
+    "tail": _tail(),
+    "start": Row("From the command to step 1 on GSM8K, with a warm cache", *command.sides(_start_on_gsm8k), 0.03),
+}

@@ -35,6 +35,8 @@ class Case:
     run: Callable[[], Any]  # does the work once and returns its result; need not wait for the device
     error: Callable[[Any], float]  # how far the first result is from an independent reference
     notes: Mapping[str, Any] = field(default_factory=dict)  # copied into the report after the timing
+    seconds: Callable[[Any], float] | None = None  # reads a run's time from its result, if the work times itself
+    runs: int | None = None  # how many are timed, if each is long
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,9 @@ def measure(side: Side, tolerance: float, *, on_cpu: bool = False) -> dict[str, 
         began = time.perf_counter()
         for _ in range(calls - 1):
             case.run()
-        device.wait(case.run())
-        return (time.perf_counter() - began) / calls
+        result = case.run()
+        device.wait(result)
+        return case.seconds(result) if case.seconds else (time.perf_counter() - began) / calls
 
     began = time.perf_counter()
     result = case.run()
@@ -120,11 +123,11 @@ def measure(side: Side, tolerance: float, *, on_cpu: bool = False) -> dict[str, 
         return {"status": "wrong", "reason": f"error {error:.3g} is over the tolerance of {tolerance:.3g}"}
 
     # The first call after the check can take 30 ms more, which would make a short call look like a long one.
-    singles = [seconds_per_call(1) for _ in range(3)]
+    singles = [seconds_per_call(1) for _ in range(case.runs or 3)]
     estimate = statistics.median(singles)
-    calls = max(1, round(_SAMPLE_SECONDS / estimate))
+    calls = 1 if case.runs else max(1, round(_SAMPLE_SECONDS / estimate))
     times = singles if calls == 1 else []
-    while len(times) < max(3, min(_SAMPLES, int(_TIMING_SECONDS / estimate))):
+    while len(times) < (case.runs or max(3, min(_SAMPLES, int(_TIMING_SECONDS / estimate)))):
         times.append(seconds_per_call(calls))
     return {
         "status": "ok",

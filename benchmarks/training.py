@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import sharing
+from benchmarks import command, sharing
 from benchmarks.harness import Case, Row, Side
-from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B_FOUR_LAYERS, on_one_device, plain_logprobs
+from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B, QWEN35_35B_FOUR_LAYERS, on_one_device, plain_logprobs
 from benchmarks.peers import with_fla
 
 _CHECKED = 256  # tokens whose log-probs are compared with plain XLA's
 _LONG = 131_072
+_DEEP_GAP = 0.15  # Forty random layers magnify rounding to about half of this, as docs/performance.md shows.
 
 
 def _step(config: dict[str, Any], batches: Any, first_sample: np.ndarray, segment: int = 1, **execution: Any) -> Case:
@@ -70,14 +71,40 @@ def _samples(count: int, prompt: np.ndarray, length: int) -> list[Any]:
     return [Sample(row, sampled) for row in tokens]
 
 
-def _rows(config: dict[str, Any], rows: int, length: int, each: int = 0, **execution: Any) -> Case:
+def _workload(config: dict[str, Any], rows: int, length: int, **trainer: Any) -> Any:
+    """SFT on such steps, with the passes that a run on this device would choose for the `trainer` settings."""
+    import jax
+
+    from maxqwen.config.schema import Config, ModelConfig, SFTConfig, TrainerConfig
+    from maxqwen.distributed.devices import device_bytes
+    from maxqwen.sft.workload import SFTWorkload
+    from maxqwen.train.passes import PassChooser
+    from maxqwen.train.placement import Placement
+
+    sft = SFTConfig(sequence_length=length, rows_per_step=rows)
+    settings = Config(output_dir=".", model=ModelConfig(path="."), sft=sft, trainer=TrainerConfig(**trainer))
+    shapes, mesh = on_one_device(config)
+    device = jax.devices()[0]
+    return PassChooser(
+        SFTWorkload(settings), shapes, Placement(mesh, None), device.platform, device_bytes(device)
+    ).workload
+
+
+def _rows(
+    config: dict[str, Any], rows: int, length: int, each: int = 0, quantization: str | None = None, **trainer: Any
+) -> Case:
     """A row holds samples of `each` tokens, or one sample."""
     from maxqwen.data.batch import pack
 
     samples = _samples(rows * length // (each or length), np.array([1]), each or length)
+    workload = _workload(config, rows, length, **trainer)
+    shape = workload.rows_per_pass(1), length
     # For a long row, the bound that SFT sets.
-    batches = pack(samples, rows, length, length // 32) if length >= _LONG else pack(samples, rows, length)
-    return _step(config, batches, samples[0].tokens[: _CHECKED + 1], **execution)
+    batches = pack(samples, *shape, length // 32) if length >= _LONG else pack(samples, *shape)
+    passes = workload.passes
+    execution = {"remat": passes.remat, "unroll_layers": passes.unroll_layers, "quantization": quantization}
+    case = _step(config, batches, samples[0].tokens[: _CHECKED + 1], **execution)
+    return Case(case.run, case.error, {"settings": str(passes)})
 
 
 def _sharing(
@@ -90,7 +117,7 @@ def _sharing(
     return Case(case.run, case.error, notes | {"row_tokens": sum(int(each.layout.live.sum()) for each in batches)})
 
 
-def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
+def _transformers(config: dict[str, Any], rows: int, length: int, passes: int) -> Case:
     import torch
     import transformers
 
@@ -102,9 +129,10 @@ def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
     tokens = torch.randint(248_000, (rows, length), device="cuda")
 
     def run() -> Any:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+        for part in tokens.chunk(passes):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(part, labels=part, use_cache=False).loss
+            (loss / passes).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -115,14 +143,19 @@ def _transformers(config: dict[str, Any], rows: int, length: int) -> Case:
     return Case(run, lambda loss: abs(float(loss) / expected - 1))
 
 
-def _against_transformers(name: str, config: dict[str, Any], rows: int, length: int) -> Row:
-    peer = partial(with_fla, partial(_transformers, config, rows, length), "transformers", "causal_conv1d")
-    ours = partial(_rows, config, rows, length)
+def _against_transformers(name: str, config: dict[str, Any], rows: int, length: int, peer_passes: int = 1) -> Row:
+    step = partial(_transformers, config, rows, length, peer_passes)
+    peer = partial(with_fla, step, "transformers", "causal_conv1d")
     peers = {"transformers+fla": peer(), "transformers+FlashQLA": peer(flash_qla=True)}
-    if config["num_hidden_layers"] > 4:  # one period makes no loop
-        peers["our layer loop"] = Side(ours)
     title = f"{name}, {rows} × {length:,} tokens"
-    return Row(title, Side(partial(ours, unroll_layers=True)), peers, 0.03, tokens=rows * length)
+    return Row(title, Side(partial(_rows, config, rows, length)), peers, 0.03, tokens=rows * length)
+
+
+def _with_adapters() -> Row:
+    arguments = ["qwen35_35b_gsm8k_lora", *command.toy_task("Varied"), f"rl.max_logprob_gap={_DEEP_GAP}"]
+    ours, peers = command.sides(command.steps, QWEN35_35B, arguments, timed="time/train")
+    title = "The 35B's LoRA recipe: the reference's pass and the update, on 32 completions of 768 tokens"
+    return Row(title, ours, peers, _DEEP_GAP, tokens=32 * (120 + 768))
 
 
 def _against_unshared(title: str, ours: tuple[Any, ...], plain: tuple[Any, ...], **execution: Any) -> Row:
@@ -154,10 +187,19 @@ def _against_bf16(rows: int, length: int) -> Row:
 
 ROWS = {
     "0.8b": _against_transformers("0.8B", QWEN35_0_8B, 4, 2048),
+    # transformers recomputes nothing, so one pass of all four rows could exceed an H200.
+    "4b": _against_transformers("4B", QWEN35_4B, 4, 2048, peer_passes=2),
+    "35b_lora": _with_adapters(),
     "35b": _against_transformers("Four layers of the 35B, all experts", QWEN35_35B_FOUR_LAYERS, 4, 2048),
     "0.8b_long": Row("0.8B, 1 × 20,480 tokens", Side(partial(_rows, QWEN35_0_8B, 1, 20_480)), {}, 0.03, tokens=20_480),
     "0.8b_short": Row("0.8B, 1 × 2,048 tokens", Side(partial(_rows, QWEN35_0_8B, 1, 2048)), {}, 0.03, tokens=2048),
-    "0.8b_wide": Row("0.8B, 10 × 2,048 tokens", Side(partial(_rows, QWEN35_0_8B, 10, 2048)), {}, 0.03, tokens=20_480),
+    "0.8b_wide": Row(
+        "0.8B, 10 × 2,048 tokens",
+        Side(partial(_rows, QWEN35_0_8B, 10, 2048, rows_per_device=10)),
+        {},
+        0.03,
+        tokens=20_480,
+    ),
     "128k_packed": _long("in documents of 1,024", 1024),
     "128k_document": _long("as one document", _LONG),
     "4b_fp8": _against_bf16(4, 2048),
