@@ -51,6 +51,14 @@ def play(config: dict[str, Any], episodes: int, turns: list[tuple[int, int]]) ->
     return Case(run, error, notes)
 
 
+def _at_once(config: dict[str, Any], episodes: int, turns: list[tuple[int, int]]) -> Case:
+    """Every prompt is read before any is continued, so that all decode steps are full."""
+    from maxqwen.engine import native
+
+    native.MOST_PREFILL_CALLS = 10_000  # Each side has a process of its own.
+    return play(config, episodes, turns)
+
+
 _TURNS = [(_PROMPT, 64), *[(450, 64)] * 15]
 # Half of the reading comes before the sampling and half after, so that the mean context is the same.
 _AT_ONCE = [(_PROMPT + 15 * 225, 16 * 64 - 16), (15 * 225, 16)]
@@ -58,7 +66,7 @@ ROWS = {
     "turns": Row(
         "0.8B, 64 episodes of 16 turns of 64 tokens, with results of 450",
         Side(partial(play, QWEN35_0_8B, 64, _TURNS)),
-        {"at once": Side(partial(play, QWEN35_0_8B, 64, _AT_ONCE))},
+        {"at once": Side(partial(_at_once, QWEN35_0_8B, 64, _AT_ONCE))},
         tolerance=0.03,
         tokens=64 * 16 * 64,
     ),

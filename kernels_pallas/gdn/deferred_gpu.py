@@ -31,7 +31,7 @@ def step(
         _step_kernel,
         "gdn_deferred_step",
         jax.ShapeDtypeStruct((*g.shape, value_size), x.dtype),
-        [_pending_scratch(state, tokens), plgpu.SMEM((2 * tokens, key_size), x.dtype), plgpu.Barrier()],
+        [_pending_scratch(state, tokens), plgpu.SMEM((2 * tokens, key_size), jnp.float32), plgpu.Barrier()],
         blocks=batch * heads * value_size // CHANNELS,
         warpgroups=1,
     )(x, taps, g, beta, segment_ids, *progress, *refs)
@@ -71,10 +71,10 @@ class _Block(StateTile):
         self.state: Any = DeferredState(*state)
         super().__init__(self.state.pool, CHANNELS)
         row, head = self.head
-        # The barrier starts these loads together. Otherwise each would wait for the branch that needs it.
-        place, before, self.accepted = lax.optimization_barrier((places[row], before[row], accepted[row]))
-        self.own = self.state.pool.at[place, head, :, self.part]
-        self._groups_written = lax.div(before, WRITE_EVERY)
+        self.place = places[row]
+        self.accepted = accepted[row]
+        self.own: Ref = self.state.pool.at[self.place, head, :, self.part]
+        self._groups_written = lax.div(before[row], WRITE_EVERY)
         self.pending = self.accepted - self._groups_written * WRITE_EVERY
         self._ring = self.state.keys.shape[2]
         self._keys, self._corrections, self._decays, self._loaded = scratch
@@ -105,11 +105,9 @@ class _Block(StateTile):
         plgpu.barrier_wait(self._loaded)
         return lax.fori_loop(0, self.pending, update, state)
 
-    def keep(self, token: int, key: Array, correction: Array, decay: Array) -> None:
-        entry = lax.rem(self.accepted + token, self._ring)
-        self.state.keys[*self.head, entry] = key.astype(self.state.keys.dtype)
-        self.state.corrections[*self.head, entry, self.part] = correction
-        self.state.decays[*self.head, entry] = decay
+    def entry(self, token: int) -> Array:
+        """Where in the rings this step's token goes."""
+        return lax.rem(self.accepted + token, self._ring)
 
 
 def _step_kernel(x: Ref, taps: Ref, g: Ref, beta: Ref, segment_ids: Ref, *refs: Ref) -> None:
@@ -119,37 +117,43 @@ def _step_kernel(x: Ref, taps: Ref, g: Ref, beta: Ref, segment_ids: Ref, *refs: 
     row, head = block.head
     _, tokens, heads, value_size = outputs.shape
     key_size = convolved.shape[1]
-    is_live = segment_ids[row, 0] != 0
+    # The second test always holds. It starts the row's loads together, and not some after the branch.
+    is_live = (segment_ids[row, 0] != 0) & (block.place | block.pending >= 0)
 
     @pl.when(~is_live)
-    def _() -> None:
+    def _output_zeros() -> None:
         for token in range(tokens):
             outputs[row, token, head, block.part] = block.zeros(outputs.dtype)
 
     @pl.when(is_live)
-    def _() -> None:
+    def _advance() -> None:
         block.fetch_pending()
         state = block.load_state(block.own)
         gates = [(g[row, token, head], beta[row, token, head]) for token in range(tokens)]
         key_heads = (x.shape[2] - heads * value_size) // (2 * key_size)
         first = lax.div(head, heads // key_heads) * (x.shape[2] // key_heads)
         first_value = first + 2 * key_size + lax.rem(head, heads // key_heads) * value_size + block.part.start
-        # Each thread convolves one channel of q and of k, and gets the others that it needs through shared memory.
-        one_each = plgpu.Layout.WG_STRIDED((key_size,), vec_size=1)
+        # Each thread convolves and normalises one channel of q and of k, and gets the others through shared memory.
+        tiling = plgpu.Tiling(((key_size,), (32,), (1,)))
+        one_each = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
         parts = [(pl.ds(first + n * key_size, key_size), one_each) for n in range(2)]
         parts.append((pl.ds(first_value, CHANNELS), block.vector_layout(1)))
         queries, keys, values = _convolve(x.at[row], taps, block.state.inputs.at[row], block.accepted, parts)
-        for index, vector in enumerate(queries + keys):
-            convolved[index] = vector
+        for token in range(tokens):
+            key = _normalized(keys[token], 1.0)
+            block.state.keys[row, head, block.entry(token)] = key
+            convolved[tokens + token] = key.astype(jnp.float32)
+            convolved[token] = _normalized(queries[token], key_size**-0.5).astype(jnp.float32)
         arrive_and_wait(is_convolved)
         state = block.replay(state, due=lax.div(block.pending, WRITE_EVERY) * WRITE_EVERY)
         for token, (log_decay, strength) in enumerate(gates):
             decay = jnp.exp(log_decay)
-            key = _normalized(block.load(convolved.at[tokens + token], 0), 1.0, x.dtype)
+            key = block.load(convolved.at[tokens + token], 0)
             state, correction = block.advance(state, key, values[token].astype(jnp.float32), decay, strength)
-            block.keep(token, key, correction, decay)
-            query = _normalized(block.load(convolved.at[token], 0), key_size**-0.5, x.dtype)
-            outputs[row, token, head, block.part] = block.read(state, query).astype(outputs.dtype)
+            block.state.corrections[row, head, block.entry(token), block.part] = correction
+            block.state.decays[row, head, block.entry(token)] = decay
+            output = block.read(state, block.load(convolved.at[token], 0))
+            outputs[row, token, head, block.part] = output.astype(outputs.dtype)
 
 
 def _convolve(x: Ref, taps: Ref, ring: Ref, accepted: Array, parts: Sequence[tuple[Any, Any]]) -> list[list[Array]]:
@@ -177,8 +181,9 @@ def _tap(inputs: Sequence[Array], weights: Sequence[Array]) -> Array:
     return (total * (0.5 + 0.5 * lax.tanh(0.5 * total))).astype(inputs[0].dtype)
 
 
-def _normalized(x: Array, scale: float, dtype: Any) -> Array:
-    return (x * lax.rsqrt((x * x).sum() + NORM_EPSILON) * scale).astype(dtype).astype(jnp.float32)
+def _normalized(x: Array, scale: float) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt((wide * wide).sum() + NORM_EPSILON) * scale).astype(x.dtype)
 
 
 def _write_kernel(*refs: Ref) -> None:

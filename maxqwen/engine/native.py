@@ -17,14 +17,14 @@ from maxqwen.engine.decode import BURST
 from maxqwen.engine.recurrent import copies_states
 from maxqwen.engine.runner import Arrays, Runner
 from maxqwen.engine.scheduler import Batch, Scheduler
-from maxqwen.engine.sizes import Sizes, choose_sizes
+from maxqwen.engine.sizes import Sizes, choose_sizes, working_bytes
 from maxqwen.errors import RunError
 from maxqwen.layers.weight import named_weights, place
 from maxqwen.model import Execution, Model
 
-# The most prefill calls in a step: few while they hold up sequences that have begun to decode, and otherwise many.
-_CALLS_WHILE_DECODING = 4
-_CALLS_ALONE = 32
+# A step's prefill calls hold up the sequences that are decoding. It makes a few for each that waits to be read.
+_CALLS_A_SEQUENCE = 4
+MOST_PREFILL_CALLS = 32
 _HOST_SHARE = 0.25  # On a CPU, other programs need the memory too.
 
 
@@ -123,7 +123,9 @@ class NativeEngine:
         scheduler = self._scheduler
         is_decoding = any(sequence.completion.tokens for sequence in scheduler.running)
         self._admit()
-        for _ in range(_CALLS_WHILE_DECODING if is_decoding else _CALLS_ALONE):
+        waiting = sum(not sequence.completion.tokens for sequence in scheduler.running)
+        calls = _CALLS_A_SEQUENCE * max(1, waiting) if is_decoding else MOST_PREFILL_CALLS
+        for _ in range(min(calls, MOST_PREFILL_CALLS)):
             if not (work := scheduler.next_prefill()):
                 break
             batch, shape = work
@@ -169,15 +171,10 @@ def _sizes(shapes: Model, mesh: Mesh, capacity: Capacity, free_bytes: float | No
     free_bytes = available_bytes(mesh) - shard_bytes(shapes) if free_bytes is None else free_bytes
     if len({device.process_index for device in mesh.devices.flat}) > 1:  # All must compile the same shapes.
         free_bytes = min(hosts.gather(float(free_bytes)))
-    free_bytes -= _decodes_own_copies(shapes, mesh, choose_sizes(shapes, mesh, capacity))
+    in_pool = not copies_states(shapes, mesh.shape["tensor"])
+    free_bytes -= max(working_bytes(shapes, mesh, choose_sizes(shapes, mesh, capacity), in_pool=in_pool).values())
     sizes = choose_sizes(shapes, mesh, capacity, free_bytes * (_HOST_SHARE if on_cpu else 1))
     if not on_cpu or not capacity.episodes or capacity.draft_tokens:
         return sizes
     # Each shape rounds in its own way, and which one a later turn meets depends on timing. A run on CPU must repeat.
     return replace(sizes, widths=sizes.widths[-1:], chunks=sizes.chunks[:1])
-
-
-def _decodes_own_copies(shapes: Model, mesh: Mesh, sizes: Sizes) -> int:
-    """The bytes of the weights that it gathers, and of the states that no kernel updates in their pool."""
-    gathered = shard_bytes(shapes) * mesh.shape["fsdp"] if mesh.shape["fsdp"] > 1 else 0
-    return gathered + copies_states(shapes, mesh.shape["tensor"]) * sizes.slots * sizes.state_bytes

@@ -23,6 +23,8 @@ from maxqwen.model import Model
 
 # A model's leaves. Given the model itself, each call would keep the device waiting while Python walks its modules.
 Arrays = list[Array]
+# Lets a step's small kernels overlap. It is only for one GPU, since collectives must keep their order.
+SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 class Runner:
@@ -38,18 +40,21 @@ class Runner:
         layouts = jax.tree.map(partial(NamedSharding, mesh), pool_specs(jax.eval_shape(allocate)))
         self._shapes, structure = jax.tree.flatten(shapes)
 
-        def on_arrays(program: Callable[..., Any], name: str) -> Any:
+        def on_arrays(program: Callable[..., Any], name: str, options: dict[str, str] | None = None) -> Any:
             def call(arrays: Arrays, *arguments: Any) -> Any:
                 return program(jax.tree.unflatten(structure, arrays), *arguments)
 
             call.__name__ = name
-            return jax.jit(call, donate_argnums=1, out_shardings=(layouts, NamedSharding(mesh, P())))
+            results = layouts, NamedSharding(mesh, P())
+            return jax.jit(call, donate_argnums=1, out_shardings=results, compiler_options=options)
 
         self._allocate = jax.jit(allocate, out_shardings=layouts)
         self._copy = jax.jit(copy, donate_argnums=0, out_shardings=layouts)
         self._prefill = on_arrays(prefill, "prefill")
+        options = SIDE_BY_SIDE if mesh.size == 1 and mesh.devices.flat[0].platform == "gpu" else None
         self._decode = {
-            width: on_arrays(partial(decode, stop_ids, self.drafts_at(width)), "decode") for width in sizes.widths
+            width: on_arrays(partial(decode, stop_ids, self.drafts_at(width)), "decode", options)
+            for width in sizes.widths
         }
 
     def drafts_at(self, width: int) -> int:

@@ -11,9 +11,10 @@ from jax.sharding import AbstractMesh, Mesh
 from kernels_pallas.arrays import round_up
 from maxqwen.config.schema import MeshConfig
 from maxqwen.distributed.devices import GIB
-from maxqwen.distributed.mesh import abstract_mesh, batch_shards
+from maxqwen.distributed.mesh import SAMPLER_RULES, abstract_mesh, batch_shards, shard_bytes
 from maxqwen.engine import Capacity
 from maxqwen.engine.pools import empty_pools, pool_specs
+from maxqwen.layers.weight import place
 from maxqwen.model import Model
 
 PAGE_SIZE = 128
@@ -69,10 +70,7 @@ def choose_sizes(model: Model, mesh: Mesh | AbstractMesh, capacity: Capacity, fr
     # Beside the slots: the place that padding uses, a shared start, and the prompts that one prefill call finishes.
     states = slots + 2 + rows
     pages = max(table_width, slots * min(table_width, math.ceil(_LEAST_TOKENS / PAGE_SIZE))) + 1 + rows
-    copies = min(_COPIES, slots)
-    logits = slots * model.architecture.vocab_size // mesh.shape["tensor"] * 4
-    working = max(3 * logits, copies * (state_bytes + page_bytes))
-    spare = max(0, _POOL_SHARE * (free_bytes - working) - states * state_bytes - pages * page_bytes)
+    spare = max(0, _POOL_SHARE * free_bytes - states * state_bytes - pages * page_bytes)
     # A waiting episode holds its last state, and one from before what a template may rewrite. Some are in transit.
     wanted_states = 3 * parked * state_bytes
     wanted_pages = (max(slots, 2 * parked) * table_width + 1 + rows - pages) * page_bytes
@@ -87,11 +85,26 @@ def choose_sizes(model: Model, mesh: Mesh | AbstractMesh, capacity: Capacity, fr
         table_width=table_width,
         widths=tuple(reversed(_shrinking(slots, _NARROWEST))),
         chunks=_chunks(rows, capacity),
-        copies=copies,
+        copies=min(_COPIES, slots),
         draft_tokens=capacity.draft_tokens,
         state_bytes=state_bytes,
         page_bytes=page_bytes,
     )
+
+
+def working_bytes(model: Model, mesh: Mesh | AbstractMesh, sizes: Sizes, *, in_pool: bool) -> dict[str, int]:
+    """What the copy and decode programs need of a device beside the pools. `in_pool`: a kernel updates states there."""
+    sampled = max(sizes.slots, sizes.widths[0] * (1 + sizes.draft_tokens))
+    logits = sampled * model.architecture.vocab_size // mesh.shape["tensor"] * 4
+    # In the pool, a state needs room only for its pending updates. Verifying drafts may take a copy even so.
+    states = max(sizes.slots / 4 if in_pool else sizes.slots, sizes.widths[0] * (sizes.draft_tokens > 0))
+    # Split weights are gathered outside the loop over tokens, so all of them at once.
+    fsdp = mesh.shape["fsdp"]
+    gathered = shard_bytes(place(model, mesh, SAMPLER_RULES, model.execution.dtype)) * fsdp if fsdp > 1 else 0
+    return {
+        "copy": sizes.copies * (sizes.state_bytes + sizes.page_bytes),
+        "decode": int(gathered + 3 * logits + states * sizes.state_bytes),
+    }
 
 
 def _shrinking(largest: int, least: int) -> list[int]:

@@ -14,7 +14,7 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
     if architecture.gdn:
         packages |= {"convolution": short_conv, "GDN scan": gdn, "GDN decode": gdn}
     if architecture.moe:
-        packages["grouped matmul"] = grouped_matmul
+        packages |= {"grouped matmul": grouped_matmul, "experts in decoding": grouped_matmul}
     packages["log-probs"] = softmax_terms
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
     chosen = chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)

@@ -48,7 +48,9 @@ def routed_experts(
     `scale` multiplies the adapters' products. Derivatives always come from the path that training takes.
     """
     peers = exchange_shards(jax.sharding.get_abstract_mesh())
-    grouped = partial(_grouped, peers=peers, backend=backend, quantization=quantization, scale=scale)
+    grouped: Callable[..., Array] = partial(
+        _grouped, peers=peers, backend=backend, quantization=quantization, scale=scale
+    )
     decoding = differentiated_as(grouped, partial(_decoding, peers=peers, backend=backend, scale=scale))
     may_decode = is_decode_step(x) and not quantization and accepts(x, gate_up, down, backend=backend)
 
