@@ -6,10 +6,10 @@ from maxqwen.cli.command import config_parser
 from maxqwen.distributed import hosts
 from maxqwen.distributed.compilation import configure_jax
 from maxqwen.errors import UserError
-from maxqwen.rl.episodes import check_failures
 from maxqwen.rl.evaluation.offline import episode_records, evaluate_saved
 from maxqwen.rl.evaluation.subject import config_to_score
 from maxqwen.rl.evaluation.table import all_metrics, comparison_table, table
+from maxqwen.rl.outages import check_failures
 from maxqwen.storage import files
 from maxqwen.train.report import plain
 

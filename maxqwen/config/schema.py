@@ -63,6 +63,9 @@ class DataConfig(Section):
         default=None,
         description="Builds the question from columns, as in `'{title}: {body}'`; see [data.md](data.md#templates).",
     )
+    metrics_by: str | None = Field(
+        default=None, description="A column, such as `level`. Scores are also logged for each of its values."
+    )
     instruction: str = Field(
         default=DEFAULT_INSTRUCTION, description="In RL, follows each question, after a blank line."
     )
@@ -100,6 +103,15 @@ class EnvironmentConfig(Section):
     max_turns: int = Field(default=8, ge=1, description="Replies in an episode, at most.")
     timeout: float = Field(default=60.0, gt=0, description="Seconds for one call of your code; then its episode fails.")
     workers: int = Field(default=256, ge=1, description="Calls of your code that run at once, on each host.")
+    retries: int = Field(
+        default=4, ge=0, description="Further calls of a reward function whose service fails, with waits that double."
+    )
+    failure_reward: float | None = Field(
+        default=None, description="What an episode earns if a reply makes your code fail; null leaves it out."
+    )
+    outage_steps: int = Field(
+        default=2, ge=0, description="Steps in a row that may be skipped because a service is down; then the run stops."
+    )
 
     @field_validator("name")
     @classmethod
@@ -344,6 +356,9 @@ class LogConfig(Section):
     to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = Field(
         default=("tensorboard",),
         description="Adds `wandb` or `mlflow` to TensorBoard; `[]` is none of the three. See [metrics.md](metrics.md).",
+    )
+    episodes: Literal["some", "all"] = Field(
+        default="some", description="Log a step's first group and four of each evaluation set, or every episode."
     )
 
     @field_validator("to", mode="before")

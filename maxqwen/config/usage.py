@@ -30,14 +30,14 @@ USAGE = {
     "sft": Usage(
         reads=(*_TRAINING, "sft"),
         excepted=(
-            *("data.instruction", "data.max_prompt_tokens", "data.long_prompts"),
+            *("data.instruction", "data.max_prompt_tokens", "data.long_prompts", "data.metrics_by", "log.episodes"),
             *("trainer.row_length", "eval.samples", "eval.temperature"),
         ),
     ),
     "eval": Usage(
         reads=(*_EVERY_COMMAND, *_SAMPLING),
         excepted=(
-            *("model.quantization", "eval.every"),
+            *("model.quantization", "eval.every", "environment.outage_steps"),
             *("rollout.engine", "rollout.servers", "rollout.server_wait", "rollout.device_fraction"),
         ),
         checks_file=False,

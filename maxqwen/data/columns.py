@@ -10,7 +10,7 @@ from typing import Any
 
 from maxqwen.data import references
 from maxqwen.data.backslashes import check_messages
-from maxqwen.data.cells import SPREADSHEET_TOTAL, Cells, fold, is_empty, plain, task_of
+from maxqwen.data.cells import SPREADSHEET_TOTAL, Cells, fold, is_empty, plain, task_of, whole_as_whole
 from maxqwen.data.choices import Choices
 from maxqwen.data.messages import Message, read_messages, unused_keys
 from maxqwen.data.prompts import (
@@ -49,6 +49,7 @@ class Problem:
     after: Sequence[Message] = ()  # and after it, such as a call and its result.
     tools: list[dict[str, Any]] | None = None
     other_answers: Sequence[str] = ()  # Each is as right as `answer`.
+    category: str | None = dataclasses.field(default=None, compare=False)  # The row's value of data.metrics_by.
 
     def __post_init__(self) -> None:
         # Another host gets tuples as lists, and its problem should equal the leader's.
@@ -91,6 +92,13 @@ class Columns:
         self._training = training
         self._tally = tally
         tally.passes_rows_on = "answer" not in needs
+
+    def category(self, row: Row, column: str) -> str | None:
+        """The row's value in that column, as a part of a metric's name."""
+        cells = Cells(row.cells, None)
+        found = cells.filled([column])
+        self._tally.use(found)
+        return re.sub(r"[^\w+-]+", "_", whole_as_whole(str(cells[found[0]]).strip()))[:60] if found else None
 
     def are_in(self, header: Sequence[str]) -> bool:
         """Whether these are the names of the columns, as opposed to a title."""

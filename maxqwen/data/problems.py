@@ -65,6 +65,7 @@ def load_problems(
     prompt: str | None = None,
     needs: tuple[str, ...] = ("question", "answer"),
     given: Given = NONE_GIVEN,
+    category_column: str | None = None,
 ) -> ProblemSet:
     """Reads and checks a source's problems.
 
@@ -80,6 +81,8 @@ def load_problems(
         with with_progress(source.rows(columns.are_in, _MAX_ROW_CHARS), f"Reading {spec}", source.size) as rows:
             for row in rows:
                 if problem := columns.read(row):
+                    if category_column:
+                        problem = dataclasses.replace(problem, category=columns.category(row, category_column))
                     problems.append(problem)
                 as_stored = format_1.stored_problem(row, question_column, answer_column, needs) or problem
                 if as_stored:

@@ -49,6 +49,10 @@ class Tally:
         """How many rows were not left out."""
         return self.rows - len(self._unusable) - len(self._unwanted)
 
+    def use(self, columns: Iterable[str]) -> None:
+        """Counts these columns as used, though they are no part of a prompt."""
+        self._used.update(columns)
+
     def keep(self, origin: str, used: Iterable[str], unused: Iterable[str]) -> None:
         """Counts a row that was read, with its columns."""
         self.rows += 1

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from maxqwen.envs import loop
-from maxqwen.envs.failures import EpisodeFailure, failure_from
+from maxqwen.envs.failures import EpisodeFailure, Failure, failure_from, traceback_of
 
 GRACE_SECONDS = 5  # for a call to end once it has been told to
 
@@ -36,6 +36,7 @@ async def within[T](seconds: float, call: Awaitable[T]) -> T:
     """
     task = _this_task()
     cancellations = 0
+    where = ""
     timer: asyncio.TimerHandle
 
     def cancel() -> None:  # More than once, since a bare `except` in a loop of retries swallows the first.
@@ -50,14 +51,16 @@ async def within[T](seconds: float, call: Awaitable[T]) -> T:
         result = await call
     except BaseException as error:  # sys.exit() in a tool also costs just the episode.
         if not cancellations:
-            raise failure_from(error) from None
+            raise EpisodeFailure(failure_from(error)) from None
+        where = traceback_of(error)
     finally:
         loop.note_progress()
         timer.cancel()
         for _ in range(cancellations):
             task.uncancel()
     if cancellations:
-        raise EpisodeFailure(f"no answer within environment.timeout={seconds:g} seconds")
+        message = f"no answer within environment.timeout={seconds:g} seconds"
+        raise EpisodeFailure(Failure(message, "timeout", where, is_transient=True))
     return result
 
 

@@ -1,5 +1,6 @@
 """Makes each episode's environment: the built-in maths task, a user's reward function, or a user's class."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -84,6 +85,8 @@ class _Judged:
 
     async def step(self, reply: Reply) -> StepResult:
         rewards = await invoke(self._function, reply, self._problem.task())
+        if isinstance(rewards, StepResult):
+            return dataclasses.replace(rewards, messages=(), done=True)
         name = _name_of(self._function)
         return StepResult(rewards=rewards if isinstance(rewards, Mapping) else {name: rewards})
 

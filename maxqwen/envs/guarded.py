@@ -5,7 +5,8 @@ import copy
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent import futures
 from numbers import Real
 from typing import Any
@@ -13,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from maxqwen.chat.reply import Message, Reply
+from maxqwen.config.schema import EnvironmentConfig
 from maxqwen.data.columns import Problem
-from maxqwen.envs import calls
+from maxqwen.envs import calls, retries
 from maxqwen.envs.factory import Environments
 from maxqwen.envs.failures import EpisodeFailure, fails_episode
 from maxqwen.envs.protocol import StepResult
@@ -27,10 +29,15 @@ _RESERVED_NAMES = ("mean", "std", "uniform_groups")
 class GuardedEnvironment:
     """One episode's environment. Whatever goes wrong in the user's code is raised as an `EpisodeFailure`."""
 
-    def __init__(self, environments: Environments, workers: asyncio.Semaphore, timeout: float) -> None:
+    def __init__(
+        self, environments: Environments, config: EnvironmentConfig, workers: asyncio.Semaphore, durations: deque[float]
+    ) -> None:
+        """All episodes share the `workers`, and the `durations` of the reward function's last calls."""
+        self.retries = retries.Retries(config.retries)
         self._environments = environments
+        self._timeout = config.timeout
         self._workers = workers
-        self._timeout = timeout
+        self._durations = durations
         self._environment: Any = None
         self._threads: list[futures.Future[Any]] = []
 
@@ -41,6 +48,7 @@ class GuardedEnvironment:
 
     async def reset(self, problem: Problem) -> Sequence[Message]:
         """Makes the environment, and returns the episode's first messages."""
+        retries.current.set(self.retries)
         if self._environments.asks_questions:
             self._environment, messages = self._environments.for_question(problem)
             return messages
@@ -50,15 +58,18 @@ class GuardedEnvironment:
             return self._environment.reset(problem.task())
 
         messages = await self._call(make_and_reset)
-        with fails_episode():
+        with fails_episode("invalid_result"):
             return _checked_messages(messages, "reset")
 
     async def step(self, reply: Reply) -> StepResult:
         """The environment's answer to a reply."""
         if self._environments.is_builtin:  # Our own code needs no thread, and an error in it should stop the run.
             return _checked_result(self._environment.step(reply))
-        result = await self._call(self._environment.step, reply)
-        with fails_episode():
+        if self._environments.asks_questions:
+            result = await retries.retrying(lambda: self._judge(reply))
+        else:
+            result = await self._call(self._environment.step, reply)
+        with fails_episode("invalid_result"):
             return _checked_result(result)
 
     async def close(self) -> None:
@@ -71,6 +82,12 @@ class GuardedEnvironment:
             except EpisodeFailure as failure:
                 _log.warning("An environment did not close: %s.", failure)
 
+    async def _judge(self, reply: Reply) -> Any:
+        def call() -> Awaitable[Any]:
+            return calls.within(self._timeout, self._environment.step(reply))
+
+        return await retries.hedging(call, self._workers, self._durations)
+
     async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         async with self._workers:
             return await calls.within(self._timeout, calls.invoke(function, *arguments, threads=self._threads))
@@ -80,14 +97,24 @@ def _checked_result(result: Any) -> StepResult:
     """Refuses a result that could not be trained on or logged."""
     if not isinstance(result, StepResult):
         raise TypeError(f"step returned {type(result).__name__}, not maxqwen.StepResult")
-    for name, reward in result.rewards.items():
-        if not isinstance(name, str) or name in _RESERVED_NAMES:
-            raise ValueError(f"a reward cannot be called {name!r}")
-        if not isinstance(reward, Real | np.bool_) or not math.isfinite(reward):
-            raise ValueError(f"the reward {name!r} is {reward!r}, not a finite number")
+    rewards = _checked_numbers(result.rewards, "reward", _RESERVED_NAMES)
+    metrics = _checked_numbers(result.metrics, "metric")
     messages = [] if result.done else _checked_messages(result.messages, "a step that is not done")
-    info = json.loads(json.dumps(dict(result.info), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
-    return StepResult(messages, {name: float(x) for name, x in result.rewards.items()}, bool(result.done), info)
+    return StepResult(messages, rewards, bool(result.done), as_json(dict(result.info)), metrics)
+
+
+def as_json(value: Any) -> Any:
+    """A copy in JSON's own types, which can be logged and sent to other hosts. Other objects become text."""
+    return json.loads(json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
+
+
+def _checked_numbers(numbers: Mapping[str, float], kind: str, reserved: Sequence[str] = ()) -> dict[str, float]:
+    for name, number in numbers.items():
+        if not isinstance(name, str) or name in reserved:
+            raise ValueError(f"a {kind} cannot be called {name!r}")
+        if not isinstance(number, Real | np.bool_) or not math.isfinite(number):
+            raise ValueError(f"the {kind} {name!r} is {number!r}, not a finite number")
+    return {name: float(number) for name, number in numbers.items()}
 
 
 def _checked_messages(messages: Any, source: str) -> list[Message]:

@@ -13,12 +13,14 @@ class StepResult:
 
     `rewards` are added up over the turns, and logged by name. Unless the episode is `done`, `messages` are the user or
     tool messages that the model sees next. `info` is shown with the samples, and `info["correct"]` gives an accuracy.
+    `metrics` are added up and logged as rewards are, but are not trained on.
     """
 
     messages: Sequence[Message] = ()
     rewards: Mapping[str, float] = field(default_factory=dict)
     done: bool = True
     info: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Environment(Protocol):

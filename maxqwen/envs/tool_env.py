@@ -13,6 +13,7 @@ from maxqwen.chat.tool_calls import MalformedCall, ToolCall, split_calls
 from maxqwen.config.redaction import masked
 from maxqwen.envs.calls import invoke
 from maxqwen.envs.protocol import Environment, StepResult
+from maxqwen.envs.retries import retrying
 from maxqwen.envs.tools import Tool, ToolError, ToolUnavailable, function_tool
 from maxqwen.errors import UserError
 
@@ -70,12 +71,13 @@ def tool_environment(
             calls = [part for part in split_calls(reply.content, toolbox.schemas) if not isinstance(part, str)]
             self._messages.append(reply.message | {"tool_calls": [c for c in calls if isinstance(c, ToolCall)]})
             if not calls:
-                return StepResult(rewards=await score(reply, self._task, self._messages), info=self._counts)
+                rewards = await score(reply, self._task, self._messages)
+                return StepResult(rewards=rewards, info=self._counts, metrics=dict.fromkeys(self._counts, 0))
             results = await toolbox.answer(calls, self._task)
             self._messages += results
-            self._counts["tool_calls"] += len(results)
-            self._counts["tool_errors"] += sum(result["is_error"] for result in results)
-            return StepResult(results, done=False, info=self._counts)
+            counts = {"tool_calls": len(results), "tool_errors": sum(result["is_error"] for result in results)}
+            self._counts = {name: self._counts[name] + count for name, count in counts.items()}
+            return StepResult(results, done=False, info=self._counts, metrics=counts)
 
     return ToolEnvironment  # type: ignore[return-value]
 
@@ -145,7 +147,7 @@ def _scorer(reward: Any) -> Callable[..., Any]:
     name = getattr(getattr(reward, "func", reward), "__name__", "")
 
     async def score(*arguments: Any) -> Mapping[str, float]:
-        rewards = await invoke(reward, *arguments[:count])
+        rewards = await retrying(lambda: invoke(reward, *arguments[:count]))
         return rewards if isinstance(rewards, Mapping) else {name if name.isidentifier() else "reward": rewards}
 
     return score

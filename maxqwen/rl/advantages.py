@@ -29,6 +29,8 @@ def training_samples(
     next_weight = iter(weights)
     trained = []
     for group, advantages in zip(groups, _advantages(groups, advantage or objective.advantages), strict=True):
+        for episode, value in zip(group, advantages, strict=True):
+            episode.advantage = float(value)  # for the logs
         each_episode = zip(group, advantages, next_weight, strict=False)
         trained.append([_weighted(sample, *terms) for episode, *terms in each_episode for sample in episode.samples])
     return trained, count

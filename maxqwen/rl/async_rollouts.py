@@ -240,7 +240,9 @@ class AsyncRollouts(Rollouts):
 
     def _end_step(self, rollout: Rollout) -> None:
         positions = range(self._position, rollout.next_prompt)
-        rollout.check = self._checks.of_step(positions, rollout.groups) or self._probe(rollout)
+        rollout.check = self._checks.of_step(positions, rollout.groups)
+        if not rollout.check and not rollout.is_outage:
+            rollout.check = self._probe(rollout)
         for position in positions:
             del self._groups[position]
         super()._end_step(rollout)

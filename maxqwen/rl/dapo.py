@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from maxqwen.rl.episodes import Group, Rollout, check_failures, is_uniform, survivors
+from maxqwen.rl.episodes import Group, Rollout, is_uniform, survivors
 from maxqwen.rl.objectives import length_penalty
+from maxqwen.rl.outages import check_failures
 
 # (position in the data, number of problems, what sets this draw's random numbers apart) -> their groups
 type PlayProblems = Callable[[int, int, tuple[int, ...]], list[Group]]
@@ -22,7 +23,7 @@ def resample(rollout: Rollout, play: PlayProblems, step: int, attempts: int) -> 
             later += groups
     if failed := sum(bool(episode.failure) for group in later for episode in group):
         rollout.metrics["rollout/failed"] += failed
-        check_failures(first + later)
+        check_failures(first + later, rides_out=True)  # If an outage lasts, the next step will meet it.
     rollout.metrics |= {"rollout/resampled": len(later), "rollout/missing_groups": len(first) - len(kept)}
     # With none at all the step still runs, so that the sampler is still checked.
     rollout.groups = kept or first

@@ -47,7 +47,7 @@ class ParityChecks:
         if early:
             return early[0]
         sampled = sum(_tokens(episode.samples) for group in groups for episode in group)
-        return self._make(self._snapshots, groups, min(ENOUGH_TOKENS, sampled / 2))
+        return self._make(self._snapshots, groups, min(ENOUGH_TOKENS, max(1, sampled / 2)))
 
     def of_probe(self, group: Group) -> Check | None:
         """The check of a group that was sampled just for it, unless the weights changed too soon for that as well."""

@@ -4,7 +4,7 @@ import asyncio
 
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
-from maxqwen.envs.failures import EpisodeFailure, fails_episode, failure_from
+from maxqwen.envs.failures import EpisodeFailure, Failure, fails_episode, failure_from
 from maxqwen.rl.episodes import Episode
 from maxqwen.rl.requests import Generate, Turn
 from maxqwen.rl.tasks import Tasks
@@ -14,31 +14,33 @@ async def play_episode(
     tasks: Tasks, sampling: Sampling, problem: Problem, generate: Generate, *, keep_samples: bool = True
 ) -> Episode:
     """The model and a new environment take turns, until the environment is done or a limit is reached."""
-    episode = Episode(problem.origin)
+    episode = Episode(problem.origin, category=problem.category)
     environment = tasks.environment()
+    conversation = None
     try:
         messages = await environment.reset(problem)
-        with fails_episode():
+        with fails_episode("template"):
             conversation = tasks.conversation(messages, environment.tools)
-        episode.prompt = conversation.prompt.text
-        while not episode.unfinished:
+            episode.begin(conversation.prompt.text, messages)
+        while not episode.ended:
             if fault := tasks.fault(conversation.prompt):
-                raise EpisodeFailure(fault)
+                raise EpisodeFailure(Failure(fault, "prompt"))
             completion = await generate(Turn.next_in(conversation, sampling, episode.version))
             reply = conversation.record(completion)
             episode.add_reply(reply, completion)
             result = await environment.step(reply)
-            episode.add_result(result)
-            if result.done:
-                break
-            with fails_episode():
-                conversation.observe(result.messages)
-            episode.unfinished = len(episode.lengths) >= tasks.max_turns or tasks.is_too_long(conversation.prompt)
-        episode.samples = conversation.samples if keep_samples else []
-    except EpisodeFailure as failure:
-        episode.failure = str(failure)
+            with fails_episode("template"):
+                episode.add_result(result)
+                if not result.done:
+                    conversation.observe(result.messages)
+            episode.ended = "done" if result.done else tasks.limit_reached(len(episode.lengths), conversation.prompt)
+    except EpisodeFailure as error:
+        episode.fail(error.failure, tasks.config.failure_reward)
     except asyncio.CancelledError as error:  # By a run that stops, or by a client that the environment keeps open.
-        episode.failure = str(failure_from(error))
+        episode.fail(failure_from(error), reward=None)
     finally:
         await environment.close()
+    episode.retries = environment.retries.count
+    if conversation and keep_samples and not episode.failure:
+        episode.samples = conversation.samples
     return episode

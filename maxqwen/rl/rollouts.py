@@ -28,8 +28,10 @@ from maxqwen.envs import calls, loop
 from maxqwen.errors import Cancelled
 from maxqwen.model import Model
 from maxqwen.rl import dapo
-from maxqwen.rl.episodes import Episode, Group, Rollout, check_versions, rollout_metrics, staleness_metrics
+from maxqwen.rl.episodes import Episode, Group, Rollout, check_versions
+from maxqwen.rl.metrics import rollout_metrics, staleness_metrics
 from maxqwen.rl.objectives import OBJECTIVES
+from maxqwen.rl.outages import is_outage
 from maxqwen.rl.play import play_episode
 from maxqwen.rl.requests import OpenEpisode, Play, Seed, run_episode, take_requests
 from maxqwen.rl.tasks import Tasks
@@ -104,6 +106,7 @@ class Rollouts:
         self._order = PromptOrder(len(training.problems), training.seed)
         self._step = steps.start  # the first that has not been sampled to its end
         self._position = position  # of that step's first problem
+        self._outages = 0  # steps in a row
         try:
             yield
         finally:
@@ -147,10 +150,12 @@ class Rollouts:
         config = self._training.config
         groups = self._play_from(self._position, config.prompts_per_step, (self._step,))
         # The metrics are of this first draw alone, which is a fair sample of the data.
-        rollout = Rollout(groups, rollout_metrics(groups), self._position + len(groups))
-        if OBJECTIVES[config.objective].resamples:
+        metrics = rollout_metrics(groups, rides_out=self._outages < self._tasks.config.outage_steps)
+        rollout = Rollout(groups, metrics, self._position + len(groups), is_outage(groups))
+        self._outages = self._outages + 1 if rollout.is_outage else 0
+        if OBJECTIVES[config.objective].resamples and not rollout.is_outage:
             dapo.resample(rollout, self._play_from, self._step, config.max_resamples)
-        if OBJECTIVES[config.objective].penalises_length:
+        if OBJECTIVES[config.objective].penalises_length and not rollout.is_outage:
             dapo.penalise_length(rollout, self._training.sampling.max_new_tokens, config.overlong_tokens)
         self._end_step(rollout)
         rollout.metrics["time/rollout"] = time.perf_counter() - start
@@ -223,7 +228,7 @@ class Rollouts:
         """Makes requests of the turns that episodes want. Returns how many are held back by their group's resets."""
         if self._tasks.environments.is_builtin:  # It waits for nothing, and would only slow the engine's thread.
             loop.start(asyncio.sleep(0)).result()
-        loop.check_not_blocked(self._tasks.timeout)
+        loop.check_not_blocked(self._tasks.config.timeout)
         starting = 0
         for group in self._own:
             if any(each.is_starting for each in group):
@@ -266,7 +271,7 @@ class Rollouts:
             await calls.stop([each.task for each in episodes if each.task])
 
         if episodes:
-            loop.run(stop(), self._tasks.timeout)
+            loop.run(stop(), self._tasks.config.timeout)
 
     # The engine's weights and metrics.
 

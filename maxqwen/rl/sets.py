@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 # A class's reset may start a sandbox, so only a few of its problems are tried ahead.
 _TRIED_AHEAD = 4
+_MOST_CATEGORIES = 100
 
 
 class SetLoader:
@@ -133,10 +134,13 @@ class SetLoader:
         data = self._data
         kind = self._tasks.environments
         columns = {"question_column": data.question_column, "answer_column": data.answer_column, "prompt": data.prompt}
+        columns["category_column"] = data.metrics_by
         needs = ("question",) * kind.asks_questions + ("answer",) * kind.is_builtin
         problems = load_problems(spec, split=split, revision=revision, needs=needs, given=self._given, **columns)
         if hosts.count() > 1 and spec in self._given:
             _check_can_be_sent(problems)
+        if data.metrics_by:
+            _check_categories(problems, spec, data.metrics_by, is_required=split == "train")
         return problems
 
     def _try_a_few(self, problems: Sequence[Problem]) -> list[int]:
@@ -169,6 +173,19 @@ class SetLoader:
             raise UserError(f"{summary}. Raise the limit, or set data.long_prompts=skip")
         _log.warning("%s. They are skipped.", summary)
         return tuple(problem for problem, length in zip(problems, lengths, strict=True) if length <= limit)
+
+
+def _check_categories(problems: ProblemSet, spec: str, column: str, *, is_required: bool) -> None:
+    count = len({problem.category for problem in problems if problem.category})
+    if count > _MOST_CATEGORIES:
+        raise UserError(
+            f"data.metrics_by={column} has {count:,} values in {spec}, and each would get its own curves. "
+            f"Name a column with at most {_MOST_CATEGORIES}"
+        )
+    if not count and is_required:
+        raise UserError(f"data.metrics_by={column}: no row of {spec} has a value in such a column")
+    if not count:
+        _log.warning("No row of %s has a value in the column %s, so its metrics are not split.", spec, column)
 
 
 def _check_can_be_sent(problems: ProblemSet) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ class Tasks:
     ) -> None:
         self.environments = Environments(environment.name, data, reward, code)
         self.max_turns = 1 if self.environments.asks_questions else environment.max_turns
-        self.timeout = environment.timeout
+        self.config = environment
+        self._durations: deque[float] = deque(maxlen=1024)
         self._workers = asyncio.Semaphore(environment.workers)
         self._data = data
         self._renderer = renderer
@@ -46,7 +48,7 @@ class Tasks:
 
     def environment(self) -> GuardedEnvironment:
         """A new episode's environment."""
-        return GuardedEnvironment(self.environments, self._workers, self.timeout)
+        return GuardedEnvironment(self.environments, self.config, self._workers, self._durations)
 
     def conversation(self, messages: Sequence[Message], tools: Any) -> Conversation:
         """A new episode's conversation, which opens with these messages."""
@@ -63,6 +65,12 @@ class Tasks:
             if not self._renderer.shows("tools"):
                 _log.warning("The chat template of %s does not show the task's tools.", self._renderer.name)
         return Prompt(text, tuple(self._renderer.encode(text)))
+
+    def limit_reached(self, turns: int, prompt: Prompt) -> str | None:
+        """The setting that ends an episode which has had these turns, and whose next prompt this would be."""
+        if turns >= self.max_turns:
+            return "max_turns"
+        return "max_prompt_tokens" if self.is_too_long(prompt) else None
 
     def is_too_long(self, prompt: Prompt) -> bool:
         """Whether it is over `data.max_prompt_tokens`."""
@@ -82,10 +90,10 @@ class Tasks:
         """Starts an episode just to see its prompt."""
         try:
             if self.environments.asks_questions:  # This is done for every row, so it stays off the event loop.
-                with fails_episode():
+                with fails_episode("template"):
                     prompt = self.conversation(self.environments.for_question(problem)[1], problem.tools).prompt
             else:
-                prompt = loop.run(self._prompt_after_reset(problem), self.timeout)
+                prompt = loop.run(self._prompt_after_reset(problem), self.config.timeout)
         except EpisodeFailure as failure:
             raise UserError(f"{problem.origin}: {failure}") from None
         if fault := self.fault(prompt, any_length=True):
@@ -96,7 +104,7 @@ class Tasks:
         environment = self.environment()
         try:
             messages = await environment.reset(problem)
-            with fails_episode():
+            with fails_episode("template"):
                 return self.conversation(messages, environment.tools).prompt
         finally:
             await environment.close()

@@ -25,8 +25,9 @@ from maxqwen.layers import lora
 from maxqwen.model import Model
 from maxqwen.rl.advantages import Advantage
 from maxqwen.rl.async_rollouts import AsyncRollouts
-from maxqwen.rl.episodes import EpisodesFailed
+from maxqwen.rl.episodes import records
 from maxqwen.rl.evaluation import evaluate, evaluation_report
+from maxqwen.rl.outages import EpisodesFailed
 from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
@@ -100,7 +101,8 @@ class RLTrainer(Trainer):
         metrics |= timer.pop()
         metrics["time/sampler_idle_share"] = self._rollouts.idle_share()
         metrics["time/trainer_idle_share"] = metrics["time/wait"] / metrics["time/step"]
-        report = Report(metrics, {"samples/train": [episode.record() for episode in rollout.groups[0]]})
+        shown = rollout.groups if self._config.log.episodes == "all" else rollout.groups[:1]
+        report = Report(metrics, {"samples/train": records(shown, "train")})
         in_flight = self._rollouts.in_flight(rollout)
         return report, {"next_prompt": rollout.next_prompt, "in_flight": in_flight, "baselines": self._baselines}
 
@@ -112,7 +114,10 @@ class RLTrainer(Trainer):
         timer = PhaseTimer()
         with timer("eval"):
             results = self._rollouts.with_newest(lambda: evaluate(*arguments))
-        return evaluation_report(results).joined(Report(timer.pop(), {}))
+        # A service that is down for the baseline may well have the wrong address.
+        rides_out = self.steps_done > 0 and config.environment.outage_steps > 0
+        report = evaluation_report(results, keeps_all=config.log.episodes == "all", rides_out=rides_out)
+        return report.joined(Report(timer.pop(), {}))
 
     def _make_workload(self) -> RLWorkload:
         workload = RLWorkload(self._config, self._loss)

@@ -57,6 +57,8 @@ class PolicyLearner(Learner):
         for check in rollout.due_checks:
             check.metrics = self.check_parity(check)
             check.snapshot = None
+        if rollout.is_outage:
+            return {}
         samples, count = training_samples(rollout.groups, self._config, self._max_new_tokens, self._advantage)
         if self._learns_only_from_advantages:
             samples = with_advantage(samples)

@@ -18,7 +18,8 @@ def best_so_far(config: CheckpointConfig, earlier: Best | None, step: int, metri
         earlier = None
     if name is None:
         return None
-    if name not in metrics and not earlier:
+    is_whole = not any(key.endswith("/outage") for key in metrics)
+    if name not in metrics and not earlier and is_whole:
         _check_name(name, step, metrics)
     if not step or not math.isfinite(metrics.get(name, math.nan)):
         return earlier

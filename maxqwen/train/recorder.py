@@ -19,6 +19,7 @@ from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run
 from maxqwen.train.loggers import Logger, open_loggers
+from maxqwen.train.loggers.log_file import RunLog
 from maxqwen.train.loggers.protocol import Guarded
 from maxqwen.train.report import Report
 from maxqwen.train.settings import check_resume
@@ -88,7 +89,7 @@ class Recorder:
         """The learner's state at the step that the run starts from."""
         return self._checkpoints.restore(self.start.step, shapes)
 
-    def begin(self, own_loggers: Sequence[Logger] = ()) -> None:
+    def begin(self, log: RunLog, own_loggers: Sequence[Logger] = ()) -> None:
         """Writes the config and opens the logs. Call it once nothing more can be refused."""
         if not hosts.leads():
             return
@@ -101,6 +102,7 @@ class Recorder:
         self._loggers = self._stack.enter_context(
             open_loggers(self.folder, config.log, settings_of(config), total_steps=config.steps, resume_step=logged)
         )
+        self._loggers.append(self._stack.enter_context(log.kept_in(files.user_path(self.folder), config.steps)))
         for logger in own_loggers:
             guarded = Guarded(type(logger).__name__, lambda logger=logger: logger)  # type: ignore[misc]
             self._loggers.append(self._stack.enter_context(closing(guarded)))

@@ -144,7 +144,7 @@ def keep_attempt(folder: Path, config: Config) -> None:
         return
     attempts = (folder / "attempts" / str(number) for number in itertools.count(1))
     attempt = next(each for each in attempts if not (each / "config.yml").exists())
-    for name in _LOGS:
+    for name in (*_LOGS, "maxqwen.log"):
         _move(folder / name, attempt / name)
     _write(attempt / "config.yml", earlier)  # Last, so that after a kill the rest still goes to this folder.
     _log.info("An earlier start saved no checkpoint, so this one starts afresh. Its config and logs are in %s", attempt)

@@ -29,6 +29,7 @@ from maxqwen.train.best import best_so_far
 from maxqwen.train.identity import describe_run
 from maxqwen.train.interrupts import ctrl_c_after_block, drop_arrays_from_traceback
 from maxqwen.train.loggers import Logger, check_loggers
+from maxqwen.train.loggers.log_file import RunLog
 from maxqwen.train.optimizer import checked_optimizer
 from maxqwen.train.passes import PassChooser
 from maxqwen.train.placement import announce, configured_model, place
@@ -209,6 +210,7 @@ class Trainer(ABC):
 
     def _open(self, config: Config, provenance: Provenance, given: Mapping[str, Any]) -> None:
         self._stack.enter_context(hosts.joined())
+        log = self._stack.enter_context(RunLog())
         run_folder.check_free(config.output_dir)
         settings.check_hosts_agree(config)
         self._config = settings.with_absolute_model(settings.with_earlier_pins(config))
@@ -221,7 +223,7 @@ class Trainer(ABC):
         # The learner's count of updates when the last step finished. While it stands, the weights are that step's.
         self._finished_updates = self._learner.updates
         self._begin(self._last.progress)
-        self._recorder.begin(self._own_loggers)
+        self._recorder.begin(log, self._own_loggers)
         self._compilations = self._stack.enter_context(CompilationCounter())
 
     def _build(self, given: Mapping[str, Any]) -> None:

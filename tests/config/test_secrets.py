@@ -8,7 +8,7 @@ import pytest
 
 from maxqwen import StepResult
 from maxqwen.config.redaction import masked, printable
-from maxqwen.rl.episodes import rollout_metrics
+from maxqwen.rl.metrics import rollout_metrics
 from tests.rl.scripted import play
 from tests.train.support import logging_to
 

@@ -12,8 +12,8 @@ from maxqwen import Reply, StepResult
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.errors import RunError, UserError
-from maxqwen.rl.episodes import rollout_metrics
 from maxqwen.rl.evaluation import evaluation_metrics
+from maxqwen.rl.metrics import rollout_metrics
 from maxqwen.rl.rollouts import Rollouts
 from tests.rl.scripted import (
     ScriptedEngine,

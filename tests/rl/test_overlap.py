@@ -11,7 +11,7 @@ from maxqwen import StepResult
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.errors import Cancelled, RunError
-from maxqwen.rl.episodes import EpisodesFailed
+from maxqwen.rl.outages import EpisodesFailed
 from maxqwen.rl.workload import RLWorkload
 from tests.rl.scripted import (
     SNAPSHOTS,

@@ -7,8 +7,8 @@ import pytest
 from maxqwen import StepResult
 from maxqwen.data.batch import pack
 from maxqwen.errors import UserError
-from maxqwen.rl.episodes import rollout_metrics
 from maxqwen.rl.evaluation import evaluation_metrics, pass_at
+from maxqwen.rl.metrics import rollout_metrics
 from tests.rl.scripted import (
     first_steps,
     play,

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from maxqwen.errors import RunError
-from maxqwen.rl.episodes import Episode, rollout_metrics
+from maxqwen.rl.episodes import Episode
 from maxqwen.rl.evaluation import evaluation_metrics, scores
 from maxqwen.rl.evaluation.table import table
+from maxqwen.rl.metrics import rollout_metrics
 from maxqwen.train.loggers.terminal import TerminalLogger
 from tests.rl.scripted import first_steps, play
 

@@ -119,7 +119,7 @@ def test_resuming_as_another_run_is_refused_and_loses_nothing(six_steps, tmp_pat
 
 def fails_in_evaluation(reply, task):
     if task["question"] in (QUICKSTART / "test.jsonl").read_text():
-        raise ConnectionError("the judge is away")
+        raise KeyError("the set lacks a column")
     return len(reply)
 
 

@@ -409,6 +409,7 @@ def test_a_whole_run_is_killed_in_a_save_resumes_and_exports(store, tmp_path):
             "config.yml",
             "settings_history.json",
             "metrics.jsonl",
+            "maxqwen.log",
             "samples.jsonl",
             "tensorboard",
             "checkpoints",

@@ -115,7 +115,8 @@ def test_completions_stay_plain_text(tmp_path):
 def test_a_completion_in_a_warning_or_an_error_cannot_drive_the_terminal():
     script = textwrap.dedent(r"""
         from maxqwen.cli.command import run_command
-        from maxqwen.rl.episodes import Episode, check_failures
+        from maxqwen.rl.episodes import Episode
+        from maxqwen.rl.outages import check_failures
         failed, fine = Episode("a:1", failure="ValueError: \x1b]0;title\x07\r\x9b2J\u202e五"), Episode("a:2")
         run_command(lambda: [check_failures([group]) for group in ([failed, fine], [failed])])
     """)

@@ -8,7 +8,9 @@ import numpy as np
 from maxqwen.config.schema import EvalConfig, RolloutConfig
 from maxqwen.data.problems import ProblemSet
 from maxqwen.engine import Sampling
-from maxqwen.rl.episodes import Episode, Group, check_failures, episode_metrics, reward_metrics, survivors
+from maxqwen.rl.episodes import Episode, Group, records, survivors
+from maxqwen.rl.metrics import by_category, environment_metrics, episode_metrics, outage_metrics, reward_metrics
+from maxqwen.rl.outages import check_failures, is_outage
 from maxqwen.rl.rollouts import Rollouts
 from maxqwen.train.report import Report
 
@@ -29,33 +31,44 @@ def evaluate(
     }
 
 
-def evaluation_report(results: Mapping[str, Sequence[Group]]) -> Report:
-    """What a run logs of an evaluation: every set's scores, and its first few episodes."""
+def evaluation_report(results: Mapping[str, Sequence[Group]], *, keeps_all: bool, rides_out: bool) -> Report:
+    """What a run logs of an evaluation: every set's scores, and its first few episodes or all of them."""
     metrics: dict[str, float] = {}
     samples = {}
     for name, groups in results.items():
-        metrics |= evaluation_metrics(name, groups)
-        samples[f"samples/eval/{name}"] = [group[0].record() for group in groups[:4]]
+        metrics |= evaluation_metrics(name, groups, rides_out=rides_out)
+        shown = groups if keeps_all else [group[:1] for group in groups[:4]]
+        samples[f"samples/eval/{name}"] = records(shown, f"eval/{name}")
     return Report(metrics, samples)
 
 
-def evaluation_metrics(name: str, groups: Sequence[Group]) -> dict[str, float]:
-    """A set's scores in a run, which stops if most of the episodes failed."""
-    check_failures(groups)
-    return scores(name, groups)
+def evaluation_metrics(name: str, groups: Sequence[Group], *, rides_out: bool = False) -> dict[str, float]:
+    """A set's scores in a run, which stops if most of the episodes failed, unless it `rides_out` an outage."""
+    check_failures(groups, rides_out=rides_out)
+    return outage_metrics(f"eval/{name}", groups) if is_outage(groups) else scores(name, groups)
 
 
 def scores(name: str, groups: Sequence[Group]) -> dict[str, float]:
     """A set's metrics, by their names in metrics.jsonl. Only a set with verdicts has `accuracy` and `pass@k`."""
     kept = survivors(groups)
-    metrics = episode_metrics(groups) | reward_metrics(groups)
-    metrics["reward/mean_stderr"] = _standard_error([[episode.reward for episode in group] for group in kept])
-    if is_right := verdict([episode for group in kept for episode in group]):
-        right = [sum(not episode.failure and is_right(episode) for episode in group) for group in groups]
-        metrics |= _accuracies(right, samples=len(groups[0]))
+    is_right = verdict([episode for group in kept for episode in group])
+    metrics = episode_metrics(groups) | environment_metrics(groups) | _scores(groups, is_right)
+    for prefix, part in by_category(groups).items():
+        metrics |= {f"{prefix}/{key}": value for key, value in _scores(part, is_right).items()}
+        metrics[f"{prefix}/problems"] = len(part)
     if formats := [e.info["formatted"] is True for group in kept for e in group if "formatted" in e.info]:
         metrics["format"] = float(np.mean(formats))
     return {f"eval/{name}/{key}": value for key, value in metrics.items()}
+
+
+def _scores(groups: Sequence[Group], is_right: Callable[[Episode], bool] | None) -> dict[str, float]:
+    metrics = reward_metrics(groups)
+    rewards = [[episode.reward for episode in group] for group in survivors(groups)]
+    metrics["reward/mean_stderr"] = _standard_error(rewards)
+    if is_right:
+        right = [sum(not episode.failure and is_right(episode) for episode in group) for group in groups]
+        metrics |= _accuracies(right, samples=len(groups[0]))
+    return metrics
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
@@ -65,6 +78,12 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 def verdict(episodes: Sequence[Episode]) -> Callable[[Episode], bool] | None:
     """How to tell whether an episode is right; None unless the whole set says so with a yes or a no."""
+    # One that earned environment.failure_reward is wrong, and says nothing about the task's rewards.
+    is_right = _verdict([episode for episode in episodes if not episode.error])
+    return None if is_right is None else lambda episode: not episode.error and is_right(episode)
+
+
+def _verdict(episodes: Sequence[Episode]) -> Callable[[Episode], bool] | None:
     stated = [e.info["correct"] for e in episodes if e.info.get("correct") is not None]
     if any(value not in (0, 1) for value in stated):
         return None

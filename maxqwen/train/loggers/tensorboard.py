@@ -102,6 +102,8 @@ def _code_block(sample: Mapping[str, Any]) -> str:
     """TensorBoard renders Markdown. Text can close a fence, but nothing in it can end a block made by indenting."""
     lines = []
     for name, value in sample.items():
+        if name == "messages":  # The prompt and the completion show the same, and are easier to read.
+            continue
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         separator = "\n" if "\n" in text else " "
         for line in f"{name}:{separator}{text}".split("\n"):

@@ -19,7 +19,7 @@ _HEADLINES = {
     "time/step": "time/step {:.2f}s",
 }
 # A user's reward may be called accuracy or loss too.
-_SCORE = re.compile(r"(eval/(?:(?!/reward/).)+)/(accuracy|loss|reward/mean)")
+_SCORE = re.compile(r"(eval/(?:(?!/(?:reward|environment|by)/).)+)/(accuracy|loss|reward/mean)")
 
 
 class TerminalLogger:
@@ -46,7 +46,12 @@ class TerminalLogger:
         self._stack.close()
 
     def _print_line(self, step: int, metrics: Mapping[str, float]) -> None:
-        print("  ".join([f"step {step}/{self._total_steps}", *_headlines(metrics), *_scores(metrics)]), flush=True)
+        print(step_line(step, self._total_steps, metrics), flush=True)
+
+
+def step_line(step: int, total_steps: int, metrics: Mapping[str, float]) -> str:
+    """A step's main metrics as one line."""
+    return "  ".join([f"step {step}/{total_steps}", *_headlines(metrics), *_scores(metrics)])
 
 
 def _can_hold_the_terminal() -> bool:
