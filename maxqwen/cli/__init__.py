@@ -10,6 +10,7 @@ _COMMANDS = {
     "rl": "train with GRPO",
     "sft": "fine-tune on conversations",
     "eval": "score a model, an adapter or a run on the sets of a config",
+    "report": "write a run's curves and episodes as a web page",
     "init": "write a task of your own to start from",
     "chat": "talk to a model or a run",
     "serve": "serve a model to trainers and OpenAI clients",
@@ -44,6 +45,8 @@ def _module(command: str) -> ModuleType:
             from maxqwen.cli import sft as module
         case "eval":
             from maxqwen.cli import evaluate as module
+        case "report":
+            from maxqwen.cli import report as module
         case "init":
             from maxqwen.cli import init as module
         case "chat":
