@@ -98,6 +98,16 @@ def read_architecture(path: epath.PathLike) -> Architecture:
         raise UserError(f"{path}: {error}") from None
 
 
+def read_balance_weight(path: epath.PathLike) -> float:
+    """The weight that a `config.json` gives an MoE's balance loss, or 0 if it names none."""
+    config = read_json_object(epath.Path(path))
+    text = _section(config, "text_config") or config
+    try:
+        return _number(text, "router_aux_loss_coef") if text.get("router_aux_loss_coef") else 0.0
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
 def parse_architecture(config: dict[str, Any]) -> Architecture:
     """Returns the architecture that the content of a `config.json` describes."""
     model_type = config["model_type"]

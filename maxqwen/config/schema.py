@@ -323,6 +323,12 @@ class SFTConfig(Section):
     mtp_weight: float = Field(
         default=0.0, ge=0, description="Above 0, the multi-token prediction layer trains too, with its loss times this."
     )
+    balance_weight: float | None = Field(
+        default=None,
+        ge=0,
+        description="The weight of an MoE's [balance loss](sft.md#balancing-experts); null is the model's "
+        "`router_aux_loss_coef`, or on a resume what the run has trained with.",
+    )
 
 
 class EvalConfig(Section):

@@ -39,6 +39,14 @@ class Layout:
         """Which places hold a token, and not padding."""
         return self.segment_ids != 0
 
+    @property
+    def copies(self) -> Array:
+        """How many samples each place belongs to. That is 0 for padding, and above 1 only with `paths`."""
+        if self.paths is None:
+            return self.live.astype(jnp.int32)
+        none = jnp.zeros(self.segment_ids.shape, jnp.int32)
+        return jax.vmap(lambda counts, places: counts.at[places].add(1, mode="drop"))(none, self.paths.sources)
+
 
 def segment_positions(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
     """Counts from 0 within each run of equal ids."""

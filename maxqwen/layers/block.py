@@ -59,6 +59,6 @@ class Block(nnx.Module):
         x = constrain(x + mixed, *TOKENS)
         normed = self.post_attention_layernorm(x)
         output, routing = (
-            self.mlp(normed, layout.live, replay) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
+            self.mlp(normed, layout.copies, replay) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
         )
         return constrain(x + output, *TOKENS), cache, routing

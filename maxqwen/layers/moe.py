@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from maxqwen.config.architecture import Architecture, MoEShape
 from maxqwen.distributed.mesh import TOKENS, per_shard
@@ -25,7 +25,8 @@ class Routing(NamedTuple):
     """Where one layer sent its tokens. The model stacks every layer's along a leading axis."""
 
     experts: Int[Array, "B T k"]  # the router's own choice, replayed or not; -1 under padding
-    load: Int[Array, " E"]  # tokens that each expert ran on
+    load: Int[Array, " E"]  # tokens that went to each expert. One that several samples share counts for each
+    probability: Float[Array, " E"]  # the router's, summed over the tokens
 
 
 class Router(nnx.Module):
@@ -87,9 +88,10 @@ class MoE(nnx.Module):
         self.shared_expert_gate = Linear(architecture.hidden_size, 1, UNSPLIT)
 
     def __call__(
-        self, x: Float[Array, "B T H"], live: Bool[Array, "B T"], replay: Int[Array, "B T k"] | None
+        self, x: Float[Array, "B T H"], copies: Int[Array, "B T"], replay: Int[Array, "B T k"] | None
     ) -> tuple[Float[Array, "B T H"], Routing]:
         """`replay` names the experts to use in place of the router's choice. The router still weighs them."""
+        live = copies > 0
         logits, highest, chosen = self.gate(x, self.backend)
         chosen, experts = (
             jnp.where(live[..., None], ids, -1) for ids in (chosen, chosen if replay is None else replay)
@@ -101,4 +103,6 @@ class MoE(nnx.Module):
         weights = jax.nn.softmax(picked)
         shared = jax.nn.sigmoid(self.shared_expert_gate(x).astype(jnp.float32)) * self.shared_expert(x)
         output = (self.experts(x, experts, weights, self.backend) + shared).astype(x.dtype)
-        return output, Routing(chosen, picks.sum((0, 1, 2)))
+        load = (picks * copies[..., None, None]).sum((0, 1, 2))
+        probability = jnp.where(live[..., None], copies[..., None] * jax.nn.softmax(logits), 0).sum((0, 1))
+        return output, Routing(chosen, load, probability)

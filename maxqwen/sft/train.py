@@ -16,20 +16,23 @@ import numpy as np
 import optax
 
 from maxqwen.chat import Renderer, load_renderer
+from maxqwen.config.architecture import read_balance_weight
 from maxqwen.config.reader import Overrides
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
-from maxqwen.data.batch import Sample
+from maxqwen.data.batch import Batch, Sample
 from maxqwen.distributed.mesh import batch_shards, fetch, put, row_sharding
 from maxqwen.errors import UserError
+from maxqwen.sft.balance import with_step_totals
 from maxqwen.sft.loss import cross_entropy
 from maxqwen.sft.samples import nothing_fits
 from maxqwen.sft.sets import SkippingEncoder, open_sets
 from maxqwen.sft.stream import Position, Stream
 from maxqwen.sft.workload import SFTWorkload
-from maxqwen.train.identity import different_run, given_parts
+from maxqwen.train.identity import BALANCE, different_run, given_parts, newest_identity
 from maxqwen.train.loss import TokenLoss, loss_metrics
 from maxqwen.train.report import Report
+from maxqwen.train.run_folder import run_path
 from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
@@ -76,6 +79,7 @@ class SFTTrainer(Trainer):
                 if step > 1:
                     error.add_note("A resume allows a row mended in place, or a new sft.long_rows.")
                 raise
+            batches = self._with_step_totals(batches)
             gradient = self._learner.accumulate(put(batch, row_sharding(self._learner.mesh)) for batch in batches)
             sums = gradient.sums
             metrics |= loss_metrics(sums) | self._learner.update(gradient, float(sums["trained"]))
@@ -84,7 +88,19 @@ class SFTTrainer(Trainer):
         metrics["trainer/tokens_per_second"] = metrics["trainer/tokens"] / metrics["time/step"]
         if count := int(sums.get("mtp_trained", 0)):
             metrics |= {"mtp/loss": float(sums["mtp_loss"] / count), "mtp/trained_tokens": count}
+        if "balance" in sums:
+            metrics["moe/balance_loss"] = float(sums["balance"])
         return Report(metrics, {}), {"position": position._asdict(), "digest": self._train_set.digest(position)}
+
+    def _with_step_totals(self, batches: list[Batch]) -> list[Batch]:
+        moe = self._origin.architecture.moe
+        if not (moe and self._workload.balance_weight):
+            return batches
+        if len(batches) == 1:  # A pass counts its own load, so this step needs no forward pass for that.
+            return with_step_totals(batches, np.zeros((1, moe.experts)))
+        model = self._learner.model
+        loads = [self._scorer.expert_load(model, put(batch, row_sharding(self._scorer.mesh))) for batch in batches]
+        return with_step_totals(batches, fetch(loads))
 
     def _evaluate(self) -> Report:
         metrics: dict[str, float] = {}
@@ -116,12 +132,26 @@ class SFTTrainer(Trainer):
         return total / tokens, long_rows
 
     def _make_workload(self) -> SFTWorkload:
-        return SFTWorkload(self._config, self._loss)
+        return SFTWorkload(self._config, self._loss, balance_weight=self._balance_weight())
+
+    def _balance_weight(self) -> float:
+        weight = self._config.sft.balance_weight
+        if not self._origin.architecture.moe:
+            if weight:
+                raise UserError("sft.balance_weight is for a mixture of experts, and this model has no experts")
+            return 0.0
+        if weight is not None:
+            return weight
+        if saved := newest_identity(run_path(self._config.output_dir)):
+            return saved.get(BALANCE, 0.0)
+        return read_balance_weight(self._origin.source.fetch("config.json"))
 
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config
         if config.sft.mtp_weight and config.lora.rank:
             _log.info("The MTP layer gets no adapters: it stays as it is, and its loss trains the others'")
+        if weight := self._workload.balance_weight:
+            _log.info("The experts' balance loss has a weight of %g", weight)
         encoder = SkippingEncoder(
             config.sft, config.data.thinking, self._renderer, self._origin.architecture.vocab_size
         )
@@ -131,7 +161,8 @@ class SFTTrainer(Trainer):
         fraction = self._train_set.unshared_fraction()
         self._workload = replace(self._workload, validates=bool(self._eval_sets), unshared_fraction=fraction)
         corpus = self._train_set.corpus
-        identity = {"data.train": f"{len(corpus)} conversations", "data.prompt": config.data.prompt}
+        identity: dict[str, Any] = {"data.train": f"{len(corpus)} conversations", "data.prompt": config.data.prompt}
+        identity[BALANCE] = self._workload.balance_weight
         commits = {each.corpus.spec: each.corpus.commit for each in self._eval_sets.values()}
         return DataFacts(corpus.commit, commits, identity | self._given_parts)
 

@@ -10,6 +10,7 @@ from maxqwen.config.architecture import Architecture
 from maxqwen.data.batch import Batch, Sample, lay_out
 from maxqwen.data.sharing import SharedPacking, sharing_pays
 from maxqwen.model import Model
+from maxqwen.sft.balance import with_step_totals
 from maxqwen.sft.loss import cross_entropy, supervised_batch_loss
 from maxqwen.sft.stream import most_per_row
 from maxqwen.train.loss import TokenLoss
@@ -26,6 +27,7 @@ class SFTWorkload(Workload):
     loss: TokenLoss = cross_entropy
     validates: bool = False
     unshared_fraction: float = 1
+    balance_weight: float = 0  # what `sft.balance_weight` comes to for this model and run
 
     name = "SFT"
     row_length_setting = "sft.sequence_length"
@@ -57,12 +59,20 @@ class SFTWorkload(Workload):
         """The shortest sample, packed as a step's are."""
         sample = Sample(np.zeros(2, np.int32), np.arange(2.0))
         if sharing := self.sharing(shards):
-            return sharing.pack([sample])[0]
-        return lay_out([[sample]], self.rows_per_pass(shards), self.row_length, most_per_row(self.row_length))[0]
+            batches = sharing.pack([sample])
+        else:
+            batches = lay_out([[sample]], self.rows_per_pass(shards), self.row_length, most_per_row(self.row_length))
+        if architecture.moe and self.balance_weight:
+            batches = with_step_totals(batches, np.zeros((1, architecture.moe.experts)))
+        return batches[0]
+
+    def counts_expert_load(self, shards: int) -> bool:
+        """The balance loss needs it if a step has several passes."""
+        return self.balance_weight > 0 and self.config.sft.rows_per_step > self.rows_per_pass(shards)
 
     def batch_loss(self, model: Model, batch: Batch) -> Any:
-        """The token loss, and that of the multi-token prediction layer if it trains."""
-        return supervised_batch_loss(model, batch, self.config.sft.mtp_weight, self.loss)
+        """The token loss, with the MTP layer's loss and the balance loss where they have a weight."""
+        return supervised_batch_loss(model, batch, self.config.sft.mtp_weight, self.loss, self.balance_weight)
 
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every row is taken to be one conversation that fills it."""

@@ -21,6 +21,7 @@ from maxqwen.weights.origin import SAMPLE, WEIGHTS, Origin, flatten
 PRECISION = "the precision"
 _KIND = "the kind of training"
 DRAFTS = "drafting (rollout.draft_tokens)"  # Without LoRA, it decides whether a checkpoint holds the MTP layer.
+BALANCE = "sft.balance_weight"  # as it applied. A run that has no record of it trained without that loss.
 # The parts of a run that can be given in Python. Code cannot be compared, but a part must not appear or vanish.
 BUILT_IN = dict.fromkeys(["the loss", "the advantage", "the optimizer"], "built in")
 
@@ -80,7 +81,7 @@ def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
     fixed = {key: value for key, value in now.items() if key not in (PRECISION, SAMPLE)}
     if SAMPLE in now and is_sample(saved[WEIGHTS]):
         fixed[WEIGHTS] = now[SAMPLE]
-    if changes := _changes(defaults | BUILT_IN | {DRAFTS: "off"} | saved, fixed):
+    if changes := _changes(defaults | BUILT_IN | {DRAFTS: "off", BALANCE: 0.0} | saved, fixed):
         raise different_run(folder, changes)
 
 

@@ -82,6 +82,8 @@ class Programs:
             yield from self.learner.lower(batch)
             if self.workload.scored_weights:
                 yield "score", self.scorer.lower(self._scored_shapes(), batch)
+            if self.workload.counts_expert_load(batch_shards(mesh)):
+                yield "load", self.scorer.lower_expert_load(self.shapes, batch)
 
     @contextmanager
     def compiling(self, chooser: PassChooser) -> Iterator[None]:

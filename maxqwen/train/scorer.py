@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from maxqwen.data.batch import Batch
 from maxqwen.distributed.mesh import lower, row_sharding
@@ -46,13 +47,28 @@ class Scorer:
         def logprobs(model: Model, batch: Batch) -> Array:
             return score(passes.applied_to(model) if passes else model, batch, temperature, replay).logprobs
 
+        def load(model: Model, batch: Batch) -> Array:
+            routing = (passes.applied_to(model) if passes else model).hidden_states(batch)[1]
+            assert routing
+            return routing.load.sum(0)
+
         self.mesh = mesh
         self._program = jax.jit(logprobs, out_shardings=row_sharding(mesh))
+        self._load_program = jax.jit(load, out_shardings=NamedSharding(mesh, P()))
 
     def __call__(self, model: Model, batch: Batch) -> Float[Array, "B T"]:
         # Without its signals, every batch of a run has the same structure, and so the same program.
         with jax.set_mesh(self.mesh):
             return self._program(model, batch._replace(signals={}))
+
+    def expert_load(self, model: Model, batch: Batch) -> Int[Array, " E"]:
+        """How many of the batch's tokens choose each expert of an MoE, summed over its layers."""
+        with jax.set_mesh(self.mesh):
+            return self._load_program(model, batch._replace(signals={}))
+
+    def lower_expert_load(self, shapes: Model, batch: Batch) -> Lowered:
+        """The program of `expert_load`, from shapes alone."""
+        return lower(self._load_program, self.mesh, shapes, batch._replace(signals={}))
 
     def lower(self, shapes: Model, batch: Batch) -> Lowered:
         """The program, from shapes alone."""

@@ -145,5 +145,9 @@ class Workload(ABC):
         """Whether sampler and trainer share their devices, and never work at the same time."""
         return self.shares_devices and not (self.sampler and self.sampler.runs_ahead)
 
+    def counts_expert_load(self, shards: int) -> bool:
+        """Whether a step first asks the scorer how its batches load the experts, on a mesh with that many shards."""
+        return False
+
     def check(self, devices: int) -> None:  # noqa: B027
         """Refuses settings that cannot run on that many devices."""

@@ -202,7 +202,20 @@ def fine_tune(path, inputs, outputs):
     np.savez(outputs, losses=losses)
 
 
+def balanced_step(path, inputs, outputs):
+    """The loss with its balance term, and the routers' gradients, on rows that are padded on the right."""
+    rows = np.load(inputs)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    tokens, live, labels = (torch.from_numpy(rows[name]).long() for name in ("tokens", "live", "labels"))
+    options = {"output_router_logits": True, "use_cache": False}
+    result = model(tokens, attention_mask=live, labels=labels, shift_labels=labels, **options)
+    routers = [layer.mlp.gate.weight for layer in model.model.layers]
+    gradients = torch.stack(torch.autograd.grad(result.loss, routers))
+    np.savez(outputs, loss=result.loss.item(), balance=result.aux_loss.item(), routers=gradients.numpy())
+
+
 if __name__ == "__main__":
     commands = {"goldens": write_goldens, "run": run, "sft": fine_tune, "dtypes": list_dtypes}
     commands |= {"adapters": run_adapters, "vision": run_adapters_with_vision, "new_adapter": make_adapter}
+    commands["balance"] = balanced_step
     commands[sys.argv[1]](*sys.argv[2:])
