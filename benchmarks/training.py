@@ -151,6 +151,12 @@ def _against_transformers(name: str, config: dict[str, Any], rows: int, length: 
     return Row(title, Side(partial(_rows, config, rows, length)), peers, 0.03, tokens=rows * length)
 
 
+def _without_hopper_kernels() -> Row:
+    step = partial(_rows, QWEN35_0_8B, 4, 2048)
+    ours = Side(step, environment={"MAXQWEN_NO_HOPPER": "1"})
+    return Row("0.8B, 4 × 2,048 tokens, as other GPUs run it", ours, {"Hopper kernels": Side(step)}, 0.03, tokens=8192)
+
+
 def _with_adapters() -> Row:
     arguments = ["qwen35_35b_gsm8k_lora", *command.toy_task("Varied"), f"rl.max_logprob_gap={_DEEP_GAP}"]
     ours, peers = command.sides(command.steps, QWEN35_35B, arguments, timed="time/train")
@@ -189,6 +195,7 @@ ROWS = {
     "0.8b": _against_transformers("0.8B", QWEN35_0_8B, 4, 2048),
     # transformers recomputes nothing, so one pass of all four rows could exceed an H200.
     "4b": _against_transformers("4B", QWEN35_4B, 4, 2048, peer_passes=2),
+    "0.8b_no_hopper": _without_hopper_kernels(),
     "35b_lora": _with_adapters(),
     "35b": _against_transformers("Four layers of the 35B, all experts", QWEN35_35B_FOUR_LAYERS, 4, 2048),
     "0.8b_long": Row("0.8B, 1 × 20,480 tokens", Side(partial(_rows, QWEN35_0_8B, 1, 20_480)), {}, 0.03, tokens=20_480),

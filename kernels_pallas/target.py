@@ -1,5 +1,6 @@
 """The device that the code being traced is meant for."""
 
+import os
 from dataclasses import dataclass
 
 import jax
@@ -17,7 +18,12 @@ class Target:
 
     @property
     def is_hopper(self) -> bool:
-        """Whether it is an NVIDIA Hopper GPU, which the Pallas GPU kernels need."""
+        """Whether it is an NVIDIA Hopper GPU, which the Pallas GPU kernels need.
+
+        With MAXQWEN_NO_HOPPER=1, a Hopper GPU runs the code that other GPUs get.
+        """
+        if os.environ.get("MAXQWEN_NO_HOPPER") == "1":
+            return False
         return self.platform == "gpu" and any(name in self.device_kind for name in _HOPPER_NAMES)
 
     @property

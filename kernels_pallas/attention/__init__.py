@@ -8,11 +8,17 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas import backends
 from kernels_pallas.attention import xla
+from kernels_pallas.target import current_target
 
 
-def default_backend(dtype: DTypeLike) -> str:
+def default_backend(dtype: DTypeLike, head_size: int) -> str:
     """What `backend="auto"` means here. Splash and cuDNN multiply in bf16, so other dtypes go to XLA."""
-    return backends.default_backend(dtype) if dtype == jnp.bfloat16 else "xla"
+    if dtype != jnp.bfloat16:
+        return "xla"
+    target = current_target()
+    if target.platform == "gpu" and not target.is_hopper:
+        return "gpu" if _backend_module("gpu").works_here(head_size) else "xla"
+    return backends.default_backend(dtype)
 
 
 def causal_attention(
@@ -29,7 +35,7 @@ def causal_attention(
     Query head j reads key head j // (Hq / Hkv). Segment 0 is padding: it may hold NaN, outputs zeros and gets a zero
     gradient. `max_segments` bounds the runs in a row, those of padding included. Only the gpu backend uses it:
     a row that breaks the bound comes out NaN, and with no bound a batch with over 128 runs in a row goes to xla.
-    Differentiable in q, k and v. Backends: xla, tpu (interpreted on CPU) and gpu (cuDNN on Hopper, bf16).
+    Differentiable in q, k and v. Backends: xla, tpu (interpreted on CPU) and gpu (cuDNN, bf16).
     """
     if q.ndim != 4 or k.ndim != 4 or 0 in q.shape + k.shape:
         raise ValueError(f"q must be [B, T, Hq, D] and k [B, T, Hkv, D], none empty; got {q.shape} and {k.shape}")
@@ -43,7 +49,7 @@ def causal_attention(
         raise ValueError(f"q, k and v must share a dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
     if max_segments is not None and max_segments < 1:
         raise ValueError(f"max_segments must be at least 1; got {max_segments}")
-    name = backends.resolve(backend, default_backend(q.dtype))
+    name = backends.resolve(backend, default_backend(q.dtype, size) if backend == "auto" else backend)
 
     # Padding becomes one more run, of zeros, so that no query is left without a key.
     runs = jnp.cumsum(jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0, axis=1, dtype=jnp.int32)

@@ -6,11 +6,14 @@ each band gets a call of its own: up to 8 runs longer than an eighth of the row,
 so on. That needs offsets into the whole batch, which only jax's lowest layer over cuDNN takes.
 """
 
-from functools import partial
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,6 +22,9 @@ from kernels_pallas.attention import xla
 from kernels_pallas.hopper import require_bf16
 from kernels_pallas.private_jax import cudnn
 
+_log = logging.getLogger(__name__)
+
+_TRIAL_TOLERANCE = 0.02  # Rounding to bf16 gives about 0.004.
 _BAND_RATIO = 8  # between the longest runs of one band and of the next
 _MAX_SLOTS = 16  # the last band may reserve this many times the batch, which often saves a call
 _USUAL_MAX_RUNS = 128
@@ -54,6 +60,37 @@ def attend(
     bands = plan_bands(jnp.pad(runs, ((0, 0), (0, -length % multiple)), mode="edge"), max_runs)
     out = _attend_bands(size**-0.5, q, k, v, bands)[:, :length, :, :size]
     return jnp.where((runs[:, -1] < max_runs)[:, None, None, None], out, jnp.nan)
+
+
+@cache
+def works_here(head_size: int) -> bool:
+    """Whether cuDNN on this machine's GPU gives XLA's attention and gradients for packed rows with such heads.
+
+    What it takes depends on both the GPU and its own version, so the surest way to know is to try.
+    """
+    # A thread of its own is outside the caller's trace and mesh.
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(_error_in_trial, head_size).result() < _TRIAL_TOLERANCE
+        except (RuntimeError, ValueError) as refusal:
+            _log.debug("cuDNN refused attention with heads of %d: %s", head_size, refusal)
+            return False
+
+
+def _error_in_trial(head_size: int) -> float:
+    random = np.random.default_rng(0)
+    q, k, v, grad = (random.standard_normal((2, 256, heads, head_size)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4))
+    # Long runs and short ones, for two bands.
+    runs = np.stack([np.searchsorted(edges, np.arange(256)) for edges in ([99, 110], [4, 200])]).astype(np.int32)
+
+    @partial(jax.jit, static_argnums=0)
+    def results(attention: Any, q: Array, k: Array, v: Array, grad: Array, runs: Array) -> list[Array]:
+        output, pull_back = jax.vjp(lambda *inputs: attention(*inputs, runs), q, k, v)
+        return [x.astype(jnp.float32) for x in (output, *pull_back(grad))]
+
+    got = jax.device_get(results(partial(attend, max_runs=32), q, k, v, grad, runs))
+    wanted = jax.device_get(results(xla.attend, q, k, v, grad, runs))
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, wanted, strict=True)]))
 
 
 def plan_bands(runs: Int[Array, "B T"], max_runs: int) -> list[Band]:

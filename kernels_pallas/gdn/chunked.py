@@ -3,12 +3,17 @@
 Within a chunk, let D[i, j] be the decay from token j to token i, d[i] that from the incoming state S to token i,
 and A the part of beta_i (k_i . k_j) D[i, j] below the diagonal. Then
 
-    U  = (I + A)^-1 beta (V - d K S)        each token's correction
-    O  = d Q S + (Q K^T * D) U
+    U  = T V - (T d K) S                    each token's correction, with T = (I + A)^-1 beta
     S' = d[-1] S + (D[-1] K)^T U
+    O  = d Q S + (Q K^T * D) U
+
+Only the two products with S and U in the first two lines must wait for the chunk before. They are the loop, forward
+and backward, since on a GPU each turn of a loop pays for every kernel that it starts. All else is done for all chunks
+at once.
 """
 
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +22,16 @@ from jaxtyping import Array, Float, Int
 _FORGET = -128.0  # The exponential of this log decay is exactly zero in FP32.
 _COARSE_UNIT = 2.0**-10  # Up to 128 multiples of this, none under _FORGET, add up exactly in FP32.
 _HIGHEST = jax.lax.Precision.HIGHEST
+_SMALLEST_SPLIT = 32  # Smaller matrices are inverted whole.
+
+
+class _Steps(NamedTuple):
+    """What takes the state through each chunk. The leading axis counts the chunks."""
+
+    values: Float[Array, "... C V"]  # T V
+    recall: Float[Array, "... C K"]  # T d K
+    keys: Float[Array, "... C K"]  # D[-1] K
+    decay: Float[Array, "... 1 1"]  # d[-1]
 
 
 @jax.jit
@@ -31,8 +46,10 @@ def scan(
 ) -> tuple[Float[Array, "B T Hv V"], Float[Array, "B Hv K V"]]:
     """`reference.scan`, a chunk at a time. Products of 16-bit inputs take the device's default precision."""
     batch, length, key_heads, key_size = k.shape
-    size = min(length, 16 if key_size <= 32 else 64)
-    einsum = partial(jnp.einsum, precision=_HIGHEST if v.dtype.itemsize > 2 else None)
+    is_rounded = v.dtype.itemsize == 2
+    size = min(length, 16 if key_size <= 32 else 128 if is_rounded and key_size >= 128 else 64)
+    precision = None if is_rounded else _HIGHEST
+    matmul = partial(jnp.matmul, precision=precision)
 
     def chunks(x: Array) -> Array:
         """[B, T, H, ...] to [chunk, B, Hk, H / Hk, token, ...]. The zeros that fill the last chunk do nothing."""
@@ -40,27 +57,60 @@ def scan(
         x = x.reshape(batch, -1, size, key_heads, x.shape[2] // key_heads, *x.shape[3:])
         return jnp.moveaxis(x, (1, 2), (0, 4))
 
-    queries = chunks(q)[:, :, :, 0]
-    keys = chunks(k)[:, :, :, 0]
+    queries = chunks(q)
+    keys = chunks(k)
     strength = chunks(beta)
     from_state, between = _decays(chunks(forget_at_restarts(g, runs)))
-    key_products, query_products = (einsum("nbhik,nbhjk->nbhij", x, keys)[:, :, :, None] for x in (keys, queries))
-    solve = _invert(jnp.tril(strength[..., None] * key_products * between, -1)) * strength[..., None, :]
-
-    def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
-        q, k, v, solve, attention, from_state, to_end = chunk
-        recalled, read = (from_state * einsum("bhik,bhrkv->bhriv", x, state) for x in (k, q))
-        correction = einsum("bhrij,bhrjv->bhriv", solve, v - recalled)
-        state = from_state[..., -1:, :] * state + einsum("bhik,bhriv->bhrkv", k, to_end * correction)
-        return state, read + einsum("bhrij,bhrjv->bhriv", attention, correction)
-
-    final, outputs = jax.lax.scan(
-        advance,
-        state.reshape(batch, key_heads, -1, *state.shape[2:]),
-        (queries, keys, chunks(v), solve, query_products * between, from_state[..., None], between[..., -1, :, None]),
+    solve = _invert(jnp.tril(strength[..., None] * matmul(keys, keys.mT) * between, -1)) * strength[..., None, :]
+    steps = _Steps(
+        values=matmul(solve, chunks(v)),
+        recall=matmul(solve, from_state[..., None] * keys),
+        keys=between[..., -1, :, None] * keys,
+        decay=from_state[..., -1, None, None],
     )
+    final, (states, corrections) = _sweep(precision, state.reshape(batch, key_heads, -1, *state.shape[2:]), steps)
+    outputs = matmul(from_state[..., None] * queries, states) + matmul(matmul(queries, keys.mT) * between, corrections)
     outputs = jnp.moveaxis(outputs, (0, 4), (1, 2)).reshape(batch, -1, *v.shape[2:])
     return outputs[:, :length].astype(v.dtype), final.reshape(state.shape)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sweep(precision: Any, state: Array, steps: _Steps) -> tuple[Array, tuple[Array, Array]]:
+    """The last state, and each chunk's incoming state and corrections."""
+
+    def advance(state: Array, step: _Steps) -> tuple[Array, tuple[Array, Array]]:
+        correction = step.values - jnp.matmul(step.recall, state, precision=precision)
+        return step.decay * state + _contract_tokens(step.keys, correction, precision), (state, correction)
+
+    return jax.lax.scan(advance, state, steps)
+
+
+def _sweep_forward(precision: Any, state: Array, steps: _Steps) -> tuple[Any, Any]:
+    final, each = _sweep(precision, state, steps)
+    return (final, each), (steps._replace(values=None), each)  # type: ignore[arg-type]
+
+
+def _sweep_backward(precision: Any, saved: Any, gradients: Any) -> tuple[Array, _Steps]:
+    steps, (states, corrections) = saved
+    d_final, d_each = gradients
+    matmul = partial(jnp.matmul, precision=precision)
+
+    def retreat(d_next: Any, chunk: Any) -> tuple[Any, Any]:
+        step, (d_state, d_correction) = chunk
+        d_correction += matmul(step.keys, d_next)
+        d_state += step.decay * d_next - _contract_tokens(step.recall, d_correction, precision)
+        return d_state, (d_next, d_correction)
+
+    d_first, (d_nexts, d_corrections) = jax.lax.scan(retreat, d_final, (steps, d_each), reverse=True)
+    d_decay = (d_nexts * states).sum((-2, -1), keepdims=True)
+    return d_first, _Steps(d_corrections, -matmul(d_corrections, states.mT), matmul(corrections, d_nexts.mT), d_decay)
+
+
+_sweep.defvjp(_sweep_forward, _sweep_backward)
+
+
+def _contract_tokens(keys: Float[Array, "... C K"], values: Float[Array, "... C V"], precision: Any) -> Array:
+    return jnp.einsum("...ck,...cv->...kv", keys, values, precision=precision)
 
 
 def forget_at_restarts(g: Float[Array, "B T Hv"], runs: Int[Array, "B T"]) -> Float[Array, "B T Hv"]:
@@ -89,10 +139,16 @@ def _decays(g: Float[Array, "... C"]) -> tuple[Float[Array, "... C"], Float[Arra
 @jax.custom_jvp
 def _invert(lower: Float[Array, "... C C"]) -> Float[Array, "... C C"]:
     """(I + lower)^-1 by doubling the inverted diagonal blocks. Series in powers of `lower` blow up on repeated keys."""
-    index = jnp.arange(lower.shape[-1])
+    size = lower.shape[-1]
+    if size >= _SMALLEST_SPLIT and size % 2 == 0:
+        half = size // 2
+        first, second = _invert(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+        corner = jnp.matmul(jnp.matmul(second, lower[..., half:, :half], precision=_HIGHEST), first, precision=_HIGHEST)
+        return jnp.block([[first, jnp.zeros_like(first)], [-corner, second]])
+    index = jnp.arange(size)
     distance = index[:, None] ^ index  # Its top bit is the size of the two blocks that an entry joins.
     inverse = jnp.where(distance == 1, -lower, distance == 0)
-    for level in range(1, (len(index) - 1).bit_length()):
+    for level in range(1, (size - 1).bit_length()):
         inverse -= _multiply_on_both_sides(inverse, jnp.where(distance >> level == 1, lower, 0))
     return inverse
 

@@ -1,5 +1,7 @@
 """Which backend each operation gets, for the log."""
 
+from types import ModuleType
+
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -10,7 +12,7 @@ from maxqwen.config.architecture import Architecture
 
 def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) -> dict[str, str]:
     """The backend that each of this model's operations gets under the ambient mesh."""
-    packages = {"attention": attention}
+    packages: dict[str, ModuleType] = {}
     if architecture.gdn:
         packages |= {"convolution": short_conv, "GDN scan": gdn, "GDN decode": gdn}
     if architecture.moe:
@@ -18,8 +20,10 @@ def chosen_backends(architecture: Architecture, dtype: DTypeLike, kernels: str) 
     packages["log-probs"] = softmax_terms
     chosen = {name: package.default_backend(jnp.dtype(dtype)) for name, package in packages.items()}
     chosen = chosen if kernels == "auto" else dict.fromkeys(chosen, kernels)
-    paged = paged_attention.default_backend(jnp.dtype(dtype), architecture.attention.head_size, wanted=kernels)
-    return chosen | {"paged attention": paged}
+    head_size = architecture.attention.head_size
+    packed = attention.default_backend(jnp.dtype(dtype), head_size) if kernels == "auto" else kernels
+    paged = paged_attention.default_backend(jnp.dtype(dtype), head_size, wanted=kernels)
+    return {"attention": packed, **chosen, "paged attention": paged}
 
 
 def describe_backends(backends: dict[str, str]) -> str:

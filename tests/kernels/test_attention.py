@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.attention import causal_attention, default_backend
+from kernels_pallas.attention import causal_attention, default_backend, gpu, xla
 from kernels_pallas.attention.gpu import plan_bands
 from tests.kernels import backends
 from tests.kernels.backends import ON_CARD, ON_CHIP, shaped, slow
@@ -191,7 +191,32 @@ def test_lowers_to_cudnn(max_segments, calls):
 def test_default_backend():
     for (*target, dtype), expected in zip(backends.TARGETS, ["gpu", "xla", "xla", "tpu", "xla", "xla"], strict=True):
         with backends.targeting(*target):
-            assert default_backend(jnp.dtype(dtype)) == expected
+            assert default_backend(jnp.dtype(dtype), 256) == expected
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "expected"),
+    [
+        (lambda q, k, v, runs, max_runs: xla.attend(q, k, v, runs), "gpu"),
+        slow(lambda q, k, v, runs, max_runs: xla.attend(q, k, v, 0 * runs), "xla"),
+        slow(lambda q, k, v, runs, max_runs: xla.attend(q, jax.lax.stop_gradient(k), v, runs), "xla"),
+        slow(lambda q, k, v, runs, max_runs: jnp.nan * q, "xla"),
+    ],
+    ids=["right", "blind_to_segments", "wrong_gradient", "nan"],
+)
+def test_another_gpu_gets_cudnn_if_a_trial_agrees_with_xla(monkeypatch, stand_in, expected):
+    """Here there is no cuDNN, whose real refusal `test_default_backend` meets. The choice is made inside a trace."""
+    monkeypatch.setattr(gpu, "attend", stand_in)
+    monkeypatch.setattr(gpu, "works_here", gpu.works_here.__wrapped__)
+    chosen = []
+    with backends.targeting("cuda", "NVIDIA B200"):
+        jax.eval_shape(lambda: chosen.append(default_backend(jnp.bfloat16, 8)))
+    assert chosen == [expected]
+
+
+@pytest.mark.gpu
+def test_the_trial_passes_on_a_card():
+    assert gpu.works_here(256) and not gpu.works_here(512)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 
@@ -56,6 +57,25 @@ def test_other_shapes(name, backend):
 @pytest.mark.parametrize("name", SAME_SHAPE)
 def test_the_longer_chunks_of_larger_heads(name, dtype):
     assert_matches(make_case(name, dtype, key_size=48, value_size=8), "xla")
+
+
+@pytest.mark.parametrize("name", [name if name == "edges_63_64_65" else slow(name) for name in SAME_SHAPE])
+def test_the_longest_chunks_of_full_size_heads_in_bf16(name):
+    assert_matches(make_case(name, "bfloat16", key_size=128, value_size=8), "xla")
+
+
+def test_a_turn_of_each_loop_has_two_matmuls():
+    inputs = random_case("bfloat16", length=1024, key_size=128, value_size=8).inputs[:5]
+    gradient = jax.grad(lambda *inputs: gated_delta_rule(*inputs, backend="xla")[0].sum().astype(float), range(5))
+
+    def equations(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from equations(inner)
+
+    loops = [each.params for each in equations(jax.make_jaxpr(gradient)(*inputs)) if each.primitive.name == "scan"]
+    assert [(loop["length"], str(loop["jaxpr"]).count("dot_general")) for loop in loops] == [(8, 2), (8, 2)]
 
 
 def test_the_norm_of_queries_and_keys():

@@ -21,3 +21,11 @@ def test_the_log_says_which_heads_get_the_paged_kernel(head_size, backend):
     architecture = replace(architecture, attention=replace(architecture.attention, head_size=head_size))
     with targeting():
         assert f"paged attention: {backend}" in describe_backends(chosen_backends(architecture, "bfloat16", "auto"))
+
+
+def test_a_hopper_card_can_run_what_other_gpus_get(monkeypatch):
+    monkeypatch.setenv("MAXQWEN_NO_HOPPER", "1")
+    monkeypatch.setattr("kernels_pallas.attention.gpu.works_here", lambda head_size: True)
+    with targeting():
+        chosen = chosen_backends(shapes_of("moe").architecture, "bfloat16", "auto")
+    assert chosen.pop("attention") == "gpu" and set(chosen.values()) == {"xla"}
