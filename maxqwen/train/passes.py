@@ -69,6 +69,7 @@ def _fastest_first(workload: Workload, model: Model, placement: Placement, platf
     most_rows = math.ceil((_MOE_TOKENS if model.architecture.moe else _DENSE_TOKENS) / row_tokens)
     rows = [most_rows >> halvings for halvings in range(most_rows.bit_length())]
     # On a GPU the loop copies the activations that it keeps. Under LoRA, on any device, it copies the frozen weights.
-    unroll = platform == "gpu" or model.execution.lora is not None
+    has_frozen = model.execution.lora is not None
+    unroll = platform == "gpu" or has_frozen
     kept = [Passes(count, "elementwise", unroll) for count in rows if count * row_tokens >= _FEWEST_KEPT_TOKENS]
-    return [*kept, *(Passes(count, "full", unroll) for count in rows), LEANEST]
+    return [*kept, *(Passes(count, "full", unroll) for count in rows), LEANEST._replace(unroll_layers=has_frozen)]

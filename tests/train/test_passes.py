@@ -3,7 +3,9 @@
 import json
 import logging
 import math
+import re
 
+import jax
 import pytest
 import yaml
 
@@ -14,6 +16,7 @@ from maxqwen.config.architecture import parse_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.rl.workload import RLWorkload
+from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train import programs, trainer
 from maxqwen.train.activations import estimate_gradient_bytes
 from maxqwen.train.passes import LEANEST, PassChooser
@@ -63,6 +66,29 @@ def test_less_memory_gives_leaner_passes_that_fit():
 def test_the_35b_with_adapters_keeps_its_activations_on_one_h200():
     chooser, _ = chooser_for(QWEN35_35B, 128, recipe="qwen35_35b_gsm8k_lora")
     assert chooser.workload.passes == (8, "elementwise", True)
+
+
+def results_as_large_as_frozen_weights(*overrides):
+    """The operations of the lowered gradient that yield a layer's experts or the head."""
+    shape = QWEN35_35B | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    config = read_config(Config, "quickstart_sft", ["trainer.remat=null", *overrides])
+    workload, model = SFTWorkload(config), configured_model(config, parse_architecture(shape), "gpu")
+    placement = place(workload, model, jax.devices()[:1])
+    workload = PassChooser(workload, model, placement, "gpu", 128 * GIB).workload
+    text = next(programs.Programs(workload, model, placement, (), str).lower())[1].as_text()
+    large = r"tensor<(?:256x2048x1024|256x512x2048|248320x2048)x\w+>"
+    products = re.findall(rf"stablehlo\.(dot_general|dynamic_update_slice|scatter).*-> {large}$", text, re.MULTILINE)
+    return {*products, *["selection"] * bool(re.search(rf"\}}\) : \(tensor<i32>\) -> .*{large}", text))}
+
+
+def test_frozen_weights_get_no_gradient_and_no_copy():
+    assert results_as_large_as_frozen_weights("lora.rank=8") == set()
+
+
+@pytest.mark.slow
+def test_the_search_for_those_finds_a_full_gradient_and_the_loop_s_copies():
+    assert results_as_large_as_frozen_weights() > {"dot_general"}
+    assert results_as_large_as_frozen_weights("lora.rank=8", "trainer.unroll_layers=false") == {"selection"}
 
 
 def test_a_fallback_allows_for_the_estimate_s_error():
