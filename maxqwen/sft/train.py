@@ -144,7 +144,7 @@ class SFTTrainer(Trainer):
             return weight
         if saved := newest_identity(run_path(self._config.output_dir)):
             return saved.get(BALANCE, 0.0)
-        return read_balance_weight(self._origin.source.fetch("config.json"))
+        return read_balance_weight(self._origin.config_file)
 
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config

@@ -83,6 +83,7 @@ class _Copy(Origin):
         self.continues_adapter = lineage.is_adapter
         # The run pins `model.revision` to this commit, so it is that of `model.path` and not of a base.
         self.source = ModelSource(config.path, lineage.commit, ())
+        self.config_file = saved.origin.config_file
         self.architecture = saved.origin.architecture
         self.tokenizer = saved.origin.tokenizer
 

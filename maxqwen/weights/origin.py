@@ -42,7 +42,8 @@ class Origin:
         # A host that cannot reach the hub uses its cache, which may be older.
         for key, each in (("model.revision", self.source), ("model.tokenizer_revision", self.tokenizer)):
             hosts.check_same({each.name: each.commit or "a folder"}, f"Set {key} to one commit")
-        self.architecture = read_architecture(self.source.fetch("config.json"))
+        self.config_file = self.source.fetch("config.json")
+        self.architecture = read_architecture(self.config_file)
 
     @cached_property
     def _shards(self) -> Shards | None:

@@ -101,6 +101,14 @@ def test_a_stored_run_goes_on_without_it(named):
     assert read_metrics(named / "run")[-1]["step"] == 4
 
 
+@pytest.mark.slow
+def test_a_new_run_from_a_checkpoint_takes_the_weight_of_that_one_s_model(named, monkeypatch):
+    shutil.copytree(STORED / "sft", named / "earlier")
+    monkeypatch.setattr("maxqwen.train.programs.Programs.lower", lambda _: ())
+    with SFTTrainer("sft.yml", ["model.path=earlier/checkpoints/2", "lora.rank=2"]) as trainer:
+        assert trainer._workload.balance_weight == 0.5
+
+
 def test_a_dense_model_refuses_a_weight(tmp_path):
     with pytest.raises(UserError, match="has no experts"):
         SFTTrainer("quickstart_sft", [f"model.path={GOLDENS}/dense", "sft.balance_weight=1", f"output_dir={tmp_path}"])
