@@ -120,12 +120,14 @@ def _drafted(config: dict[str, Any], slots: int) -> Case:
 
     from maxqwen.engine import decode
 
-    decode.agree = lambda drafted, sampled: (drafted == sampled).at[:, :2].set(True) & (jnp.arange(3) < 2)
+    decode.agree = lambda drafted, sampled: (
+        (drafted == sampled).at[:, :2].set(True) & (jnp.arange(drafted.shape[1]) < 2)
+    )
     return _wave(random_engine(config, slots, PROMPT, NEW, draft_tokens=3), GROUP, NEW)
 
 
 def _row(title: str, ours: Any, peers: dict[str, Any] | None = None, *, deep: bool = False) -> Row:
-    # Forty random layers magnify rounding, as docs/performance.md shows.
+    # The random layers of the 4B and the 35B magnify rounding in any bf16 program, as docs/performance.md shows.
     sides = {name: Side(prepare) for name, prepare in (peers or {}).items()}
     return Row(title, Side(ours), sides, tolerance=0.1 if deep else 0.03)
 
@@ -140,11 +142,11 @@ ROWS = {
     "tail": _row("0.8B, one wave of 256 log-normal lengths", partial(_tail, QWEN35_0_8B, 256)),
     "stream": _row("the same lengths, with the slots refilled", partial(_stream, QWEN35_0_8B, 256)),
     "few": _row("0.8B, 8 live in 256 slots", partial(_SMALL, 8)),
-    "4b": _row("4B, 32 live", partial(_MIDDLE, 32)),
+    "4b": _row("4B, 32 live", partial(_MIDDLE, 32), deep=True),
     "35b": _row("35B, 32 live", partial(_LARGE, 32), deep=True),
     "35b_few": _row("35B, 8 live in 32 slots", partial(_LARGE, 8), deep=True),
     "35b_lora": _row("35B, 32 live", partial(_LARGE, 32, _LORA_RANK), {"no LoRA": partial(_LARGE, 32)}, deep=True),
-    "draft": _row(f"4B, {_FORCED}", partial(_drafted, QWEN35_4B, 32), {"no drafts": partial(_MIDDLE, 8)}),
+    "draft": _row(f"4B, {_FORCED}", partial(_drafted, QWEN35_4B, 32), {"no drafts": partial(_MIDDLE, 8)}, deep=True),
     "draft_35b": _row(
         f"35B, {_FORCED}", partial(_drafted, QWEN35_35B, 32), {"no drafts": partial(_LARGE, 8)}, deep=True
     ),

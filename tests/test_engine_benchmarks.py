@@ -46,8 +46,9 @@ def test_each_stretch_of_the_stream_samples_its_tokens():
     assert abs(sum(len(completion.tokens) for completion in finished) - 3 * 2000) < 400
 
 
+@pytest.mark.slow
 def test_drafts_are_forced_to_three_tokens():
-    case = decode._drafted(TINY, 8)
+    case = decode._drafted(TINY, 32)  # The wider of its two programs makes no drafts.
     checked(case)
     assert case.notes["rollout/accepted_tokens"] == 3
 

@@ -1,0 +1,50 @@
+"""Linear layers in a decode step on Hopper's kernel, interpreted, against float64 NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from maxqwen.config.schema import LoRAConfig
+from maxqwen.layers import lora
+from maxqwen.layers.linear import FROM_HIDDEN, Linear, decode_linears
+from maxqwen.layers.weight import map_weights, named_weights
+from tests.kernels.backends import on_gpu, random_arrays, slow
+from tests.models import error, mesh_of
+
+
+def layer_of(outputs, rank=0, bias=False):
+    layer = Linear(128, outputs, FROM_HIDDEN, bias=bias)
+    layer.backend = "gpu"
+    if rank:
+        lora.attach(layer, LoRAConfig(rank=rank, alpha=2 * rank))
+    random = np.random.default_rng(outputs)
+    return map_weights(lambda _, w: random.normal(0, 0.2, w.get_value().shape).astype(jnp.bfloat16), layer)
+
+
+def merged(layer):
+    weights = {name: np.asarray(value, np.float64) for name, value in named_weights(layer).items()}
+    update = 2 * weights["weight_lora.b"] @ weights["weight_lora.a"] if layer.weight_lora else 0
+    return weights["weight"] + update, weights.get("bias", 0)
+
+
+@pytest.mark.parametrize(("rank", "axes"), [(8, {}), slow(24, {}), slow(8, {"data": 2}), on_gpu(8, {})], ids=str)
+def test_adapters_and_biases_of_layers_that_share_the_kernel(rank, axes):
+    layers = layer_of(64, bias=True), layer_of(16, rank)
+    [x] = random_arrays("bfloat16", (2, 3, 128))
+    with jax.set_mesh(mesh_of(**axes)):
+        outputs = jax.jit(decode_linears)(x.astype(jnp.bfloat16), *layers)
+    for output, (weight, bias) in zip(outputs, map(merged, layers), strict=True):
+        assert error(output, x @ weight.T + bias) < 0.01
+
+
+def test_a_training_row_as_short_as_a_decode_step_has_its_gradient():
+    layer = layer_of(64, 8)
+    gradient = jax.jit(jax.grad(lambda x: layer(x).astype(jnp.float32).sum()))(jnp.ones((1, 2, 128), jnp.bfloat16))
+    assert error(gradient[0, 0], merged(layer)[0].sum(0)) < 0.02
+
+
+@pytest.mark.parametrize(("tokens", "axes", "rank"), [(10, {}, 0), (1, {"tensor": 2}, 0), (1, {}, 3)], ids=str)
+def test_long_rows_split_weights_and_odd_ranks_are_left_to_xla(tokens, axes, rank):
+    with jax.set_mesh(mesh_of(**axes)):
+        assert decode_linears(jnp.ones((2, tokens, 128), jnp.bfloat16), layer_of(64, rank)) is None
