@@ -1,97 +1,55 @@
-"""Makes each episode's environment: the built-in maths task, a user's reward function, or a user's class."""
+"""Finds and checks the code of a run's environment: a user's reward function or class, or none for maths."""
 
-import dataclasses
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from maxqwen.chat.reply import Message, Reply
 from maxqwen.config.schema import DataConfig, RewardConfig
 from maxqwen.config.sources import GIVEN_PREFIX
-from maxqwen.data.columns import Problem
-from maxqwen.envs.calls import invoke
 from maxqwen.envs.failures import describe_failure
-from maxqwen.envs.grading import Grade, grade
-from maxqwen.envs.protocol import StepResult
 from maxqwen.errors import UserError
 
 
-class Environments:
-    """Makes an environment for each episode, from `code` or else from what `name` names. Neither means maths."""
+class EnvironmentSpec(NamedTuple):
+    """What each episode's environment is made from."""
 
-    def __init__(
-        self, name: str | None, data: DataConfig, reward: RewardConfig, code: Callable[..., Any] | None = None
-    ) -> None:
-        self._instruction = data.instruction
-        self._reward = reward
-        self._code = code
-        if code is not None:
-            _check_signature(code, "environment")
-        elif name:
-            self._code = _load(name)
-        self.is_builtin = self._code is None
-        # Then a prompt costs nothing to make, and has no effect on anything.
-        self.asks_questions = not inspect.isclass(_unwrapped(self._code))
-        if data.prompt and not self.asks_questions:
-            raise UserError(f"data.prompt has no use with {name}, whose reset writes the prompt")
+    code: Any  # a reward function or a class; None for the built-in maths task
+    asks_questions: bool  # whether the prompt is the row's question, and not what a class's `reset` gives
+    instruction: str
+    reward: RewardConfig
 
-    def for_question(self, problem: Problem) -> tuple[Any, Sequence[Message]]:
-        """If the task `asks_questions`: the environment that scores a reply, and the messages that ask for it."""
-        environment = _Maths(problem, self._reward) if self._code is None else _Judged(self._code, problem)
-        return environment, problem.messages(self._instruction)
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it is the maths task."""
+        return self.code is None
 
-    def make(self) -> Any:
-        """Otherwise: a new instance of the user's class."""
-        assert self._code
-        return self._code()
+
+def find_environment(
+    name: str | None, data: DataConfig, reward: RewardConfig, code: Callable[..., Any] | None = None
+) -> EnvironmentSpec:
+    """The environment that is `code`, or else what `name` names. Neither means maths."""
+    if code is not None:
+        _check_signature(code, "environment")
+    elif name:
+        code = _load(name)
+    asks_questions = not inspect.isclass(_unwrapped(code))
+    if data.prompt and not asks_questions:
+        raise UserError(f"data.prompt has no use with {name}, whose reset writes the prompt")
+    return EnvironmentSpec(code, asks_questions, data.instruction, reward)
 
 
 def name_in_settings(environment: Callable[..., Any] | str) -> str:
     """What `environment.name` records of an environment that was given in Python."""
-    return environment if isinstance(environment, str) else GIVEN_PREFIX + _name_of(environment)
+    return environment if isinstance(environment, str) else GIVEN_PREFIX + name_of(environment)
 
 
-class _Maths:
-    def __init__(self, problem: Problem, config: RewardConfig) -> None:
-        self._gold = problem.answer
-        self._others = problem.other_answers
-        self._config = config
-        self.tools = problem.tools
-
-    def step(self, reply: Reply) -> StepResult:
-        # A reply that was cut off has no last answer: its "18" may be the start of "180".
-        result = Grade(correct=False, formatted=False, answer=None)
-        config = self._config
-        if not reply.truncated:
-            prefilled = reply.reasoning_prefilled
-            for gold in (self._gold, *self._others):
-                result = grade(reply, gold, reasoning_prefilled=prefilled, require_tags=config.require_tags)
-                if result.correct:
-                    break
-        rewards = {"correct": config.correct * result.correct, "format": config.format * result.formatted}
-        return StepResult(rewards=rewards, info=vars(result) | {"gold": self._gold})
-
-
-class _Judged:
-    def __init__(self, function: Callable[..., Any], problem: Problem) -> None:
-        self._function = function
-        self._problem = problem
-        self.tools = problem.tools
-
-    async def step(self, reply: Reply) -> StepResult:
-        rewards = await invoke(self._function, reply, self._problem.task())
-        if isinstance(rewards, StepResult):
-            return dataclasses.replace(rewards, messages=(), done=True)
-        name = _name_of(self._function)
-        return StepResult(rewards=rewards if isinstance(rewards, Mapping) else {name: rewards})
-
-
-def _name_of(code: Any) -> str:
+def name_of(code: Any) -> str:
+    """The name of a function or a class, or "reward" if it has none."""
     name = getattr(_unwrapped(code), "__name__", "")
     return name if name.isidentifier() else "reward"
 

@@ -1,4 +1,4 @@
-"""An environment as an episode sees it: every call is awaited and has a deadline, and every result is checked."""
+"""An environment as an episode sees it: each call of a user's code has a deadline, and every result is checked."""
 
 import asyncio
 import copy
@@ -17,9 +17,10 @@ from maxqwen.chat.reply import Message, Reply
 from maxqwen.config.schema import EnvironmentConfig
 from maxqwen.data.columns import Problem
 from maxqwen.envs import calls, retries
-from maxqwen.envs.factory import Environments
+from maxqwen.envs.factory import EnvironmentSpec
 from maxqwen.envs.failures import EpisodeFailure, fails_episode
 from maxqwen.envs.protocol import StepResult
+from maxqwen.envs.questions import Judged, Maths
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +31,11 @@ class GuardedEnvironment:
     """One episode's environment. Whatever goes wrong in the user's code is raised as an `EpisodeFailure`."""
 
     def __init__(
-        self, environments: Environments, config: EnvironmentConfig, workers: asyncio.Semaphore, durations: deque[float]
+        self, spec: EnvironmentSpec, config: EnvironmentConfig, workers: asyncio.Semaphore, durations: deque[float]
     ) -> None:
         """All episodes share the `workers`, and the `durations` of the reward function's last calls."""
         self.retries = retries.Retries(config.retries)
-        self._environments = environments
+        self._spec = spec
         self._timeout = config.timeout
         self._workers = workers
         self._durations = durations
@@ -49,12 +50,13 @@ class GuardedEnvironment:
     async def reset(self, problem: Problem) -> Sequence[Message]:
         """Makes the environment, and returns the episode's first messages."""
         retries.current.set(self.retries)
-        if self._environments.asks_questions:
-            self._environment, messages = self._environments.for_question(problem)
-            return messages
+        spec = self._spec
+        if spec.asks_questions:
+            self._environment = Maths(problem, spec.reward) if spec.is_builtin else Judged(spec.code, problem)
+            return problem.messages(spec.instruction)
 
         def make_and_reset() -> Any:
-            self._environment = self._environments.make()
+            self._environment = spec.code()
             return self._environment.reset(problem.task())
 
         messages = await self._call(make_and_reset)
@@ -63,9 +65,9 @@ class GuardedEnvironment:
 
     async def step(self, reply: Reply) -> StepResult:
         """The environment's answer to a reply."""
-        if self._environments.is_builtin:  # Our own code needs no thread, and an error in it should stop the run.
+        if self._spec.is_builtin:  # Our own code needs no thread, and an error in it should stop the run.
             return _checked_result(self._environment.step(reply))
-        if self._environments.asks_questions:
+        if self._spec.asks_questions:
             result = await retries.retrying(lambda: self._judge(reply))
         else:
             result = await self._call(self._environment.step, reply)

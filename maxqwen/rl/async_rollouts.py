@@ -26,7 +26,6 @@ from maxqwen.model import Model
 from maxqwen.rl.conversation import sample_of
 from maxqwen.rl.episodes import Check, Episode, Group, Rollout, check_versions, survivors
 from maxqwen.rl.parity import ENOUGH_TOKENS, ParityChecks
-from maxqwen.rl.play import play_episode
 from maxqwen.rl.requests import Generate, Seed, Turn
 from maxqwen.rl.rollouts import STEP_STREAM, Places, Published, Rollouts, Training, ended
 from maxqwen.rl.tasks import Tasks
@@ -221,9 +220,8 @@ class AsyncRollouts(Rollouts):
         self._opened_to = positions.stop
         self._opened_under |= dict.fromkeys(positions, self._loaded_version)
         problems = training.problems.pick(self._order.take(positions.start, len(positions)))
-        episode = partial(play_episode, self._tasks, training.sampling)
-        plays = [partial(episode, problem) for problem in hosts.from_leader(list(problems), "rollout")]
-        self._groups.update(zip(positions, self._open_groups(plays, training.config.group_size, seeds), strict=True))
+        groups = self._open_groups(self._routines(problems, training.sampling), training.config.group_size, seeds)
+        self._groups.update(zip(positions, groups, strict=True))
 
     # The parity checks.
 
@@ -252,11 +250,11 @@ class AsyncRollouts(Rollouts):
         training = self._training
         sample = survivors(rollout.groups)[0][0].samples[0]
         sampling = replace(training.sampling, max_new_tokens=min(ENOUGH_TOKENS, training.sampling.max_new_tokens))
-        play = partial(_one_turn, Turn(tuple(sample.tokens[: np.argmax(sample.scored)].tolist()), sampling))
+        routine = partial(_one_turn, Turn(tuple(sample.tokens[: np.argmax(sample.scored)].tolist()), sampling))
         seed = (training.seed, _PROBE_STREAM, self._step)
         check = None
         while not check:  # The weights soon stop changing, since the trainer needs this step.
-            [group] = self._open_groups([play], training.config.group_size, [seed])
+            [group] = self._open_groups([routine], training.config.group_size, [seed])
             while not all(group):
                 self._advance_steps(rollout.next_prompt)
             check = self._checks.of_probe(ended(group))

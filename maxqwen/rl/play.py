@@ -5,6 +5,7 @@ import asyncio
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.envs.failures import EpisodeFailure, Failure, fails_episode, failure_from
+from maxqwen.envs.guarded import GuardedEnvironment
 from maxqwen.rl.episodes import Episode
 from maxqwen.rl.requests import Generate, Turn
 from maxqwen.rl.tasks import Tasks
@@ -13,9 +14,12 @@ from maxqwen.rl.tasks import Tasks
 async def play_episode(
     tasks: Tasks, sampling: Sampling, problem: Problem, generate: Generate, *, keep_samples: bool = True
 ) -> Episode:
-    """The model and a new environment take turns, until the environment is done or a limit is reached."""
+    """The model and a new environment take turns, until the environment is done or a limit is reached.
+
+    `generate` is `Rollouts._generate`, which waits until the engine has sampled a turn.
+    """
     episode = Episode(problem.origin, category=problem.category)
-    environment = tasks.environment()
+    environment: GuardedEnvironment = tasks.environment()
     conversation = None
     try:
         messages = await environment.reset(problem)
@@ -33,7 +37,12 @@ async def play_episode(
                 episode.add_result(result)
                 if not result.done:
                     conversation.observe(result.messages)
-            episode.ended = "done" if result.done else tasks.limit_reached(len(episode.lengths), conversation.prompt)
+            if result.done:
+                episode.ended = "done"
+            elif len(episode.lengths) >= tasks.max_turns:
+                episode.ended = "max_turns"
+            elif tasks.is_too_long(conversation.prompt):
+                episode.ended = "max_prompt_tokens"
     except EpisodeFailure as error:
         episode.fail(error.failure, tasks.config.failure_reward)
     except asyncio.CancelledError as error:  # By a run that stops, or by a client that the environment keeps open.

@@ -1,7 +1,6 @@
 """How the turns that open episodes wait for become the engine's requests."""
 
 import asyncio
-import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
@@ -36,12 +35,12 @@ class Turn(NamedTuple):
 
 # Gives a turn to the engine, and returns what that sampled.
 type Generate = Callable[[Turn], Awaitable[Completion]]
-type Play = Callable[[Generate], Awaitable[Episode]]
+type Routine = Callable[[Generate], Awaitable[Episode]]
 
 
 @dataclass
 class OpenEpisode:
-    """What an episode's coroutine, on the event loop, shares with the thread that steps the engine."""
+    """The record that an episode's coroutine, on the event loop, shares with the thread that steps the engine."""
 
     serial: int  # among all episodes of all hosts
     index: int  # in its group
@@ -68,25 +67,6 @@ class OpenEpisode:
             raise self.outcome
         assert self.outcome
         return self.outcome
-
-
-async def run_episode(episode: OpenEpisode, play: Play, news: threading.Event) -> None:
-    """Runs `play`, and sets `news` whenever that wants a turn or has ended."""
-
-    async def generate(turn: Turn) -> Completion:
-        episode.completion = Future()
-        episode.completion.set_running_or_notify_cancel()  # The engine cannot take a request back.
-        completion = asyncio.wrap_future(episode.completion)
-        episode.turn = turn
-        news.set()
-        return await completion
-
-    episode.task = asyncio.current_task()
-    try:
-        episode.outcome = await play(generate)
-    except BaseException as error:
-        episode.outcome = error
-    news.set()
 
 
 def take_requests(group: Iterable[OpenEpisode], max_turns: int) -> list[tuple[Request, list[OpenEpisode]]]:

@@ -10,6 +10,7 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from maxqwen.data.columns import Problem
 from maxqwen.data.order import PromptOrder
 from maxqwen.data.problems import ProblemSet
 from maxqwen.distributed import hosts
-from maxqwen.engine import Engine, Request, Sampling
+from maxqwen.engine import Completion, Engine, Request, Sampling
 from maxqwen.engine.checksums import Checksums, check_same_weights
 from maxqwen.engine.sync import WeightSync
 from maxqwen.envs import calls, loop
@@ -33,7 +34,7 @@ from maxqwen.rl.metrics import rollout_metrics, staleness_metrics
 from maxqwen.rl.objectives import OBJECTIVES
 from maxqwen.rl.outages import is_outage
 from maxqwen.rl.play import play_episode
-from maxqwen.rl.requests import OpenEpisode, Play, Seed, run_episode, take_requests
+from maxqwen.rl.requests import OpenEpisode, Routine, Seed, Turn, take_requests
 from maxqwen.rl.tasks import Tasks
 from maxqwen.train.timer import BusyClock
 
@@ -115,7 +116,7 @@ class Rollouts:
     def next(self) -> Rollout:
         """Samples the next step's episodes, with the weights that were published last."""
         with self._clock.busy():
-            self._load(self._newest)
+            self._load(self._newest)  # `publish` has done so, unless an evaluation came between.
             rollout = self._draw_step()
             self._newest = None
             self._unload()  # The update needs the memory.
@@ -183,9 +184,8 @@ class Rollouts:
         self, problems: Sequence[Problem], size: int, sampling: Sampling, seed: Seed, *, keep_samples: bool = True
     ) -> list[Group]:
         """Plays `size` episodes to their end for each of the leading host's problems. Every host gets them all."""
-        episode = partial(play_episode, self._tasks, sampling, keep_samples=keep_samples)
-        plays = [partial(episode, problem) for problem in hosts.from_leader(list(problems), "rollout")]
-        groups = self._open_groups(plays, size, [(*seed, number) for number in range(len(plays))])
+        seeds = ((*seed, number) for number in itertools.count())
+        groups = self._open_groups(self._routines(problems, sampling, keep_samples=keep_samples), size, seeds)
         try:
             while self._open:
                 # The engine's last bits follow its batches, so the first turns wait until every reset is done.
@@ -195,10 +195,15 @@ class Rollouts:
             raise
         return list(map(ended, groups))
 
-    def _open_groups(self, plays: Iterable[Play], size: int, seeds: Iterable[Seed]) -> list[Places]:
-        """Starts a group of `size` episodes for each of `plays`, on the host whose turn it is."""
+    def _routines(self, problems: Sequence[Problem], sampling: Sampling, *, keep_samples: bool = True) -> list[Routine]:
+        """`play_episode` for each of the leading host's problems."""
+        problems = hosts.from_leader(list(problems), "rollout")
+        return [partial(play_episode, self._tasks, sampling, each, keep_samples=keep_samples) for each in problems]
+
+    def _open_groups(self, routines: Iterable[Routine], size: int, seeds: Iterable[Seed]) -> list[Places]:
+        """Starts a group of `size` episodes for each routine, on the event loop of the host whose turn it is."""
         groups = []
-        for play, seed in zip(plays, seeds, strict=True):
+        for routine, seed in zip(routines, seeds, strict=False):
             places: Places = [None] * size
             episodes = [OpenEpisode(next(self._serials), index, seed) for index in range(size)]
             self._open |= {each.serial: (places, each.index) for each in episodes}
@@ -207,9 +212,26 @@ class Rollouts:
             if next(self._group_numbers) % hosts.count() == hosts.index():
                 self._own.append(episodes)
                 for each in episodes:
-                    loop.start(run_episode(each, play, self._news))
+                    loop.start(self._run_episode(each, routine))
         self._collect_turns()
         return groups
+
+    async def _run_episode(self, episode: OpenEpisode, routine: Routine) -> None:
+        episode.task = asyncio.current_task()
+        try:
+            episode.outcome = await routine(partial(self._generate, episode))
+        except BaseException as error:
+            episode.outcome = error
+        self._news.set()
+
+    async def _generate(self, episode: OpenEpisode, turn: Turn) -> Completion:
+        """On the event loop: leaves the turn for `_advance`, which submits it and later sets its completion."""
+        episode.completion = Future()
+        episode.completion.set_running_or_notify_cancel()  # The engine cannot take a request back.
+        completion = asyncio.wrap_future(episode.completion)
+        episode.turn = turn
+        self._news.set()
+        return await completion
 
     def _advance(self, *, waits_for_resets: bool = False) -> None:
         """One round: the engine takes a step, and the episodes go on with what it has finished."""
@@ -222,11 +244,11 @@ class Rollouts:
             self._news.wait(_POLL_SECONDS)
             self._news.clear()
         starting = self._collect_turns()
-        self._tell_hosts(starting, self._collect_ended())
+        self._end_round(starting, self._collect_ended())
 
     def _collect_turns(self) -> int:
         """Makes requests of the turns that episodes want. Returns how many are held back by their group's resets."""
-        if self._tasks.environments.is_builtin:  # It waits for nothing, and would only slow the engine's thread.
+        if self._tasks.spec.is_builtin:  # It waits for nothing, and would only slow the engine's thread.
             loop.start(asyncio.sleep(0)).result()
         loop.check_not_blocked(self._tasks.config.timeout)
         starting = 0
@@ -249,7 +271,8 @@ class Rollouts:
             self._own = [group for group in still_open if group]
         return episodes
 
-    def _tell_hosts(self, starting: int, episodes: dict[int, Episode]) -> None:
+    def _end_round(self, starting: int, episodes: dict[int, Episode]) -> None:
+        """Files the episodes that have ended, this host's and all others'."""
         own = [self._cancelled.is_set(), self._can_repeat, starting, len(self._waiting), episodes]
         cancelled, can_repeat, startings, samplings, shares = zip(*hosts.gather(own, "rollout"), strict=True)
         if any(cancelled):

@@ -83,7 +83,7 @@ class SetLoader:
         if self._trained:
             return list(map(self._key, self._trained))
         data = self._data
-        if not self._tasks.environments.asks_questions or not (data.revision or Path(data.train).expanduser().exists()):
+        if not self._tasks.spec.asks_questions or not (data.revision or Path(data.train).expanduser().exists()):
             return []
         try:
             return list(map(self._key, stream_prompts(data)))
@@ -92,7 +92,7 @@ class SetLoader:
             return []
 
     def _key(self, problem: Problem) -> int:
-        if self._tasks.environments.asks_questions:
+        if self._tasks.spec.asks_questions:
             return question_key(problem.messages())
         return hash(canonical_text(problem.row))
 
@@ -101,11 +101,11 @@ class SetLoader:
         whole = self._read(spec, split, revision) if hosts.leads() else None
         problems = whole.problems[:limit] if whole else ()
         lengths: list[int] = []
-        if self._tasks.environments.asks_questions:
+        if self._tasks.spec.asks_questions:
             lengths = hosts.interleave(self._prompt_lengths(hosts.deal(problems), spec))
         if whole is None:
             return tuple(hosts.from_leader(None))
-        if self._tasks.environments.asks_questions:
+        if self._tasks.spec.asks_questions:
             problems = self._within_limit(problems, lengths)
         else:
             lengths = self._try_a_few(problems)
@@ -124,7 +124,7 @@ class SetLoader:
 
     def _summary(self, whole: ProblemSet, lengths: list[int]) -> str:
         """As a run of format 1 has it, which left out the prompts that were too long as it read them."""
-        if self._data.long_prompts == "error" or not self._tasks.environments.asks_questions:
+        if self._data.long_prompts == "error" or not self._tasks.spec.asks_questions:
             return format_1_summary(whole.format_1)
         known = dict(zip(map(id, whole.problems), lengths, strict=True))
         sizes = ((each, known.get(id(each)) or len(self._tasks.first_prompt(each).tokens)) for each in whole.format_1)
@@ -132,7 +132,7 @@ class SetLoader:
 
     def _read(self, spec: str, split: str, revision: str | None) -> ProblemSet:
         data = self._data
-        kind = self._tasks.environments
+        kind = self._tasks.spec
         columns = {"question_column": data.question_column, "answer_column": data.answer_column, "prompt": data.prompt}
         columns["category_column"] = data.metrics_by
         needs = ("question",) * kind.asks_questions + ("answer",) * kind.is_builtin

@@ -13,7 +13,7 @@ from maxqwen.chat.reply import Message
 from maxqwen.config.schema import DataConfig, EnvironmentConfig, RewardConfig
 from maxqwen.data.columns import Problem
 from maxqwen.envs import loop
-from maxqwen.envs.factory import Environments
+from maxqwen.envs.factory import find_environment
 from maxqwen.envs.failures import EpisodeFailure, fails_episode
 from maxqwen.envs.guarded import GuardedEnvironment
 from maxqwen.errors import UserError
@@ -23,7 +23,10 @@ _log = logging.getLogger(__name__)
 
 
 class Tasks:
-    """What an episode starts from. `code` is the environment if it was given in Python, and not by its name."""
+    """A run's settings for its episodes, and what each starts from.
+
+    `code` is the environment if it was given in Python, and not by its name.
+    """
 
     def __init__(
         self,
@@ -34,8 +37,8 @@ class Tasks:
         vocab_size: int,
         code: Callable[..., Any] | None = None,
     ) -> None:
-        self.environments = Environments(environment.name, data, reward, code)
-        self.max_turns = 1 if self.environments.asks_questions else environment.max_turns
+        self.spec = find_environment(environment.name, data, reward, code)
+        self.max_turns = 1 if self.spec.asks_questions else environment.max_turns
         self.config = environment
         self._durations: deque[float] = deque(maxlen=1024)
         self._workers = asyncio.Semaphore(environment.workers)
@@ -48,7 +51,7 @@ class Tasks:
 
     def environment(self) -> GuardedEnvironment:
         """A new episode's environment."""
-        return GuardedEnvironment(self.environments, self.config, self._workers, self._durations)
+        return GuardedEnvironment(self.spec, self.config, self._workers, self._durations)
 
     def conversation(self, messages: Sequence[Message], tools: Any) -> Conversation:
         """A new episode's conversation, which opens with these messages."""
@@ -65,12 +68,6 @@ class Tasks:
             if not self._renderer.shows("tools"):
                 _log.warning("The chat template of %s does not show the task's tools.", self._renderer.name)
         return Prompt(text, tuple(self._renderer.encode(text)))
-
-    def limit_reached(self, turns: int, prompt: Prompt) -> str | None:
-        """The setting that ends an episode which has had these turns, and whose next prompt this would be."""
-        if turns >= self.max_turns:
-            return "max_turns"
-        return "max_prompt_tokens" if self.is_too_long(prompt) else None
 
     def is_too_long(self, prompt: Prompt) -> bool:
         """Whether it is over `data.max_prompt_tokens`."""
@@ -89,9 +86,9 @@ class Tasks:
     def first_prompt(self, problem: Problem) -> Prompt:
         """Starts an episode just to see its prompt."""
         try:
-            if self.environments.asks_questions:  # This is done for every row, so it stays off the event loop.
+            if self.spec.asks_questions:  # This is done for every row, so it stays off the event loop.
                 with fails_episode("template"):
-                    prompt = self.conversation(self.environments.for_question(problem)[1], problem.tools).prompt
+                    prompt = self.conversation(problem.messages(self.spec.instruction), problem.tools).prompt
             else:
                 prompt = loop.run(self._prompt_after_reset(problem), self.config.timeout)
         except EpisodeFailure as failure:

@@ -1,6 +1,7 @@
 """From a step's episodes to updated weights, unless the trainer disagrees with the sampler about their log-probs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from maxqwen.model import Model
 from maxqwen.rl.advantages import Advantage, training_samples, with_advantage
 from maxqwen.rl.drafts import draft_loss
 from maxqwen.rl.episodes import Check, Rollout
-from maxqwen.rl.objectives import second_moment_mask
+from maxqwen.rl.objectives import objective_loss, second_moment_mask
 from maxqwen.train.learner import Learner
 from maxqwen.train.loss import TokenLoss, loss_metrics, summed_loss
 from maxqwen.train.scorer import Scorer, score
@@ -27,7 +28,7 @@ _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
 
 
 class PolicyLearner(Learner):
-    """A learner that takes a step's episodes."""
+    """A learner that takes a step's episodes. The loss that it differentiates is `policy_batch_loss`, below."""
 
     reference: Model | None = None  # the model that the KL term compares with, if there is one
 
@@ -87,7 +88,7 @@ class PolicyLearner(Learner):
             logged: dict[str, float] = {}
             if config.objective == "m2po" and (number or config.max_staleness):
                 inputs, logged = _mask_second_moment(self._scorer, snapshot(self.model), batches, config.second_moment)
-            gradient = self.accumulate(inputs)
+            gradient = self.accumulate(inputs)  # of `policy_batch_loss`
             logged |= loss_metrics(gradient.sums)
             if number == 0:
                 metrics = _sampled_token_metrics(gradient.sums, sum(batch.tokens.size for batch in batches))
@@ -109,10 +110,14 @@ class PolicyLearner(Learner):
 
 
 def policy_batch_loss(
-    loss: TokenLoss, temperature: float, replay: bool, model: Model, batch: Batch, mtp_weight: float = 0
+    config: RLConfig, loss: TokenLoss | None, temperature: float, model: Model, batch: Batch, mtp_weight: float = 0
 ) -> tuple[Array, tuple[dict[str, Array], Array]]:
-    """The batch's summed loss, its sums for the metrics and the parity check, and its `old_logprobs`."""
-    scores = score(model, batch, temperature, replay)
+    """The batch's summed loss, its sums for the metrics and the parity check, and its `old_logprobs`.
+
+    `loss` is the user's, if there is one, and takes the place of the objective's.
+    """
+    loss = loss or partial(objective_loss, config)
+    scores = score(model, batch, temperature, config.routing_replay)
     old = batch.signals["old_logprobs"]
     old = jnp.where(jnp.isnan(old), jax.lax.stop_gradient(scores.logprobs), old)
     total, sums = summed_loss(loss, scores, batch.with_signals(old_logprobs=old))

@@ -1,7 +1,7 @@
 """What RL computes on the devices: its loss, the shapes of its batches, and its sampler."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,6 @@ from maxqwen.data.batch import Batch, Sample, pack
 from maxqwen.engine import Capacity, Sampling
 from maxqwen.errors import UserError
 from maxqwen.model import Model
-from maxqwen.rl.objectives import objective_loss
 from maxqwen.rl.packing import Packer, choose_packer
 from maxqwen.rl.update import PolicyLearner, policy_batch_loss
 from maxqwen.train.loss import TokenLoss, reads_signal
@@ -70,8 +69,9 @@ class RLWorkload(Workload):
 
     def batch_loss(self, model: Model, batch: Batch) -> Any:
         """The user's loss, or else the objective's."""
-        loss = self.loss or partial(objective_loss, self.config.rl)
-        return policy_batch_loss(loss, *self.scoring, model, batch, self.config.draft_loss_weight)
+        config = self.config
+        temperature = config.rollout.temperature
+        return policy_batch_loss(config.rl, self.loss, temperature, model, batch, config.draft_loss_weight)
 
     @property
     def learns_only_from_advantages(self) -> bool:

@@ -10,7 +10,7 @@ from maxqwen.chat.reply import Reply
 from maxqwen.config.reader import dump_config, read_config
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
-from maxqwen.envs.factory import Environments
+from maxqwen.envs.questions import Maths
 from maxqwen.errors import UserError
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Tasks
@@ -118,7 +118,7 @@ def test_an_episode_opens_with_the_rows_messages_and_tools_and_takes_any_of_its_
     text = Tasks(config.data, config.environment, config.reward, tokenizer(TEMPLATE), 10**6).first_prompt(problem).text
     turns = "system\nSYSTEM", "user\nUSER\n\nBox it.", "assistant\nASSISTANT", "tool\nTOOL", "assistant\n"
     assert text == '[{"name": "look"}]<|im_start|>' + "<|im_end|><|im_start|>".join(turns)
-    environment, _ = Environments(None, config.data, config.reward).for_question(problem)
+    environment = Maths(problem, config.reward)
     verdicts = [environment.step(Reply(f"<answer>{n}</answer>")).info["correct"] for n in (3, 4, 5)]
     assert verdicts == [True, False, True]
 
