@@ -1,4 +1,4 @@
-"""Direct weight sync: cast, unstack and reshard the trainer's weights, then hand them to the engine."""
+"""Direct weight sync: cast, unstack and reshard the trainer's weights, into the form that the engine takes."""
 
 from functools import lru_cache, partial
 from typing import Any
@@ -66,7 +66,8 @@ class WeightSync:
         staged = jax.tree.map(lambda shape: NamedSharding(self._staging, shape.sharding.spec), shapes)
         return jax.jit(lambda model: to_compute_dtype(model.unrolled()), out_shardings=staged)
 
-    def __call__(self, model: Model, version: int) -> None:
+    def reload(self, model: Model, version: int) -> None:
+        """For a loop without `Rollouts`, such as Tunix's: replaces the engine's weights, and checks them."""
         # First, so that the two copies never coexist and a failure cannot leave the old one serving.
         self._engine.unload()
         self._engine.load(self.prepare(model), version)

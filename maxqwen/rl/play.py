@@ -19,7 +19,7 @@ async def play_episode(
     `generate` is `Rollouts._generate`, which waits until the engine has sampled a turn.
     """
     episode = Episode(problem.origin, category=problem.category)
-    environment: GuardedEnvironment = tasks.environment()
+    environment = GuardedEnvironment(tasks.spec, tasks.config, tasks.workers, tasks.durations)
     conversation = None
     try:
         messages = await environment.reset(problem)

@@ -51,23 +51,6 @@ class OpenEpisode:
     completion: Future[Completion] = field(default_factory=Future)  # of its last turn
     outcome: Episode | BaseException | None = None  # once it has ended
 
-    @property
-    def is_starting(self) -> bool:
-        """Whether its reset is still running."""
-        return not (self.turn or self.turns) and self.outcome is None
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether its coroutine has returned, and the engine has nothing of it left."""
-        return self.outcome is not None and not self.completion.running()
-
-    def result(self) -> Episode:
-        """The episode, once it has ended. A fault of ours in its coroutine is raised here."""
-        if isinstance(self.outcome, BaseException):
-            raise self.outcome
-        assert self.outcome
-        return self.outcome
-
 
 def take_requests(group: Iterable[OpenEpisode], max_turns: int) -> list[tuple[Request, list[OpenEpisode]]]:
     """The requests for the turns that a group wants, each with the episodes that its samples go to.

@@ -217,6 +217,7 @@ class Rollouts:
         return groups
 
     async def _run_episode(self, episode: OpenEpisode, routine: Routine) -> None:
+        """On the event loop: runs `routine`, which is `play_episode`, and leaves its outcome for `_advance`."""
         episode.task = asyncio.current_task()
         try:
             episode.outcome = await routine(partial(self._generate, episode))
@@ -248,12 +249,12 @@ class Rollouts:
 
     def _collect_turns(self) -> int:
         """Makes requests of the turns that episodes want. Returns how many are held back by their group's resets."""
-        if self._tasks.spec.is_builtin:  # It waits for nothing, and would only slow the engine's thread.
+        if self._tasks.spec.is_builtin:  # Lets the episodes run first: beside the engine they would only slow it.
             loop.start(asyncio.sleep(0)).result()
         loop.check_not_blocked(self._tasks.config.timeout)
         starting = 0
         for group in self._own:
-            if any(each.is_starting for each in group):
+            if any(not (each.turn or each.turns) and each.outcome is None for each in group):  # still in `reset`
                 starting += len(group)
                 continue
             for request, sharers in take_requests(group, self._tasks.max_turns):
@@ -265,7 +266,14 @@ class Rollouts:
 
     def _collect_ended(self) -> dict[int, Episode]:
         """This host's episodes that have ended since the last call, by their serials."""
-        episodes = {each.serial: each.result() for group in self._own for each in group if each.has_ended}
+        episodes = {}
+        for each in itertools.chain(*self._own):
+            outcome = each.outcome
+            if outcome is None or each.completion.running():  # The engine may still have a cancelled one's turn.
+                continue
+            if isinstance(outcome, BaseException):  # a fault of ours in its coroutine
+                raise outcome
+            episodes[each.serial] = outcome
         if episodes:
             still_open = ([each for each in group if each.serial not in episodes] for group in self._own)
             self._own = [group for group in still_open if group]

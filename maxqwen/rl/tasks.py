@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class Tasks:
-    """A run's settings for its episodes, and what each starts from.
+    """What a run's episodes share: their settings, and how their messages become prompts.
 
     `code` is the environment if it was given in Python, and not by its name.
     """
@@ -40,18 +40,14 @@ class Tasks:
         self.spec = find_environment(environment.name, data, reward, code)
         self.max_turns = 1 if self.spec.asks_questions else environment.max_turns
         self.config = environment
-        self._durations: deque[float] = deque(maxlen=1024)
-        self._workers = asyncio.Semaphore(environment.workers)
+        self.durations: deque[float] = deque(maxlen=1024)
+        self.workers = asyncio.Semaphore(environment.workers)
         self._data = data
         self._renderer = renderer
         self._vocab_size = vocab_size
         self._has_checked_tools = False
         # A group's episodes mostly open alike.
         self._opening = functools.lru_cache(maxsize=256)(self._render_opening)
-
-    def environment(self) -> GuardedEnvironment:
-        """A new episode's environment."""
-        return GuardedEnvironment(self.spec, self.config, self._workers, self._durations)
 
     def conversation(self, messages: Sequence[Message], tools: Any) -> Conversation:
         """A new episode's conversation, which opens with these messages."""
@@ -98,7 +94,7 @@ class Tasks:
         return prompt
 
     async def _prompt_after_reset(self, problem: Problem) -> Prompt:
-        environment = self.environment()
+        environment = GuardedEnvironment(self.spec, self.config, self.workers, self.durations)
         try:
             messages = await environment.reset(problem)
             with fails_episode("template"):

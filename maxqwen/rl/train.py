@@ -151,7 +151,6 @@ class RLTrainer(Trainer):
         pack, description = self._workload.packer(batch_shards(self._placement.trainer))
         _log.info("%s", description)
         self._learner.prepare(
-            config.rl,
             self._scorer,
             pack,
             advantage=self._advantage,

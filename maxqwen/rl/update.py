@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from maxqwen.config.schema import RLConfig
@@ -21,6 +22,7 @@ from maxqwen.rl.episodes import Check, Rollout
 from maxqwen.rl.objectives import objective_loss, second_moment_mask
 from maxqwen.train.learner import Learner
 from maxqwen.train.loss import TokenLoss, loss_metrics, summed_loss
+from maxqwen.train.optimizer import Optimizer
 from maxqwen.train.scorer import Scorer, score
 
 # Rounding alone gives about 0.01 in bf16 and 1e-6 in FP32.
@@ -28,13 +30,27 @@ _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
 
 
 class PolicyLearner(Learner):
-    """A learner that takes a step's episodes. The loss that it differentiates is `policy_batch_loss`, below."""
+    """A learner that takes a step's episodes. `loss` is the user's, if there is one."""
 
     reference: Model | None = None  # the model that the KL term compares with, if there is one
 
+    def __init__(
+        self,
+        shapes: Model,
+        mesh: Mesh,
+        optimizer: Optimizer,
+        config: RLConfig,
+        loss: TokenLoss | None,
+        temperature: float,
+        mtp_weight: float,
+    ) -> None:
+        self._config = config
+        token_loss = loss or partial(objective_loss, config)
+        batch_loss = partial(policy_batch_loss, token_loss, temperature, config.routing_replay, mtp_weight)
+        super().__init__(shapes, mesh, batch_loss, optimizer)
+
     def prepare(
         self,
-        config: RLConfig,
         scorer: Scorer,
         pack: Callable[[Sequence[Sequence[Sample]]], list[Batch]],
         *,
@@ -44,7 +60,6 @@ class PolicyLearner(Learner):
     ) -> None:
         """Takes what `learn` needs. The scorer and the packer are settled only once a pass has been compiled."""
         self._scorer = scorer
-        self._config = config
         self._pack = pack
         self._advantage = advantage
         self._max_new_tokens = max_new_tokens
@@ -88,7 +103,7 @@ class PolicyLearner(Learner):
             logged: dict[str, float] = {}
             if config.objective == "m2po" and (number or config.max_staleness):
                 inputs, logged = _mask_second_moment(self._scorer, snapshot(self.model), batches, config.second_moment)
-            gradient = self.accumulate(inputs)  # of `policy_batch_loss`
+            gradient = self.accumulate(inputs)
             logged |= loss_metrics(gradient.sums)
             if number == 0:
                 metrics = _sampled_token_metrics(gradient.sums, sum(batch.tokens.size for batch in batches))
@@ -110,14 +125,10 @@ class PolicyLearner(Learner):
 
 
 def policy_batch_loss(
-    config: RLConfig, loss: TokenLoss | None, temperature: float, model: Model, batch: Batch, mtp_weight: float = 0
+    loss: TokenLoss, temperature: float, replay: bool, mtp_weight: float, model: Model, batch: Batch
 ) -> tuple[Array, tuple[dict[str, Array], Array]]:
-    """The batch's summed loss, its sums for the metrics and the parity check, and its `old_logprobs`.
-
-    `loss` is the user's, if there is one, and takes the place of the objective's.
-    """
-    loss = loss or partial(objective_loss, config)
-    scores = score(model, batch, temperature, config.routing_replay)
+    """The batch's summed loss, its sums for the metrics and the parity check, and its `old_logprobs`."""
+    scores = score(model, batch, temperature, replay)
     old = batch.signals["old_logprobs"]
     old = jnp.where(jnp.isnan(old), jax.lax.stop_gradient(scores.logprobs), old)
     total, sums = summed_loss(loss, scores, batch.with_signals(old_logprobs=old))

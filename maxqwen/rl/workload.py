@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from jax.sharding import Mesh
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.config.schema import Config
@@ -13,8 +14,9 @@ from maxqwen.engine import Capacity, Sampling
 from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.rl.packing import Packer, choose_packer
-from maxqwen.rl.update import PolicyLearner, policy_batch_loss
+from maxqwen.rl.update import PolicyLearner
 from maxqwen.train.loss import TokenLoss, reads_signal
+from maxqwen.train.optimizer import Optimizer
 from maxqwen.train.workload import SamplerNeeds, Workload
 
 
@@ -26,7 +28,6 @@ class RLWorkload(Workload):
     prompt_tokens: float | None = None
 
     name = "RL"
-    learner_type = PolicyLearner
     row_length_setting = "trainer.row_length"
     fixed_settings = (
         *("seed", "data.instruction", "data.thinking", "reward.correct", "reward.format", "reward.require_tags"),
@@ -67,11 +68,11 @@ class RLWorkload(Workload):
         sample = _shortest_sample(self.has_reference, experts)
         return self.packer(shards).pack([[sample] * self.config.rl.group_size])[0]
 
-    def batch_loss(self, model: Model, batch: Batch) -> Any:
-        """The user's loss, or else the objective's."""
+    def learner(self, shapes: Model, mesh: Mesh, optimizer: Optimizer) -> PolicyLearner:
+        """A learner with the user's loss, or else the objective's."""
         config = self.config
-        temperature = config.rollout.temperature
-        return policy_batch_loss(config.rl, self.loss, temperature, model, batch, config.draft_loss_weight)
+        settings = config.rl, self.loss, config.rollout.temperature, config.draft_loss_weight
+        return PolicyLearner(shapes, mesh, optimizer, *settings)
 
     @property
     def learns_only_from_advantages(self) -> bool:

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 import numpy as np
+from jax.sharding import Mesh
 
 from maxqwen.config.architecture import Architecture
 from maxqwen.data.batch import Batch, Sample, lay_out
@@ -13,7 +15,9 @@ from maxqwen.model import Model
 from maxqwen.sft.balance import with_step_totals
 from maxqwen.sft.loss import cross_entropy, supervised_batch_loss
 from maxqwen.sft.stream import most_per_row
+from maxqwen.train.learner import Learner
 from maxqwen.train.loss import TokenLoss
+from maxqwen.train.optimizer import Optimizer
 from maxqwen.train.workload import Workload
 
 
@@ -70,9 +74,10 @@ class SFTWorkload(Workload):
         """The balance loss needs it if a step has several passes."""
         return self.balance_weight > 0 and self.config.sft.rows_per_step > self.rows_per_pass(shards)
 
-    def batch_loss(self, model: Model, batch: Batch) -> Any:
-        """The token loss, with the MTP layer's loss and the balance loss where they have a weight."""
-        return supervised_batch_loss(model, batch, self.config.sft.mtp_weight, self.loss, self.balance_weight)
+    def learner(self, shapes: Model, mesh: Mesh, optimizer: Optimizer) -> Learner:
+        """A learner with the token loss, and the MTP layer's loss and the balance loss where they have a weight."""
+        weights = {"mtp_weight": self.config.sft.mtp_weight, "balance_weight": self.balance_weight}
+        return Learner(shapes, mesh, partial(supervised_batch_loss, loss=self.loss, **weights), optimizer)
 
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every row is taken to be one conversation that fills it."""

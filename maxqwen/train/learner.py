@@ -53,15 +53,17 @@ class Learner:
         state_layout = jax.tree.map(lambda shape: shape.sharding, self._state_shapes)
         self._zeros = jax.jit(partial(optax.tree.zeros_like, self._shapes), out_shardings=layout)
         self._first_state = jax.jit(optimizer.transformation.init, out_shardings=state_layout)
-        self.set_loss(loss)
+        self._loss = loss
+        self.set_passes(lambda model: model)
         self._update = jax.jit(
             partial(_update, optimizer), donate_argnums=(0, 1), out_shardings=(layout, state_layout, self._replicated)
         )
 
-    def set_loss(self, loss: BatchLoss) -> None:
-        """Differentiates this loss from now on. The weights and the optimiser's state stay."""
+    def set_passes(self, applied_to: Callable[[Model], Model]) -> None:
+        """From now on, runs the model as `applied_to` sets it up. The weights and the optimiser's state stay."""
+        loss = self._loss
         self._accumulate = jax.jit(
-            partial(_accumulate, loss, self._trained_shapes),
+            partial(_accumulate, lambda model, batch: loss(applied_to(model), batch), self._trained_shapes),
             donate_argnums=2,
             out_shardings=(shardings_of(self._shapes), self._replicated, None),
         )

@@ -21,7 +21,6 @@ from maxqwen.engine.sync import WeightSync, staging_mesh
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.model import Model, placed_for_training
-from maxqwen.train.learner import BatchLoss
 from maxqwen.train.memory import bytes_free_for_caches
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.passes import PassChooser, working_bytes
@@ -54,7 +53,8 @@ class Programs:
         self.shapes = placed_for_training(model, mesh)
         updates = config.steps * workload.updates_per_step
         chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, workload.optimizer)
-        self.learner = workload.learner_type(self.shapes, mesh, _batch_loss(workload), chosen)
+        self.learner = workload.learner(self.shapes, mesh, chosen)
+        self.learner.set_passes(workload.passes.applied_to)
         self.scorer = Scorer(mesh, *workload.scoring, workload.passes)
         self.engine: Engine | None = None
         self.sync: WeightSync | None = None
@@ -97,7 +97,7 @@ class Programs:
         while chooser.falls_back(needed):
             _log.info("With %s, a pass would not fit. Compiling a leaner one", self.workload.passes)
             self.workload = chooser.workload
-            self.learner.set_loss(_batch_loss(self.workload))
+            self.learner.set_passes(self.workload.passes.applied_to)
             self.scorer = Scorer(self.learner.mesh, *self.workload.scoring, self.workload.passes)
             with compiling(self._lower_training()) as compiled:
                 needed = _gradient_bytes(compiled, chooser)
@@ -110,11 +110,6 @@ class Programs:
             return self.shapes
         rounded = placed_for_training(self.shapes, self.learner.mesh, self.shapes.execution.dtype)
         return lora.split(rounded)[1] if kind == "frozen" else rounded
-
-
-def _batch_loss(workload: Workload) -> BatchLoss:
-    # Only this program and the scorer's depend on the passes, so the weights and the engine outlast a fallback.
-    return lambda model, batch: workload.batch_loss(workload.passes.applied_to(model), batch)
 
 
 def _gradient_bytes(compiled: dict[str, Future[Compiled]], chooser: PassChooser) -> float:

@@ -15,6 +15,7 @@ from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine import Capacity
 from maxqwen.model import Model
 from maxqwen.train.learner import Learner
+from maxqwen.train.optimizer import Optimizer
 
 
 class Passes(NamedTuple):
@@ -59,7 +60,6 @@ class Workload(ABC):
     chosen: Passes = field(default=Passes(), kw_only=True)  # for the settings that the config leaves null
 
     name: ClassVar[str]  # as people write it, such as RL
-    learner_type: ClassVar[type[Learner]] = Learner
     row_length_setting: ClassVar[str]
     fixed_settings: ClassVar[tuple[str, ...]]  # those that must not change when a run resumes
 
@@ -73,8 +73,8 @@ class Workload(ABC):
         """A batch with the shapes of every pass, on a mesh that splits rows into that many shards."""
 
     @abstractmethod
-    def batch_loss(self, model: Model, batch: Batch) -> tuple[jax.Array, tuple[dict[str, jax.Array], object]]:
-        """What the learner differentiates."""
+    def learner(self, shapes: Model, mesh: Mesh, optimizer: Optimizer) -> Learner:
+        """A learner with this kind of training's loss."""
 
     @abstractmethod
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:

@@ -48,7 +48,7 @@ def test_one_stale_replica_shows():
 def test_a_sync_that_misses_the_last_bit_of_any_one_weight_is_stopped(monkeypatch):
     model = load("moe")
     engine, sync = build(model, mesh_of(), mesh_of())
-    sync(model, 0)
+    sync.reload(model, 0)
     right = engine.loaded[0]
 
     def without_a_bit(name):
@@ -62,4 +62,4 @@ def test_a_sync_that_misses_the_last_bit_of_any_one_weight_is_stopped(monkeypatc
     for name in list(named_weights(right))[::7]:
         monkeypatch.setattr(sync, "prepare", lambda _, name=name: without_a_bit(name))
         with pytest.raises(RunError, match=f"1 of .* among them {name}"):
-            sync(model, 1)
+            sync.reload(model, 1)

@@ -37,7 +37,7 @@ def test_completions_do_not_depend_on_when_the_state_is_written(monkeypatch, axe
 
     def logprobs(at_a_time):
         engine = NativeEngine(architecture, model.execution, mesh, Capacity(2, 14, 45, 4), stop_ids=(), decode=str)
-        WeightSync(mesh, engine)(model, 0)
+        WeightSync(mesh, engine).reload(model, 0)
         engine.step = partial(engine.step, at_a_time)
         groups = generate(engine, requests)
         groups += generate(engine, [replace(requests[1], prompt=requests[1].prompt + groups[1][0].tokens)])

@@ -46,7 +46,7 @@ def small_paged(model, capacity, axes=None, least_tokens=1024, **options):
         sampler = mesh_of(**axes or {})
         trainer = mesh_of(fsdp=sampler.size)
         engine, sync = build(model, trainer, sampler, capacity, **options)
-    sync(jax.device_put(model, jax.NamedSharding(trainer, jax.P())), 0)
+    sync.reload(jax.device_put(model, jax.NamedSharding(trainer, jax.P())), 0)
     return engine
 
 

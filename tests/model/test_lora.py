@@ -119,7 +119,7 @@ def test_engine_and_trainer_agree_and_only_adapters_train_or_move(trainer, sampl
     policy.learner.start(model)
     before, heads = jax.device_get(named_weights(model)), []
     for version in range(2):
-        sync(policy.learner.model, version)
+        sync.reload(policy.learner.model, version)
         heads.append(engine._weights.head)
         request = Request(0, TOKENS[0, :9].tolist(), 4, Sampling(12, 0.8), (version,))
         samples = [sample_of(request.prompt, completion, None) for completion in generate(engine, [request])[0]]

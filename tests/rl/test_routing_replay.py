@@ -25,7 +25,7 @@ def with_near_tied_routers(seed):
 def sampled_groups():
     model = with_near_tied_routers(0)
     engine, sync = build(model, mesh_of(), mesh_of())
-    sync(model, 0)
+    sync.reload(model, 0)
     asked = requests(samples=4, stop=("abbab",))
 
     def sample(request, completion):

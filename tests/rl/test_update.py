@@ -15,7 +15,6 @@ from maxqwen.layers import lora
 from maxqwen.layers.weight import with_weights
 from maxqwen.rl.episodes import Check
 from maxqwen.rl.objectives import second_moment_mask
-from maxqwen.rl.update import PolicyLearner
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.scorer import Scorer
@@ -45,8 +44,8 @@ class Policy:
         workload, self.packer, self.reference = RLWorkload(config, loss), packer, None
         optimizer = make_optimizer(config.optimizer, lora.split(shapes)[0], config.steps)
         self.scorer = Scorer(mesh, *workload.scoring)
-        self.learner = PolicyLearner(shapes, mesh, workload.batch_loss, optimizer)
-        self.learner.prepare(config.rl, self.scorer, packer, max_new_tokens=config.rollout.max_new_tokens)
+        self.learner = workload.learner(shapes, mesh, optimizer)
+        self.learner.prepare(self.scorer, packer, max_new_tokens=config.rollout.max_new_tokens)
 
     def batches(self, groups):
         self.learner.reference = self.reference

@@ -54,7 +54,7 @@ class Rollout(BaseRollout):
     def update_params(self, params: Any = None, filter_types: Any = None) -> None:
         """Copies the actor's weights to the engine. `params` are the same weights without their structure."""
         trainer = self._cluster.actor_trainer
-        self._sync(trainer.model.model, trainer.train_steps)
+        self._sync.reload(trainer.model.model, trainer.train_steps)
         self._version = trainer.train_steps
         self._asked = Counter()
 

@@ -60,7 +60,7 @@ def shared(kind, name):
 
 def loaded(kind, name, model=None, version=0):
     engine, sync = shared(kind, name)
-    sync(load(name) if model is None else model, version)
+    sync.reload(load(name) if model is None else model, version)
     return engine
 
 
@@ -121,7 +121,7 @@ def test_it_samples_as_the_native_engine_does_through_several_syncs(name, traine
     model, rng = load(name, mesh_of(**trainer)), np.random.default_rng(0)
     engine, sync = build(model, mesh_of(**trainer), mesh_of(**sampler))
     with contextlib.closing(engine):
-        sync(jax.tree.map(lambda weight: weight * jnp.nan, model), 0)
+        sync.reload(jax.tree.map(lambda weight: weight * jnp.nan, model), 0)
         with pytest.raises(RunError, match="not finite"):
             generate(engine, requests([1], samples=1))
         steps, earlier, asked = watch(engine, monkeypatch), [], requests(samples=3, temperature=0)
@@ -130,7 +130,7 @@ def test_it_samples_as_the_native_engine_does_through_several_syncs(name, traine
             copy = jax.device_get(model)
             with monkeypatch.context() as patch:
                 patch.setattr(type(model.head), "_value", property(lambda _: pytest.fail("an array went to the host")))
-                sync(model, version)
+                sync.reload(model, version)
             native = loaded(
                 NativeEngine, name, jax.device_put(copy, jax.tree.map(lambda w: w.sharding, load(name))), version
             )
@@ -241,7 +241,7 @@ def test_nothing_compiles_after_the_first_load_and_the_trainers_programs_survive
     engine, sync = build(model, mesh_of(), mesh_of())
     with contextlib.closing(engine):
         assert not engine.replicas
-        sync(model, 0)
+        sync.reload(model, 0)
         with CompilationCounter() as compilations, ThreadPoolExecutor(1) as other_thread:
             trainers_program(1)
             generate(engine, requests([1], max_new_tokens=1))
@@ -273,14 +273,14 @@ def test_checksums_are_of_what_each_replica_samples_from(monkeypatch):
     model = load("dense", mesh_of(fsdp=4))
     engine, sync = build(model, mesh_of(fsdp=4), mesh_of(data=2, tensor=2))
     with contextlib.closing(engine):
-        sync(model, 0)
+        sync.reload(model, 0)
         assert engine.checksums() == [sync.checksums(model)] * 4
         # The second replica's runner keeps its old leaves, as it does unless it is told of a new state.
         worker = engine.replicas[1].worker
         monkeypatch.setattr(worker.model_runner, "refresh_state_leaves", lambda: None)
         newer = map_weights(lambda name, weight: weight[...] + (name == "norm.weight"), model)
         with pytest.raises(RunError, match=r"step 1: after the sync, 1 of .* among them norm\.weight"):
-            sync(newer, 1)
+            sync.reload(newer, 1)
         assert engine.checksums() == [sync.checksums(newer)] * 2 + [sync.checksums(model)] * 2
 
 
@@ -308,7 +308,7 @@ def test_prefix_caching_is_refused_for_recurrent_models(monkeypatch):
     monkeypatch.setattr(replica, "EngineArgs", lambda **given: arguments(**given | {"enable_prefix_caching": True}))
     _, sync = build(load("moe"), mesh_of(), mesh_of())
     with pytest.raises(UserError, match="prefix caching cannot be used with recurrent layers"):
-        sync(load("moe"), 0)
+        sync.reload(load("moe"), 0)
 
 
 def test_under_bfloat16_only_recurrent_layers_have_a_state_and_it_stays_fp32_over_2000_tokens(monkeypatch):
@@ -320,7 +320,7 @@ def test_under_bfloat16_only_recurrent_layers_have_a_state_and_it_stays_fp32_ove
     model = map_weights(lambda name, w: next((f(w[...]) for key, f in changes.items() if key in name), w[...]), model)
     engine, sync = build(model, mesh_of(), mesh_of(), capacity=Capacity(1, 1, 2000, 1), stop_ids=())
     with contextlib.closing(engine):
-        sync(model, 0)
+        sync.reload(model, 0)
         [[completion]] = generate(engine, [Request(0, [5], 1, Sampling(2000), (0,))])
         own = runner_of(engine)
         held = [own.kv_caches[own.layer_name_to_kvcache_index[f"layer.{number}"]] for number in range(4)]
