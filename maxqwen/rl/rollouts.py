@@ -90,7 +90,7 @@ class Rollouts:
         self._group_numbers = itertools.count()
         self._open: dict[int, tuple[Places, int]] = {}  # where each open episode goes when it ends, by its serial
         self._starting = 0  # episodes whose group's resets are not all done
-        self._sampling = 0  # episodes that wait for the engine
+        self._sampling = 0  # episodes that wait for the engine, as `_end_round` last counted them
         self._can_repeat = True
         # Of this host.
         self._own: list[list[OpenEpisode]] = []  # by group
@@ -114,7 +114,7 @@ class Rollouts:
             self._close_episodes()
 
     def next(self) -> Rollout:
-        """Samples the next step's episodes, with the weights that were published last."""
+        """Samples the next step's episodes, with the weights that were published last, and then unloads the engine."""
         with self._clock.busy():
             self._load(self._newest)  # `publish` has done so, unless an evaluation came between.
             rollout = self._draw_step()

@@ -65,6 +65,7 @@ class RLTrainer(Trainer):
     _shared_faults = (EpisodesFailed,)
     _workload: RLWorkload
     _learner: PolicyLearner
+    _rollouts: Rollouts
 
     def __init__(
         self,

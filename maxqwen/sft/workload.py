@@ -76,8 +76,9 @@ class SFTWorkload(Workload):
 
     def learner(self, shapes: Model, mesh: Mesh, optimizer: Optimizer) -> Learner:
         """A learner with the token loss, and the MTP layer's loss and the balance loss where they have a weight."""
-        weights = {"mtp_weight": self.config.sft.mtp_weight, "balance_weight": self.balance_weight}
-        return Learner(shapes, mesh, partial(supervised_batch_loss, loss=self.loss, **weights), optimizer)
+        mtp_weight = self.config.sft.mtp_weight
+        loss = partial(supervised_batch_loss, mtp_weight=mtp_weight, loss=self.loss, balance_weight=self.balance_weight)
+        return Learner(shapes, mesh, loss, optimizer)
 
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every row is taken to be one conversation that fills it."""
