@@ -5,7 +5,7 @@ import gc
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -67,20 +67,26 @@ def _add_gpu_flags(started: bool) -> None:
 
 
 @contextmanager
-def compiling(programs: Iterable[tuple[str, Lowered]]) -> Iterator[dict[str, Future[Compiled]]]:
+def compiling(
+    programs: Iterable[tuple[str, Lowered]], unchecked: Container[str] = ()
+) -> Iterator[dict[str, Future[Compiled]]]:
     """Lowers and compiles the programs in threads while the `with` block runs. A failure is raised when that ends.
 
-    The first is lowered before the block starts, so that a mistake in it costs no wait. The block gets that one's
-    result under its name. If it takes the result out of the dictionary, a failure to compile is its own to handle.
+    The first is lowered before the block starts, so that a mistake in it costs no wait. Once the block has ended, its
+    dictionary holds the programs that `unchecked` names. Their failures to compile are the caller's to handle.
     """
     programs = iter(programs)
+    results: dict[str, Future[Compiled]] = {}
     with ThreadPoolExecutor() as pool:
-        first = {name: pool.submit(program.compile) for name, program in itertools.islice(programs, 1)}
+        first = [(name, pool.submit(program.compile)) for name, program in itertools.islice(programs, 1)]
         # If the block fails, the pool takes no more work, which ends this loop too.
-        others = pool.submit(lambda: [pool.submit(program.compile) for _, program in programs])
-        yield first
-        for future in [*first.values(), *others.result()]:
-            future.result()
+        others = pool.submit(lambda: [(name, pool.submit(program.compile)) for name, program in programs])
+        yield results
+        for name, future in [*first, *others.result()]:
+            if name in unchecked:
+                results[name] = future
+            else:
+                future.result()
 
 
 @contextmanager

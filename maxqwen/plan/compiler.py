@@ -37,6 +37,7 @@ _ARGUMENTS = {
     "zeros": (),
     "update": ("weights", "optimiser", "gradient"),
     "score": ("frozen", "reference", "weights"),
+    "load": ("frozen", "weights"),
     "sync": ("weights",),
     "pools": (),
     "copy": ("caches",),

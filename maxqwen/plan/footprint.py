@@ -8,7 +8,7 @@ from maxqwen.plan.layout import RunLayout
 from maxqwen.train.memory import Bytes
 
 KINDS = ("frozen", "weights", "optimiser", "gradient", "reference", "engine", "caches", "activations")
-TRAINER_PROGRAMS = ("gradient", "update", "score", "sync")
+TRAINER_PROGRAMS = ("gradient", "update", "score", "load", "sync")
 SAMPLER_PROGRAMS = ("prefill", "copy", "decode")
 # The gradient is freed after each update.
 _HOLD_THE_GRADIENT = ("gradient", "update")

@@ -7,7 +7,6 @@ from maxqwen.config.schema import Config, RLConfig, RolloutConfig, SFTConfig
 from maxqwen.rl import train as rl
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.sft import train as sft
-from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train.trainer import Trainer
 from maxqwen.train.workload import Workload
 
@@ -16,13 +15,13 @@ class Kind(NamedTuple):
     """What the commands need of one kind of training."""
 
     trainer: Callable[..., Trainer]
-    workload: Callable[[Config], Workload]  # from the settings alone
+    workload: Callable[[Config], Workload]  # of a new run, without reading its data
     preview: Callable[[Config], tuple[str, Workload]]  # reads the data, and shows its first row as the model gets it
 
 
 KINDS = {
     "rl": Kind(rl.RLTrainer, RLWorkload, rl.preview),
-    "sft": Kind(sft.SFTTrainer, SFTWorkload, sft.preview),
+    "sft": Kind(sft.SFTTrainer, sft.new_workload, sft.preview),
 }
 
 

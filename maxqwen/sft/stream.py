@@ -76,6 +76,7 @@ class Stream:
         self._encoder = encoder
         self.rows_per_pass = rows_per_pass  # A trainer sets it once it knows what fits its devices.
         self.sharing: SharedPacking | None = None  # And this, if its passes share prefixes.
+        self.in_trees = False  # And this, if training rows are filled as if they did.
         self._sft = config
         self._seed = seed
         self._order = PromptOrder(len(corpus), seed)
@@ -146,7 +147,7 @@ class Stream:
 
         def in_trees(number: int) -> bool:
             """A window that is partly used must give the same rows again."""
-            return began_in_trees if number == first and start.used else bool(self.sharing)
+            return began_in_trees if number == first and start.used else self.in_trees
 
         def window(number: int) -> Window:
             return self._training_window(count, number, in_trees(number))

@@ -8,7 +8,7 @@ import logging
 import runpy
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from maxqwen.sft.samples import nothing_fits
 from maxqwen.sft.sets import SkippingEncoder, open_sets
 from maxqwen.sft.stream import Position, Stream
 from maxqwen.sft.workload import SFTWorkload
-from maxqwen.train.identity import BALANCE, different_run, given_parts, newest_identity
+from maxqwen.train.identity import BALANCE, different_run, given_parts, newest_record
 from maxqwen.train.loss import TokenLoss, loss_metrics
 from maxqwen.train.report import Report
 from maxqwen.train.run_folder import run_path
@@ -37,6 +37,7 @@ from maxqwen.train.settings import Source
 from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
+from maxqwen.weights.origin import Origin
 
 _log = logging.getLogger(__name__)
 
@@ -132,19 +133,8 @@ class SFTTrainer(Trainer):
         return total / tokens, long_rows
 
     def _make_workload(self) -> SFTWorkload:
-        return SFTWorkload(self._config, self._loss, balance_weight=self._balance_weight())
-
-    def _balance_weight(self) -> float:
-        weight = self._config.sft.balance_weight
-        if not self._origin.architecture.moe:
-            if weight:
-                raise UserError("sft.balance_weight is for a mixture of experts, and this model has no experts")
-            return 0.0
-        if weight is not None:
-            return weight
-        if saved := newest_identity(run_path(self._config.output_dir)):
-            return saved.get(BALANCE, 0.0)
-        return read_balance_weight(self._origin.config_file)
+        saved = newest_record(run_path(self._config.output_dir))
+        return replace(_workload(self._config, self._origin, saved), loss=self._loss)
 
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config
@@ -178,15 +168,40 @@ class SFTTrainer(Trainer):
         for stream in (self._train_set, *self._eval_sets.values()):
             stream.rows_per_pass = rows_per_pass
             stream.sharing = sharing
+        self._train_set.in_trees = self._workload.in_trees
         position = Position(**progress["position"]) if progress else self._train_set.start
         if progress and self._train_set.digest(position) != progress["digest"]:
             raise different_run(self._recorder.folder, ["conversations that it has read from data.train have changed"])
         self._steps = self._stack.enter_context(closing(self._train_set.steps(position)))
 
 
+def new_workload(config: Config) -> SFTWorkload:
+    """For a plan: the workload of a new run, as far as the settings and the model's `config.json` tell it."""
+    return _workload(config, starting_point(config), {})
+
+
+def _workload(config: Config, origin: Origin, saved: Mapping[str, Any]) -> SFTWorkload:
+    """`saved` is the record of the checkpoint that the run resumes from. It is empty for a new run."""
+    weight = config.sft.balance_weight
+    if not origin.architecture.moe:
+        if weight:
+            raise UserError("sft.balance_weight is for a mixture of experts, and this model has no experts")
+        weight = 0.0
+    elif weight is None:
+        weight = saved["identity"].get(BALANCE, 0.0) if saved else read_balance_weight(origin.config_file)
+    # Another kind of run has no position. It is refused when its identity is compared.
+    position = saved["progress"].get("position") if saved else None
+    in_trees = Position(**position).in_trees if position else None
+    return SFTWorkload(config, balance_weight=weight, saved_in_trees=in_trees)
+
+
 def preview(config: Config) -> tuple[str, SFTWorkload]:
     """For a dry run: checks the sets as a run does, and returns the first conversation as trained, and the workload."""
     origin = starting_point(config)
+    saved = {}
+    with suppress(OSError, UserError):  # A dry run may not reach the folder.
+        saved = newest_record(run_path(config.output_dir))
+    workload = _workload(config, origin, saved)
     renderer = load_renderer(origin.tokenizer)
     encoder = SkippingEncoder(config.sft, config.data.thinking, renderer, origin.architecture.vocab_size)
     train_set, eval_sets = open_sets(config.data, config.sft, encoder, 1, eval_limit=config.eval.limit)
@@ -197,7 +212,7 @@ def preview(config: Config) -> tuple[str, SFTWorkload]:
             for sample in samples:
                 lines.append(f"## {len(sample.tokens)} tokens, {sample.loss_weights.sum()} trained")
                 lines.append(printable(marked(sample, renderer)))
-            workload = SFTWorkload(config, validates=bool(eval_sets), unshared_fraction=train_set.unshared_fraction())
+            workload = replace(workload, validates=bool(eval_sets), unshared_fraction=train_set.unshared_fraction())
             return "\n".join(lines), workload
     raise nothing_fits(corpus, config.sft.sequence_length)
 

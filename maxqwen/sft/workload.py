@@ -32,6 +32,7 @@ class SFTWorkload(Workload):
     validates: bool = False
     unshared_fraction: float = 1
     balance_weight: float = 0  # what `sft.balance_weight` comes to for this model and run
+    saved_in_trees: bool | None = None  # how the run packed its rows before it was resumed
 
     name = "SFT"
     row_length_setting = "sft.sequence_length"
@@ -53,9 +54,19 @@ class SFTWorkload(Workload):
         """It does if it has a weight in the loss."""
         return self.config.sft.mtp_weight > 0
 
+    @property
+    def in_trees(self) -> bool:
+        """Whether rows are filled with a conversation's history counted once, which sets how much data a step takes.
+
+        Unless the user says otherwise, a resumed run keeps its way, even on a mesh whose passes cannot share.
+        """
+        if self.saved_in_trees is not None and self.config.trainer.share_prompts is None:
+            return self.saved_in_trees
+        return sharing_pays(1, self.unshared_fraction, 1) if self.share_prompts is None else self.share_prompts
+
     def sharing(self, shards: int) -> SharedPacking | None:
         """How a pass holds a conversation's history once, if it does."""
-        share = sharing_pays(1, self.unshared_fraction, 1) if self.share_prompts is None else self.share_prompts
+        share = self.in_trees and self.share_prompts is not False
         rows = self.rows_per_pass(shards) // shards
         return SharedPacking(shards, rows, self.row_length, most_per_row(self.row_length)) if share else None
 

@@ -58,6 +58,11 @@ def given_parts(**parts: object) -> dict[str, str]:
 
 
 def newest_identity(folder: Path) -> dict[str, Any]:
+    """The identity in `newest_record`. It is empty if there is none."""
+    return newest_record(folder).get("identity", {})
+
+
+def newest_record(folder: Path) -> dict[str, Any]:
     """What the newest readable checkpoint of a run records. It is empty if there is none."""
     if not has_checkpoints(folder):
         return {}
@@ -66,7 +71,7 @@ def newest_identity(folder: Path) -> dict[str, Any]:
     checkpoints = Checkpoints(folder)
     for step in reversed(checkpoints.steps):
         with suppress(UserError):  # Whatever reads that checkpoint's weights names the damage.
-            return checkpoints.record(step)["identity"]
+            return checkpoints.record(step)
     return {}
 
 

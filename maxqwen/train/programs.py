@@ -30,6 +30,9 @@ from maxqwen.train.workload import Workload
 
 _log = logging.getLogger(__name__)
 
+# The programs that leaner passes make smaller.
+_PASS_PROGRAMS = ("gradient", "score", "load")
+
 
 class Programs:
     """A run's learner and scorer and, if it samples, its engine and the sync between the two.
@@ -87,20 +90,21 @@ class Programs:
 
     @contextmanager
     def compiling(self, chooser: PassChooser) -> Iterator[None]:
-        """Compiles while the `with` block runs, and then falls back to leaner passes until the gradient fits.
+        """Compiles while the `with` block runs, and then falls back to leaner passes until their programs fit.
 
         All hosts call it together. It may replace `workload` and `scorer`.
         """
-        with compiling(self.lower()) as compiled:
+        with compiling(self.lower(), _PASS_PROGRAMS) as compiled:
             yield
-            needed = _gradient_bytes(compiled, chooser)
+        needed = _pass_bytes(compiled, chooser)
         while chooser.falls_back(needed):
             _log.info("With %s, a pass would not fit. Compiling a leaner one", self.workload.passes)
             self.workload = chooser.workload
             self.learner.set_passes(self.workload.passes.applied_to)
             self.scorer = Scorer(self.learner.mesh, *self.workload.scoring, self.workload.passes)
-            with compiling(self._lower_training()) as compiled:
-                needed = _gradient_bytes(compiled, chooser)
+            with compiling(self._lower_training(), _PASS_PROGRAMS) as compiled:
+                pass
+            needed = _pass_bytes(compiled, chooser)
         memory = f"; they need {needed / GIB:,.1f} of the {chooser.free_bytes / GIB:,.1f} GiB that are free for them"
         _log.info("Passes use %s%s", self.workload.passes, memory if needed else "")
 
@@ -112,14 +116,16 @@ class Programs:
         return lora.split(rounded)[1] if kind == "frozen" else rounded
 
 
-def _gradient_bytes(compiled: dict[str, Future[Compiled]], chooser: PassChooser) -> float:
-    """The most that the gradient needs on any host. It is infinite if the compiler refused it for its memory."""
+def _pass_bytes(compiled: dict[str, Future[Compiled]], chooser: PassChooser) -> float:
+    """The most that the gradient needs on any host, or infinity if the compiler refused a program for its memory."""
     needed = 0.0
-    if chooser.has_leaner and "gradient" in compiled:
+    for name, future in compiled.items():
         try:
-            needed = working_bytes(compiled.pop("gradient").result())
+            program = future.result()
+            if name == "gradient" and chooser.has_leaner:
+                needed = max(needed, working_bytes(program))
         except RuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if "RESOURCE_EXHAUSTED" not in str(error) or not chooser.has_leaner:
                 raise
             needed = math.inf
     return max(hosts.gather(needed))

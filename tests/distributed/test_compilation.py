@@ -80,10 +80,9 @@ def test_later_programs_are_lowered_while_the_block_runs_and_their_failure_is_ra
         order.append(loading.wait(10))
         raise ValueError("cannot be lowered")
 
-    with pytest.raises(ValueError, match="cannot be lowered"), compiling(programs()) as compiled:
+    with pytest.raises(ValueError, match="cannot be lowered"), compiling(programs()):
         order.append("block")
         loading.set()
-        assert compiled["first"].result()(-2.0) == 2
     assert order == ["first", "block", True]
 
 

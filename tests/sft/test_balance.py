@@ -2,22 +2,30 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from maxqwen import SFTTrainer
-from maxqwen.config.architecture import read_balance_weight
-from maxqwen.config.schema import OptimizerConfig
+from maxqwen.config.architecture import read_architecture, read_balance_weight
+from maxqwen.config.reader import read_config
+from maxqwen.config.schema import Config, OptimizerConfig
 from maxqwen.data.sharing import SharedPacking
 from maxqwen.distributed.mesh import put, row_sharding
 from maxqwen.errors import UserError
 from maxqwen.layers.weight import named_weights, with_weights
+from maxqwen.plan.compiler import compiled_working_bytes
+from maxqwen.plan.footprint import footprints
+from maxqwen.plan.kinds import KINDS
+from maxqwen.plan.layout import lay_out
+from maxqwen.plan.targets import parse_target
 from maxqwen.sft.balance import with_step_totals
 from maxqwen.sft.loss import supervised_batch_loss
 from maxqwen.train.learner import Learner
 from maxqwen.train.optimizer import make_optimizer
+from maxqwen.train.placement import configured_model
 from maxqwen.train.scorer import Scorer
 from tests.faults.support import STORED
 from tests.models import GOLDENS, error, load, mesh_of, shapes_of
@@ -107,6 +115,29 @@ def test_a_new_run_from_a_checkpoint_takes_the_weight_of_that_one_s_model(named,
     monkeypatch.setattr("maxqwen.train.programs.Programs.lower", lambda _: ())
     with SFTTrainer("sft.yml", ["model.path=earlier/checkpoints/2", "lora.rank=2"]) as trainer:
         assert trainer._workload.balance_weight == 0.5
+
+
+def test_a_plan_and_a_dry_run_take_the_weight_that_the_run_would(named):
+    sft = KINDS["sft"]
+    config = read_config(Config, "sft.yml", ["lora.rank=2"])
+    assert sft.workload(config).balance_weight == sft.preview(config)[1].balance_weight == 0.5
+    shutil.copytree(STORED / "sft", named / "run")
+    assert (sft.workload(config).balance_weight, sft.preview(config)[1].balance_weight) == (0.5, 0)
+
+
+def test_a_compiled_plan_counts_the_program_of_the_load(named):
+    def compiled(temporary):
+        sizes = dict.fromkeys(["argument", "output", "alias", "generated_code"], 0) | {"temp": temporary}
+        report = SimpleNamespace(**{f"{kind}_size_in_bytes": size for kind, size in sizes.items()})
+        return SimpleNamespace(memory_analysis=lambda: report)
+
+    config = read_config(Config, "sft.yml", ["trainer.rows_per_device=1"])
+    model = configured_model(config, read_architecture("model/config.json"), "cpu")
+    layout = lay_out(KINDS["sft"].workload(config), model, parse_target("h100"))
+    assert layout.workload.counts_expert_load(1)
+    working = compiled_working_bytes(layout, [("gradient", compiled(1)), ("load", compiled(2**30))])
+    [peak] = footprints(layout, working).values()
+    assert (peak.program, peak.by_kind["activations"]) == ("load", 2**30)
 
 
 def test_a_dense_model_refuses_a_weight(tmp_path):

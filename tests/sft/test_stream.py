@@ -1,16 +1,19 @@
 import itertools
 import json
 import re
+import shutil
 from collections import Counter
 
 import jax
 import numpy as np
 import pytest
 
+from maxqwen import SFTTrainer
 from maxqwen.data.sharing import SharedPacking
 from maxqwen.errors import UserError
-from maxqwen.sft.stream import Position
+from maxqwen.sft.stream import Position, Stream
 from maxqwen.sft.workload import SFTWorkload
+from tests.faults.support import STORED
 from tests.sft.support import corpus, encoder, settings, stream, tokenizer, write_rows
 
 SMALL = ("sft.sequence_length=96", "sft.rows_per_step=3", "trainer.rows_per_device=2")
@@ -67,6 +70,7 @@ def chatty(path, shares):
     rows = [{"messages": [message for t in range(4) for message in turn(f"n{n}t{t}")]} for n in range(12)]
     source = stream(write_rows(path / "a.jsonl", rows), *SMALL, "sft.sequence_length=256", words=tokenizer(FORGETFUL))
     source.sharing = SharedPacking(1, 2, 256, 15) if shares else None
+    source.in_trees = shares
     return source
 
 
@@ -82,6 +86,51 @@ def test_an_epoch_trains_on_each_turn_once_even_if_sharing_changes_on_resuming(t
     assert len(epoch) == 48 and sum(epoch.values()) - 48 <= 12 and max(epoch.values()) <= 2
     assert max(Counter(names[: len(list(replies(steps[: whole - 1])))]).values()) == 1
     assert later[-1].position.in_trees == after
+
+
+def test_steps_take_the_same_turns_when_their_passes_can_no_longer_share(tmp_path):
+    def turns(steps):
+        return [(sorted(re.findall(r"n\d+t\d", "".join(replies([step])))), step.position) for step in steps]
+
+    first, *unbroken = take(chatty(tmp_path, True), 4, Position(windows=3))
+    resumed = chatty(tmp_path, True)
+    resumed.sharing = None
+    assert unbroken[-1].position.window > first.position.window
+    assert turns(take(resumed, 3, first.position)) == turns(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("saved", "overrides", "in_trees", "shares"),
+    [
+        (False, [], False, False),
+        (True, [], True, True),
+        (True, ["mesh.context=2"], True, False),
+        (True, ["trainer.share_prompts=false"], False, False),
+        (False, ["trainer.share_prompts=true"], True, True),
+    ],
+)
+def test_a_resumed_run_packs_as_before_unless_it_is_told_otherwise(saved, overrides, in_trees, shares):
+    for fraction in (0.1, 1):
+        workload = SFTWorkload(settings(*overrides), unshared_fraction=fraction, saved_in_trees=saved)
+        assert (workload.in_trees, workload.sharing(1) is not None) == (in_trees, shares)
+
+
+def test_a_stored_run_does_not_begin_to_share(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "inputs", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED / "sft", tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Stream, "unshared_fraction", lambda _: 0.1)
+    monkeypatch.setattr("maxqwen.train.programs.Programs.lower", lambda _: ())
+    monkeypatch.setattr(SFTTrainer, "_start_learner", lambda _: None)
+
+    def sharing(*overrides):
+        """Whether the rows and the passes share, in a later window than the saved one."""
+        with SFTTrainer("sft.yml", ["lora.rank=2", *overrides]) as run:
+            step = next(step for step in run._steps if step.position.window)
+        return step.position.in_trees, step.batches[0].layout.paths is not None
+
+    assert sharing() == (False, False)
+    assert sharing("output_dir=new") == (True, True)
 
 
 def test_only_sets_that_repeat_their_histories_are_shared(tmp_path):

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -12,16 +13,19 @@ import yaml
 from benchmarks.models import QWEN35_0_8B, QWEN35_4B, QWEN35_35B
 from maxqwen import SFTTrainer
 from maxqwen.cli import plan as plan_command
-from maxqwen.config.architecture import parse_architecture
+from maxqwen.config.architecture import parse_architecture, read_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train import programs, trainer
 from maxqwen.train.activations import estimate_gradient_bytes
+from maxqwen.train.learner import Learner
 from maxqwen.train.passes import LEANEST, PassChooser
 from maxqwen.train.placement import configured_model, place
+from maxqwen.train.scorer import Scorer
 from maxqwen.train.workload import Passes
+from tests.models import GOLDENS
 from tests.runs import two_layers
 
 GIB = 2**30
@@ -99,6 +103,57 @@ def test_a_fallback_allows_for_the_estimate_s_error():
     assert chooser.workload.passes == (4, "full", True) and 2.3 * estimate() <= chooser.free_bytes
     assert chooser.falls_back(math.inf) and chooser.workload.passes == LEANEST
     assert not chooser.falls_back(math.inf)
+
+
+def started(monkeypatch, refused, message="RESOURCE_EXHAUSTED: out of memory", *, always=False, block=lambda: None):
+    """The passes that a run ends up with if the compiler fails on one program, unless they are the leanest."""
+    config = read_config(Config, "quickstart_sft", ["trainer.remat=null", "sft.rows_per_step=4096"])
+    workload = SFTWorkload(config, validates=True, balance_weight=1)
+    model = configured_model(config, read_architecture(GOLDENS / "moe/config.json"), "cpu")
+    placement = place(workload, model, jax.devices())
+    chooser = PassChooser(workload, model, placement, "gpu", 100 * GIB)
+    run = programs.Programs(chooser.workload, model, placement, (0,), str)
+    assert chooser.has_leaner
+
+    def lowered(name):
+        def compile():
+            if name == refused and (always or run.workload.passes != LEANEST):
+                raise jax.errors.JaxRuntimeError(message)
+            return SimpleNamespace(memory_analysis=lambda: None)
+
+        return SimpleNamespace(compile=compile)
+
+    monkeypatch.setattr(Learner, "lower", lambda *_: [(name, lowered(name)) for name in ("gradient", "update")])
+    monkeypatch.setattr(Scorer, "lower", lambda *_: lowered("score"))
+    monkeypatch.setattr(Scorer, "lower_expert_load", lambda *_: lowered("load"))
+    with run.compiling(chooser):
+        block()
+    return run.workload.passes
+
+
+@pytest.mark.parametrize("name", ["gradient", "score", "load"])
+def test_a_run_falls_back_if_any_program_of_a_pass_is_refused(monkeypatch, name):
+    assert started(monkeypatch, name) == LEANEST
+    with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+        started(monkeypatch, name, always=True)
+
+
+def test_a_fallback_hides_no_other_failure(monkeypatch):
+    def load_weights():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: the weights")
+
+    with pytest.raises(RuntimeError, match="the weights"):
+        started(monkeypatch, "score", block=load_weights)
+    with pytest.raises(RuntimeError, match="INTERNAL"):
+        started(monkeypatch, "score", "INTERNAL: a bug")
+    with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+        started(monkeypatch, "update")
+
+
+def test_a_host_falls_back_with_one_that_was_refused(monkeypatch):
+    assert started(monkeypatch, None) != LEANEST
+    monkeypatch.setattr(programs.hosts, "gather", lambda value: [value, math.inf])
+    assert started(monkeypatch, None) == LEANEST
 
 
 def test_a_plan_shows_the_choice(tmp_path, capsys):
