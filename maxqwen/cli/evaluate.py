@@ -9,6 +9,7 @@ from maxqwen.errors import UserError
 from maxqwen.rl.evaluation.offline import episode_records, evaluate_saved
 from maxqwen.rl.evaluation.subject import config_to_score
 from maxqwen.rl.evaluation.table import all_metrics, comparison_table, table
+from maxqwen.rl.metrics import warn_of_unfinished
 from maxqwen.rl.outages import check_failures
 from maxqwen.storage import files
 from maxqwen.train.report import plain
@@ -43,6 +44,7 @@ def main(argv: list[str] | None = None) -> None:
             print(comparison_table(results[0], metrics, config.eval.samples, models))
         else:
             print(table(results[0], metrics, config.eval.samples))
-        for result in results:
-            for groups in result.values():
+        for model, result in zip(models, results, strict=True):
+            for name, groups in result.items():
+                warn_of_unfinished(groups, f"{model} on {name}")
                 check_failures(groups)

@@ -17,6 +17,7 @@ from typing import Any
 from maxqwen.errors import RunError
 
 _PROBE_SECONDS = 5
+_BEAT_SECONDS = 0.5
 _last_progress = 0.0  # when the loop was last seen to run
 
 
@@ -93,7 +94,11 @@ def _loop_and_thread() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # asyncio passes these on from any task.
                 loop.run_forever()
 
-    note_progress()
+    def beat() -> None:  # Or the time for which the loop was idle would count as blocked.
+        note_progress()
+        loop.call_later(_BEAT_SECONDS, beat)
+
+    beat()
     thread = threading.Thread(target=run_forever, name="episodes", daemon=True)
     thread.start()
     return loop, thread

@@ -1,6 +1,7 @@
 """Calls a reward function again when the service behind it fails or hangs. It has no state, so that is safe."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections import deque
@@ -44,8 +45,13 @@ async def retrying[T](attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 async def hedging[T](call: Callable[[], Awaitable[T]], workers: asyncio.Semaphore, durations: deque[float]) -> T:
-    """Starts a second call beside one that takes three times as long as any in `durations`. The first to end counts."""
+    """Starts a second call beside one that takes three times as long as any in `durations`.
+
+    The first result counts. If both calls fail, the earlier error does.
+    """
     retries = current.get(Retries())
+
+    has_second = False
 
     async def timed() -> T:
         start = time.monotonic()
@@ -54,7 +60,9 @@ async def hedging[T](call: Callable[[], Awaitable[T]], workers: asyncio.Semaphor
         return result
 
     async def second() -> T:
+        nonlocal has_second
         async with workers:
+            has_second = True
             retries.count += 1
             return await timed()
 
@@ -65,7 +73,12 @@ async def hedging[T](call: Callable[[], Awaitable[T]], workers: asyncio.Semaphor
             while True:
                 done, _ = await asyncio.wait(tasks, timeout=_LEAST_HANG_SECONDS / 4, return_when="FIRST_COMPLETED")
                 if done:
-                    return done.pop().result()
+                    earlier = done.pop()
+                    # A second call that has not begun may be waiting for this very worker.
+                    if earlier.exception() and has_second:
+                        with contextlib.suppress(Exception):
+                            return await next(task for task in tasks if task is not earlier)
+                    return earlier.result()
                 hangs = durations and time.monotonic() - start > max(_LEAST_HANG_SECONDS, 3 * max(durations))
                 if hangs and retries.limit and len(tasks) == 1:
                     tasks.append(asyncio.create_task(second()))

@@ -60,11 +60,10 @@ class AsyncRollouts(Rollouts):
     # The trainer's side.
 
     @contextmanager
-    def running(self, training: Training, steps: range, position: int) -> Iterator[None]:
+    def running(self, training: Training, steps: range, position: int, outages: int = 0) -> Iterator[None]:
         """Runs the sampler's thread while the block lasts."""
-        self._last_step = steps.stop - 1
         self._opened_to = position
-        with super().running(training, steps, position):
+        with super().running(training, steps, position, outages):
             thread = threading.Thread(target=self._keep_working, name="rollouts", daemon=True)
             thread.start()
             try:

@@ -21,7 +21,7 @@ def resample(rollout: Rollout, play: PlayProblems, step: int, attempts: int) -> 
             rollout.next_prompt += missing
             kept += [group for group in groups if not is_uniform(group)]
             later += groups
-    if failed := sum(bool(episode.failure) for group in later for episode in group):
+    if failed := sum(episode.has_failed for group in later for episode in group):
         rollout.metrics["rollout/failed"] += failed
         check_failures(first + later, rides_out=True)  # If an outage lasts, the next step will meet it.
     rollout.metrics |= {"rollout/resampled": len(later), "rollout/missing_groups": len(first) - len(kept)}

@@ -43,6 +43,11 @@ class Episode:
         return self.ended in ("max_turns", "max_prompt_tokens")
 
     @property
+    def has_failed(self) -> bool:
+        """Whether it is left out, or earned `environment.failure_reward`."""
+        return bool(self.failure or self.error)
+
+    @property
     def reward(self) -> float:
         """The sum of its rewards."""
         return sum(self.rewards.values())
@@ -123,9 +128,14 @@ class Rollout:
     groups: list[Group]
     metrics: dict[str, float]
     next_prompt: int  # the position in the data after its problems
-    is_outage: bool = False  # Then it is not trained on.
+    outages: int = 0  # steps in a row that an outage has cost, up to and with this one
     check: Check | None = None  # its own
     due_checks: list[Check] = field(default_factory=list)  # of this step and later ones, to be made before the update
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether an outage cost this step, which is then not trained on."""
+        return self.outages > 0
 
 
 def survivors(groups: Sequence[Group]) -> list[Group]:

@@ -11,21 +11,24 @@ from maxqwen.rl.outages import check_failures, is_outage
 
 _log = logging.getLogger(__name__)
 
+_MANY_UNFINISHED = 0.1
+_LIMITS = {"max_turns": "environment.max_turns", "max_prompt_tokens": "data.max_prompt_tokens"}
+
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """What training and evaluation both log. Failed episodes are in no mean."""
+    """What training and evaluation both log. Episodes that were left out are in no mean."""
     episodes = [episode for group in survivors(groups) for episode in group]
-    played = sum(map(len, groups))
+    everyone = [episode for group in groups for episode in group]
+    failed = sum(episode.has_failed for episode in everyone)
     metrics = {
-        "failed": played - len(episodes),
-        "failed_share": (played - len(episodes)) / played,
+        "failed": failed,
+        "failed_share": failed / len(everyone),
         "length": np.mean([sum(episode.lengths) for episode in episodes]) if episodes else 0,
         "turns": np.mean([len(episode.lengths) for episode in episodes]) if episodes else 0,
         "truncated": np.mean([episode.truncated for episode in episodes]) if episodes else 0,
         "unfinished": np.mean([episode.unfinished for episode in episodes]) if episodes else 0,
         "grader_failures": sum(episode.info.get("grader_failed") is True for episode in episodes),
     }
-    everyone = [episode for group in groups for episode in group]
     metrics |= Counter(f"failures/{episode.error.cause}" for episode in everyone if episode.error)
     if retries := sum(episode.retries for episode in everyone):
         metrics["retries"] = retries
@@ -77,6 +80,16 @@ def outage_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in (counts | {"outage": 1.0}).items()}
 
 
+def warn_of_unfinished(groups: Sequence[Group], owner: str) -> None:
+    """Names the limits that cut episodes short, if that befell many. `owner` is the step or the set."""
+    episodes = [episode for group in survivors(groups) for episode in group]
+    counts = Counter(_LIMITS[str(episode.ended)] for episode in episodes if episode.unfinished)
+    if counts and counts.total() / len(episodes) >= _MANY_UNFINISHED:
+        limits = " and ".join(f"{count} by {setting}" for setting, count in counts.most_common())
+        message = "%d of %d episodes of %s were cut short, %s. Raise the limit if they need more room to finish."
+        _log.warning(message, counts.total(), len(episodes), owner, limits)
+
+
 def rollout_metrics(groups: Sequence[Group], *, rides_out: bool = False) -> dict[str, float]:
     """What a step logs of its episodes. It stops the run if most of them failed, unless that `rides_out` an outage."""
     check_failures(groups, rides_out=rides_out)
@@ -88,10 +101,9 @@ def rollout_metrics(groups: Sequence[Group], *, rides_out: bool = False) -> dict
     for prefix, part in by_category(groups).items():
         metrics[f"{prefix}/reward/mean"] = reward_metrics(part)["reward/mean"]
         metrics[f"{prefix}/problems"] = len(part)
+    warn_of_unfinished(groups, "this step")
     if metrics["rollout/truncated"] == 1:
         _log.warning("Every completion of this step was cut off by rollout.max_new_tokens.")
-    elif metrics["rollout/unfinished"] == 1:
-        _log.warning("Every episode of this step was ended by environment.max_turns or data.max_prompt_tokens.")
     elif metrics["reward/uniform_groups"] == 1:
         _log.warning("No group of this step has two different rewards, so there is nothing to learn from.")
     return metrics

@@ -15,24 +15,25 @@ class EpisodesFailed(RunError):
 
 
 def is_outage(groups: Sequence[Group]) -> bool:
-    """Whether most episodes were lost, and most of those for a cause that may pass."""
+    """Whether most episodes were lost, and most of those for a cause that may pass with time or with other replies."""
     lost = _lost(groups)
-    transient = [episode for episode in lost if episode.error and episode.error.is_transient]
-    return 2 * len(lost) > sum(map(len, groups)) and 2 * len(transient) > len(lost)
+    may_pass = [episode for episode in lost if _is_transient(episode) or not episode.failure]
+    return 2 * len(lost) > sum(map(len, groups)) and 2 * len(may_pass) > len(lost)
 
 
 def check_failures(groups: Sequence[Group], *, rides_out: bool = False) -> None:
-    """Warns of failed episodes. If they are the majority it stops the run, unless that `rides_out` an outage."""
+    """Warns of failed episodes. If most are lost it stops the run, unless that `rides_out` an outage."""
     episodes = [episode for group in groups for episode in group]
     lost = _lost(groups)
     if 2 * len(lost) > len(episodes):
         summary = _summary(lost, len(episodes))
-        if not is_outage(groups):
-            raise EpisodesFailed(f"{summary}. Mend the environment, and run the same command again")
-        if not rides_out:
+        if rides_out and is_outage(groups):
+            _log.warning("%s. This counts as an outage, so the run goes on without these results.", summary)
+        elif 2 * sum(map(_is_transient, lost)) > len(lost):
             raise EpisodesFailed(f"{summary}. Run the same command again when the service or the environment answers")
-        _log.warning("%s. This looks like an outage, so the run goes on without these results.", summary)
-    elif failed := [episode for episode in episodes if episode.failure or episode.error]:
+        else:
+            raise EpisodesFailed(f"{summary}. Mend the environment, and run the same command again")
+    elif failed := [episode for episode in episodes if episode.has_failed]:
         summary = _summary(failed, len(episodes))
         if any(not episode.failure for episode in failed):
             summary += ". Those that a reply may have caused earn environment.failure_reward"
@@ -42,8 +43,13 @@ def check_failures(groups: Sequence[Group], *, rides_out: bool = False) -> None:
 
 
 def _lost(groups: Sequence[Group]) -> list[Episode]:
-    """A timeout that was given a score counts too, since a service that hangs gives nothing else."""
-    return [each for group in groups for each in group if each.failure or (each.error and each.error.is_transient)]
+    """Those that earned `environment.failure_reward` count only if no episode shows that the environment works."""
+    episodes = [episode for group in groups for episode in group]
+    return episodes if all(each.has_failed for each in episodes) else [each for each in episodes if each.failure]
+
+
+def _is_transient(episode: Episode) -> bool:
+    return bool(episode.error and episode.error.is_transient)
 
 
 def _summary(failed: Sequence[Episode], played: int) -> str:

@@ -101,13 +101,14 @@ class Rollouts:
     # Steps.
 
     @contextmanager
-    def running(self, training: Training, steps: range, position: int) -> Iterator[None]:
-        """Samples those steps while the block lasts, from that position in the data."""
+    def running(self, training: Training, steps: range, position: int, outages: int = 0) -> Iterator[None]:
+        """Samples those steps while the block lasts, from that position in the data and after that many `outages`."""
         self._training = training
         self._order = PromptOrder(len(training.problems), training.seed)
         self._step = steps.start  # the first that has not been sampled to its end
         self._position = position  # of that step's first problem
-        self._outages = 0  # steps in a row
+        self._last_step = steps.stop - 1
+        self._outages = outages  # steps in a row
         try:
             yield
         finally:
@@ -150,10 +151,12 @@ class Rollouts:
         start = time.perf_counter()
         config = self._training.config
         groups = self._play_from(self._position, config.prompts_per_step, (self._step,))
+        # No later step would find out that an outage in the last one does not pass.
+        rides_out = self._outages < self._tasks.config.outage_steps and self._step < self._last_step
         # The metrics are of this first draw alone, which is a fair sample of the data.
-        metrics = rollout_metrics(groups, rides_out=self._outages < self._tasks.config.outage_steps)
-        rollout = Rollout(groups, metrics, self._position + len(groups), is_outage(groups))
-        self._outages = self._outages + 1 if rollout.is_outage else 0
+        metrics = rollout_metrics(groups, rides_out=rides_out)
+        self._outages = self._outages + 1 if is_outage(groups) else 0
+        rollout = Rollout(groups, metrics, self._position + len(groups), self._outages)
         if OBJECTIVES[config.objective].resamples and not rollout.is_outage:
             dapo.resample(rollout, self._play_from, self._step, config.max_resamples)
         if OBJECTIVES[config.objective].penalises_length and not rollout.is_outage:
@@ -218,6 +221,7 @@ class Rollouts:
 
     async def _run_episode(self, episode: OpenEpisode, routine: Routine) -> None:
         """On the event loop: runs `routine`, which is `play_episode`, and leaves its outcome for `_advance`."""
+        loop.note_progress()  # Thousands of episodes may render their prompts before the loop does anything else.
         episode.task = asyncio.current_task()
         try:
             episode.outcome = await routine(partial(self._generate, episode))
@@ -232,7 +236,10 @@ class Rollouts:
         completion = asyncio.wrap_future(episode.completion)
         episode.turn = turn
         self._news.set()
-        return await completion
+        try:
+            return await completion
+        finally:
+            loop.note_progress()
 
     def _advance(self, *, waits_for_resets: bool = False) -> None:
         """One round: the engine takes a step, and the episodes go on with what it has finished."""

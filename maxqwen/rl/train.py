@@ -104,10 +104,14 @@ class RLTrainer(Trainer):
         metrics["time/trainer_idle_share"] = metrics["time/wait"] / metrics["time/step"]
         shown = rollout.groups if self._config.log.episodes == "all" else rollout.groups[:1]
         report = Report(metrics, {"samples/train": records(shown, "train")})
-        in_flight = self._rollouts.in_flight(rollout)
-        return report, {"next_prompt": rollout.next_prompt, "in_flight": in_flight, "baselines": self._baselines}
+        return report, {
+            "next_prompt": rollout.next_prompt,
+            "in_flight": self._rollouts.in_flight(rollout),
+            "baselines": self._baselines,
+            "outages": rollout.outages,
+        }
 
-    def _evaluate(self) -> Report:
+    def _evaluate(self, *, is_final: bool = False) -> Report:
         if not self._eval_sets:
             return Report({}, {})
         config = self._config
@@ -116,7 +120,7 @@ class RLTrainer(Trainer):
         with timer("eval"):
             results = self._rollouts.with_newest(lambda: evaluate(*arguments))
         # A service that is down for the baseline may well have the wrong address.
-        rides_out = self.steps_done > 0 and config.environment.outage_steps > 0
+        rides_out = 0 < self.steps_done < config.steps and not is_final and config.environment.outage_steps > 0
         report = evaluation_report(results, keeps_all=config.log.episodes == "all", rides_out=rides_out)
         return report.joined(Report(timer.pop(), {}))
 
@@ -173,7 +177,8 @@ class RLTrainer(Trainer):
         self._rollouts = kind(self._engine, self._tasks, self._interrupted)
         training = Training(self._train_set, config.rl, self._workload.sampling, config.slots, config.seed, sync)
         steps = range(self.steps_done + 1, config.steps + 1)
-        self._stack.enter_context(self._rollouts.running(training, steps, progress["next_prompt"]))
+        outages = progress.get("outages", 0)
+        self._stack.enter_context(self._rollouts.running(training, steps, progress["next_prompt"], outages))
         self._rollouts.publish(self._local_model(), self.steps_done)
 
 

@@ -103,7 +103,7 @@ class SFTTrainer(Trainer):
         loads = [self._scorer.expert_load(model, put(batch, row_sharding(self._scorer.mesh))) for batch in batches]
         return with_step_totals(batches, fetch(loads))
 
-    def _evaluate(self) -> Report:
+    def _evaluate(self, *, is_final: bool = False) -> Report:
         metrics: dict[str, float] = {}
         timer = PhaseTimer()
         for name, stream in self._eval_sets.items():

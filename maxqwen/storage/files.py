@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import fcntl
 import io
 import os
 import posixpath
 import re
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from etils import epath
 
@@ -93,13 +96,46 @@ def replace(path: epath.Path, parts: Iterable[bytes]) -> None:
             copy.flush()
             bucket.upload(copy.name, path)
         return
-    draft = path.parent / ".draft"  # TensorBoard would read any name with "tfevents" in it.
+    # Each writer has its own. It is not named after the file, since TensorBoard reads any name with "tfevents" in it.
+    draft = path.parent / f".draft-{uuid.uuid4().hex}"
     try:
-        with writing(path):
+        with writing(path), contextlib.ExitStack() as stack:
             with draft.open("wb") as file:
+                stack.enter_context(held(draft))
                 file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)  # On a full disk it would hold the last of the room.
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Removes what killed writers left in a local folder."""
+    for draft in folder.glob(".draft-" + "[0-9a-f]" * 32):
+        if not is_held(draft):
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def held(draft: epath.PathLike) -> Iterator[None]:
+    """Marks a local file or folder as having a live writer. A kill lifts the mark."""
+    descriptor = os.open(draft, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_held(draft: epath.PathLike) -> bool:
+    """Says whether any process is inside `held` for it."""
+    try:
+        with contextlib.ExitStack() as stack:
+            descriptor = os.open(draft, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

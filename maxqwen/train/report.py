@@ -11,6 +11,11 @@ class Report(NamedTuple):
     metrics: dict[str, float]
     samples: Mapping[str, Sequence[Mapping[str, Any]]]  # by their tag in TensorBoard
 
+    @property
+    def lacks_scores(self) -> bool:
+        """Whether an outage cost an evaluation set its scores."""
+        return any(name.startswith("eval/") and name.endswith("/outage") for name in self.metrics)
+
     def joined(self, other: "Report") -> "Report":
         """Both reports as one."""
         return Report(self.metrics | other.metrics, {**self.samples, **other.samples})

@@ -71,6 +71,8 @@ def _file_lock(folder: Path) -> Iterator[None]:
         raise UserError(f"output_dir={folder} cannot be written: {error.strerror}") from None
     with lock:
         _take(lock, fcntl.LOCK_EX, folder)
+        files.remove_abandoned_drafts(folder)
+        files.remove_abandoned_drafts(folder / "tensorboard")
         yield
 
 

@@ -200,8 +200,8 @@ class Trainer(ABC):
         """Takes that step. Returns its report, and as JSON where it left the data."""
 
     @abstractmethod
-    def _evaluate(self) -> Report:
-        """Scores the current weights."""
+    def _evaluate(self, *, is_final: bool = False) -> Report:
+        """Scores the current weights. An outage may cost the scores, but not if the run ends with them."""
 
     def _keep_reference(self, first: Model) -> None:  # noqa: B027
         """Is shown the model that the run started from, if its workload has a reference."""
@@ -308,7 +308,7 @@ class Trainer(ABC):
         finally:
             report = report.joined(Report({"compilations": self._compilations.pop()}, {}))
             self._recorder.log(self.steps_done, report)
-        self._last = self._last._replace(unlogged=None, is_evaluated=evaluates)
+        self._last = self._last._replace(unlogged=None, is_evaluated=evaluates and not report.lacks_scores)
         return self._keep_if_best(report)
 
     def _log_unlogged_step(self) -> dict[str, float]:
@@ -320,7 +320,7 @@ class Trainer(ABC):
 
     def _log_evaluation(self) -> dict[str, float]:
         """For step 0, and for a last step that was taken without knowing that it would be the last."""
-        report = self._evaluate()
+        report = self._evaluate(is_final=True)
         self._compilations.pop()
         if report.metrics or not self.steps_done:
             self._recorder.log(self.steps_done, report)

@@ -18,12 +18,12 @@ import safetensors.numpy
 from maxqwen.chat import TOKENIZER_FILES
 from maxqwen.distributed import hosts
 from maxqwen.distributed.mesh import fetch
-from maxqwen.errors import RunError
+from maxqwen.errors import RunError, UserError
 from maxqwen.layers import lora
 from maxqwen.layers.weight import MATRICES, map_weights, named_weights
 from maxqwen.model import Execution, Model
 from maxqwen.storage import bucket, lease
-from maxqwen.storage.files import is_remote, reading
+from maxqwen.storage.files import held, is_held, is_remote, reading
 from maxqwen.storage.hub import ModelSource
 from maxqwen.weights.load import match_tensors
 from maxqwen.weights.names import TIED_HEAD, Entry, name_table
@@ -128,21 +128,26 @@ def _publish_in_bucket(write: _Writer, folder: Path, last: str) -> None:
 def _publish_on_disk(write: _Writer, folder: Path) -> None:
     partial = folder.with_name(f".{folder.name}.partial")
     replaced = folder.with_name(f".{folder.name}.replaced")
+    if is_held(partial):
+        raise UserError(f"another export to {folder} is being written; wait for it, or choose another folder")
     if replaced.exists() and not folder.exists():  # A kill came between the two renames below.
         replaced.rename(folder)
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
-    try:
-        ours = {name.partition("/")[0] for name in write(partial)}
-        if folder.exists():
-            # What the user put beside an earlier export stays.
-            shutil.copytree(folder, partial, True, lambda at, _: ours if at == str(folder) else (), dirs_exist_ok=True)
-            folder.rename(replaced)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    partial.rename(folder)
+    with held(partial):
+        try:
+            ours = {name.partition("/")[0] for name in write(partial)}
+            if folder.exists():
+                # What the user put beside an earlier export stays.
+                shutil.copytree(
+                    folder, partial, True, lambda at, _: ours if at == str(folder) else (), dirs_exist_ok=True
+                )
+                folder.rename(replaced)
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        partial.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)
 
 

@@ -122,7 +122,7 @@ def test_an_episode_ends_at_the_turn_or_prompt_limit_and_is_counted(using, caplo
     groups, _ = play(lambda *_: f"</think>{END}", using(Endless), limit, size=2)
     metrics = rollout_metrics(groups)
     assert (metrics["rollout/turns"], metrics["reward/turn"], metrics["rollout/unfinished"]) == (turns, turns, 1)
-    assert "ended by environment.max_turns" in caplog.text
+    assert f"2 of 2 episodes of this step were cut short, 2 by {limit.partition('=')[0]}." in caplog.text
     assert [sample.loss_weights[-1] for sample in groups[0][0].samples] == [1]
 
 

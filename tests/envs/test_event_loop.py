@@ -10,8 +10,10 @@ import pytest
 from maxqwen import StepResult
 from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
+from maxqwen.envs import loop
 from maxqwen.errors import Cancelled, RunError
 from maxqwen.rl.rollouts import Rollouts
+from maxqwen.rl.tasks import Tasks
 from tests.rl.scripted import ScriptedEngine, config_with, tasks_for
 
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -185,3 +187,21 @@ def test_a_call_that_blocks_the_loop_stops_the_run_with_its_line(monkeypatch):
     with pytest.raises(RunError, match=r"(?s)blocked the event loop.*time\.sleep\(1\)"):
         play(judge, "environment.timeout=0.2")
     assert play(lambda reply, task: 1)[0].reward == 1
+
+
+def test_a_loop_that_renders_many_prompts_is_not_blocked(monkeypatch):
+    monkeypatch.setattr("maxqwen.envs.loop._PROBE_SECONDS", 0.2)
+    conversation = Tasks.conversation
+    monkeypatch.setattr(Tasks, "conversation", lambda *arguments: time.sleep(0.02) or conversation(*arguments))
+    assert len(play(lambda reply, task: 1, "environment.timeout=0.2", groups=50)) == 50
+
+
+def test_the_time_for_which_the_loop_was_idle_does_not_count_as_blocked(monkeypatch):
+    monkeypatch.setattr("maxqwen.envs.loop._PROBE_SECONDS", 0.01)
+
+    async def busy():
+        time.sleep(0.15)
+        return "done"
+
+    loop.start(asyncio.sleep(1.3)).result()
+    assert loop.run(busy(), patience=1.2) == "done"

@@ -161,6 +161,29 @@ def test_a_second_call_overtakes_one_that_hangs(judge, monkeypatch, client):
     assert [episode.reward for episode in group] == [1] * 4 and sum(episode.retries for episode in group) >= 1
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "workers", "expected"),
+    [
+        ((0.2, 1), (0, "x"), 2, (1, None)),
+        ((0.2, "x"), (0.3, 1), 2, (1, None)),
+        ((0.2, "x"), (0, None), 2, (0, "TypeError")),
+        ((0.2, "x"), (0, 1), 1, (0, "ValueError")),
+    ],
+)
+def test_when_one_of_two_calls_fails_the_other_counts(monkeypatch, first, second, workers, expected):
+    monkeypatch.setattr("maxqwen.envs.retries._LEAST_HANG_SECONDS", 0.02)
+    script = [(0, 1), first, second]
+
+    async def reward(reply, task):
+        seconds, value = script.pop(0)
+        if seconds:
+            await asyncio.sleep(seconds)
+        return float(value)
+
+    episode = play(reward, f"environment.workers={workers}", replies="ab")[1]
+    assert (episode.reward, episode.error and episode.error.cause) == expected
+
+
 @pytest.mark.parametrize("setting", ["environment.retries=0", "environment.workers=1"])
 def test_no_second_call_starts_if_the_settings_forbid_it(monkeypatch, setting):
     monkeypatch.setattr("maxqwen.envs.retries._LEAST_HANG_SECONDS", 0.02)
@@ -231,6 +254,81 @@ def test_a_run_rides_out_two_steps_of_an_outage_and_stops_at_the_third(more):
             outages.append(rollout.is_outage)
             assert ("rollout/outage" in rollout.metrics) == rollout.is_outage == ("reward/mean" not in rollout.metrics)
     assert outages == [False, True, True, False, True, True]
+
+
+def outages_in(replies, *settings, earlier=0):
+    """Each step's count of outages, and then the error that stopped the run. A step's episodes all reply alike."""
+    config = config_with("rl.prompts_per_step=1", "rl.group_size=2", "environment.retries=0", *settings)
+
+    def reply(request, index):
+        return f"</think>{replies[request.seed[2] - (request.seed[1] != 2)]}<|im_end|>"
+
+    rollouts, seen = rollouts_for(SlotEngine(reply, 4), config, fragile), []
+    try:
+        with rollouts.running(range(1, len(replies) + 1), 0, earlier):
+            for version in range(len(replies)):
+                publish(rollouts, version)
+                seen.append(rollouts.next().outages)
+    except EpisodesFailed as error:
+        seen.append(re.search("when the service|Mend", str(error))[0])
+    return seen
+
+
+@pytest.mark.parametrize("mode", ["rl.max_staleness=0", "rl.max_staleness=2"])
+def test_neither_the_last_step_nor_a_restart_rides_out_more_of_an_outage(mode):
+    assert outages_in("1dd", mode) == [0, 1, "when the service"]
+    assert outages_in("dd11", mode, earlier=1) == [2, "when the service"]
+    assert outages_in("1d1", mode, earlier=2) == [0, 1, 0]
+
+
+def test_a_run_whose_rewards_all_fail_stops_even_with_a_failure_reward():
+    assert outages_in("x1xxx1", "environment.failure_reward=0") == [1, 0, 1, 2, "Mend"]
+    with pytest.raises(EpisodesFailed, match="2 of 2 episodes failed, most often with KeyError"):
+        evaluation_metrics("set", [play(fragile, "environment.failure_reward=0", replies="xx")])
+
+
+def test_replies_that_hang_are_trained_on_and_shown_as_failed_unless_none_gets_through():
+    settings = "environment.timeout=0.1", "environment.retries=0", "environment.failure_reward=-1"
+    group = play(fragile, *settings, replies="1hhh")
+    metrics = rollout_metrics([group]) | evaluation_metrics("set", [group])
+    assert metrics["reward/mean"] == -0.5
+    assert metrics["rollout/failed_share"] == metrics["eval/set/failed_share"] == 0.75
+    assert rollout_metrics([group[1:]], rides_out=True)["rollout/outage"] == 1
+
+
+@pytest.mark.slow
+def test_a_real_run_does_not_end_without_its_final_scores(tmp_path):
+    def reward(reply, task):
+        if is_down:
+            raise ConnectionRefusedError
+        return sum(reply.encode()) % 5
+
+    def fit(steps, down_after, stop_after=None):
+        def switch(step, metrics):
+            nonlocal is_down
+            is_down = step >= down_after
+            return step == stop_after
+
+        all_settings = settings | {"steps": steps}
+        with maxqwen.RLTrainer("quickstart", all_settings, environment=reward, callbacks=[switch]) as trainer:
+            return trainer.fit()
+
+    is_down = False
+    settings = {"eval.every": 1, "eval.limit": 4, "output_dir": tmp_path, "environment.retries": 0}
+    settings |= {"rl.prompts_per_step": 2, "rl.group_size": 4}
+    with pytest.raises(EpisodesFailed, match="4 of 4"):  # It is stopped at a step whose evaluation was skipped.
+        fit(9, down_after=1, stop_after=3)
+    with pytest.raises(EpisodesFailed, match="8 of 8"):  # The restart has no more steps to skip.
+        fit(9, down_after=1)
+    assert read_metrics(tmp_path)[-1]["step"] == 3 and not (tmp_path / "export").exists()
+    is_down = False
+    with maxqwen.RLTrainer("quickstart", settings | {"steps": 4}, environment=reward) as trainer:
+        trainer.step()
+        is_down = True
+        with pytest.raises(EpisodesFailed, match="4 of 4"):
+            trainer.evaluate()
+    is_down = False
+    assert "eval/test/reward/mean" in fit(4, down_after=9) and (tmp_path / "export").exists()
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ class Counting(Trainer):
         self._learner.updates += 1
         return Report({"loss": 1 / step}, {}), None
 
-    def _evaluate(self):
+    def _evaluate(self, is_final=False):
         if self._learner.updates == self._signalled_evaluation:
             signal.raise_signal(signal.SIGTERM)
         self._check_interrupted()

@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 from maxqwen.rl.episodes import Episode
-from maxqwen.rl.evaluation.table import all_metrics, comparison_table
+from maxqwen.rl.evaluation import evaluation_metrics
+from maxqwen.rl.evaluation.table import all_metrics, comparison_table, table
 
 
 def played(rewards):
@@ -54,3 +55,16 @@ def test_an_accuracy_that_one_model_lacks_has_no_difference():
     metrics = all_metrics(results)
     assert "difference/eval/s/accuracy" not in metrics
     assert comparison_table(results[0], metrics, 1, "ab").endswith("-              +0.250 ± 0.250")
+
+
+def test_episodes_that_a_limit_ended_get_a_column_and_from_a_tenth_on_a_warning(caplog):
+    result = played([[1]] * 19)
+    result["s"].append([Episode("q", ended="max_prompt_tokens")])
+    assert table(result, all_metrics([result]), 1).splitlines() == [
+        "set  problems  avg@1         truncated  unfinished  failed",
+        "s    20        95.0% ± 5.0%  0.0%       5.0%        0.0%",
+    ]
+    evaluation_metrics("s", result["s"])
+    assert not caplog.text
+    evaluation_metrics("s", result["s"][10:])
+    assert "1 of 10 episodes of eval/s were cut short, 1 by data.max_prompt_tokens." in caplog.text

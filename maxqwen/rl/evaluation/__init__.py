@@ -9,7 +9,14 @@ from maxqwen.config.schema import EvalConfig, RolloutConfig
 from maxqwen.data.problems import ProblemSet
 from maxqwen.engine import Sampling
 from maxqwen.rl.episodes import Episode, Group, records, survivors
-from maxqwen.rl.metrics import by_category, environment_metrics, episode_metrics, outage_metrics, reward_metrics
+from maxqwen.rl.metrics import (
+    by_category,
+    environment_metrics,
+    episode_metrics,
+    outage_metrics,
+    reward_metrics,
+    warn_of_unfinished,
+)
 from maxqwen.rl.outages import check_failures, is_outage
 from maxqwen.rl.rollouts import Rollouts
 from maxqwen.train.report import Report
@@ -45,6 +52,7 @@ def evaluation_report(results: Mapping[str, Sequence[Group]], *, keeps_all: bool
 def evaluation_metrics(name: str, groups: Sequence[Group], *, rides_out: bool = False) -> dict[str, float]:
     """A set's scores in a run, which stops if most of the episodes failed, unless it `rides_out` an outage."""
     check_failures(groups, rides_out=rides_out)
+    warn_of_unfinished(groups, f"eval/{name}")
     return outage_metrics(f"eval/{name}", groups) if is_outage(groups) else scores(name, groups)
 
 

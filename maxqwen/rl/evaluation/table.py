@@ -9,6 +9,7 @@ from maxqwen.rl.episodes import Group, survivors
 from maxqwen.rl.evaluation import pass_at, scores, verdict
 
 _MEAN_REWARD = "reward/mean"
+_SHARES = {"truncated": "truncated", "unfinished": "unfinished", "failed_share": "failed"}
 # Prefixes of the metrics' names: of the first model, of the second, and of the first minus the second.
 _FIRST = ""
 _SECOND = "against/"
@@ -44,7 +45,7 @@ def differences(name: str, first: Sequence[Group], second: Sequence[Group]) -> d
 def table(results: Mapping[str, list[Group]], metrics: Mapping[str, float], samples: int) -> str:
     """Returns a row for each set. A set without verdicts has a mean reward in place of an accuracy."""
     columns = _columns([f"eval/{name}" for name in results], metrics, samples)
-    rows = [["set", "problems", *columns.values(), "truncated", "failed"]]
+    rows = [["set", "problems", *columns.values()]]
     rows += [[name, str(len(groups)), *_cells(f"eval/{name}", metrics, columns)] for name, groups in results.items()]
     return _aligned(rows)
 
@@ -55,7 +56,7 @@ def comparison_table(
     """Returns three rows for each set: one for each of the two `models`, and one for their difference."""
     labels = {_FIRST: models[0], _SECOND: models[1], _DIFFERENCE: "difference"}
     columns = _columns([f"{prefix}eval/{name}" for name in results for prefix in labels], metrics, samples)
-    rows = [["set", "problems", "model", *columns.values(), "truncated", "failed"]]
+    rows = [["set", "problems", "model", *columns.values()]]
     for name, groups in results.items():
         for prefix, label in labels.items():
             rows.append([name, str(len(groups)), label, *_cells(f"{prefix}eval/{name}", metrics, columns)])
@@ -90,11 +91,14 @@ def _rewards_by_problem(groups: Sequence[Group]) -> np.ndarray:
 
 
 def _columns(rows: Sequence[str], metrics: Mapping[str, float], samples: int) -> dict[str, str]:
-    """Returns the key and heading of each score to show. `rows` are the prefixes of the rows' metrics."""
+    """Returns the key and heading of each score and share to show. `rows` are the prefixes of the rows' metrics."""
     headings = {"accuracy": f"avg@{samples}", f"pass@{samples}": f"pass@{samples}"}
     columns = {key: text for key, text in headings.items() if any(f"{row}/{key}" in metrics for row in rows)}
     if any(f"{row}/accuracy" not in metrics for row in rows):
         columns[_MEAN_REWARD] = "mean reward"
+    columns |= _SHARES
+    if not any(metrics.get(f"{row}/unfinished") for row in rows):
+        del columns["unfinished"]
     return columns
 
 
@@ -105,9 +109,11 @@ def _cells(row: str, metrics: Mapping[str, float], columns: Mapping[str, str]) -
         metric = f"{row}/{key}"
         form = ".3f" if key == _MEAN_REWARD else ".1%"
         has_score = metric in metrics
-        cells.append(f"{metrics[metric]:{sign}{form}} ± {metrics[f'{metric}_stderr']:{form}}" if has_score else "-")
-    shares = (metrics.get(f"{row}/{key}") for key in ("truncated", "failed_share"))
-    return cells + ["" if share is None else f"{share:.1%}" for share in shares]
+        if key in _SHARES:
+            cells.append(f"{metrics[metric]:.1%}" if has_score else "")
+        else:
+            cells.append(f"{metrics[metric]:{sign}{form}} ± {metrics[f'{metric}_stderr']:{form}}" if has_score else "-")
+    return cells
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:

@@ -6,12 +6,12 @@
 import contextlib
 import json
 import logging
-import os
 import urllib.parse
 from pathlib import Path
 from typing import Any
 
 from maxqwen.errors import UserError
+from maxqwen.storage import files
 from maxqwen.storage.hub.failures import explain, status_of
 
 _log = logging.getLogger(__name__)
@@ -60,9 +60,7 @@ def _save_listing(path: Path, commit: str, paths: tuple[str, ...]) -> None:
     """Keeps the listing, because offline the cache alone cannot tell a file not yet fetched from one that is absent."""
     with contextlib.suppress(OSError):  # A read-only cache still serves its files.
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps([commit, paths]))
-        draft.replace(path)
+        files.replace(files.user_path(path), [json.dumps([commit, paths]).encode()])
 
 
 def _cached_listing(repo_id: str, repo_type: str, revision: str) -> tuple[str, tuple[str, ...]] | None:
