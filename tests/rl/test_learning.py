@@ -7,7 +7,7 @@ from tests.runs import QUICKSTART, read_metrics, run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.ci), 1, 2])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_quickstart_learns(tmp_path, seed):
     run("quickstart", f"seed={seed}", f"output_dir={tmp_path}", optimised=True)
     rows = read_metrics(tmp_path)
