@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
 
-from maxqwen.config.schema import LoRAConfig
+from maxqwen.config.schema import LoRAConfig, MeshConfig
+from maxqwen.distributed.mesh import abstract_mesh
 from maxqwen.layers import lora
 from maxqwen.layers.linear import FROM_HIDDEN, Linear, decode_linears
 from maxqwen.layers.weight import map_weights, named_weights
-from tests.kernels.backends import on_gpu, random_arrays, slow
+from tests.kernels.backends import on_gpu, random_arrays, shaped, slow
 from tests.models import error, mesh_of
 
 
@@ -28,14 +30,25 @@ def merged(layer):
     return weights["weight"] + update, weights.get("bias", 0)
 
 
-@pytest.mark.parametrize(("rank", "axes"), [(8, {}), slow(24, {}), slow(8, {"data": 2}), on_gpu(8, {})], ids=str)
-def test_adapters_and_biases_of_layers_that_share_the_kernel(rank, axes):
+@pytest.mark.parametrize("rank", [8, slow(24), on_gpu(8, id="card")])
+def test_adapters_and_biases_of_layers_that_share_the_kernel(rank):
     layers = layer_of(64, bias=True), layer_of(16, rank)
     [x] = random_arrays("bfloat16", (2, 3, 128))
-    with jax.set_mesh(mesh_of(**axes)):
-        outputs = jax.jit(decode_linears)(x.astype(jnp.bfloat16), *layers)
+    outputs = jax.jit(decode_linears)(x.astype(jnp.bfloat16), *layers)
     for output, (weight, bias) in zip(outputs, map(merged, layers), strict=True):
         assert error(output, x @ weight.T + bias) < 0.01
+
+
+def test_each_batch_shard_gets_the_kernel_for_its_own_rows():
+    """It is only lowered, since jax's interpreter has a race of its own between devices."""
+    axes = abstract_mesh(MeshConfig(data=2), 2)
+    card = AbstractDevice("NVIDIA H200", 132, "cuda")
+    with jax.sharding.use_abstract_mesh(
+        AbstractMesh(axes.axis_sizes, axes.axis_names, axes.axis_types, abstract_device=card)
+    ):
+        traced = jax.jit(decode_linears).trace(shaped(96, 1, 128), layer_of(64))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text and "tensor<48x128xbf16>" in text and "dot_general" not in text
 
 
 def test_a_training_row_as_short_as_a_decode_step_has_its_gradient():
