@@ -245,7 +245,7 @@ def test_nothing_compiles_after_the_first_load_and_the_trainers_programs_survive
         with CompilationCounter() as compilations, ThreadPoolExecutor(1) as other_thread:
             trainers_program(1)
             generate(engine, requests([1], max_new_tokens=1))
-            other_thread.submit(sync, model, 1).result()
+            other_thread.submit(sync.reload, model, 1).result()
             asked = requests([70, 2, 33], samples=5, top_p=0.5, max_new_tokens=50)
             groups = other_thread.submit(generate, engine, asked).result()
             assert compilations.pop() == 0
