@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from maxqwen import StepResult
+from maxqwen.rl import async_rollouts
 from maxqwen.rl.conversation import Conversation
 from maxqwen.rl.train import RLTrainer
 from tests.rl.scripted import tokenizer_of
@@ -47,12 +48,18 @@ def train_and_list_turns(file, *settings):
             episodes.setdefault(self, []).append(turn)
         return record(self, completion)
 
+    async def probing(turn, generate):
+        episode = await one_turn(turn, generate)
+        probes.append((turn.prompt, episode.version))
+        return episode
+
+    probes, one_turn, async_rollouts._one_turn = [], async_rollouts._one_turn, probing
     held_out = [json.loads(line)["question"] for line in (QUICKSTART / "test.jsonl").read_text().splitlines()[:2]]
     Conversation.record = recording
     with RLTrainer("quickstart", list(settings)) as trainer:
         trainer.fit()
     with open(file, "w") as out:
-        json.dump(list(episodes.values()), out)
+        json.dump([list(episodes.values()), probes], out)
 
 
 def unread_tokens(turns, turn_start):
@@ -73,11 +80,12 @@ def test_a_token_is_read_once(test_data, tmp_path, environment, staleness):
         shutil.copyfile(test_data / "chat_templates/qwen3_5_think.jinja", model / "chat_template.jinja")
     settings = [*SETTINGS, f"model.path={model}", f"rl.max_staleness={staleness}", f"output_dir={tmp_path}/run"]
     run(tmp_path / "turns.json", *settings, f"environment.name={__name__}:{environment}", module=__name__)
-    episodes, rows = json.loads((tmp_path / "turns.json").read_text()), read_metrics(tmp_path / "run")[1:]
+    (episodes, probes), rows = json.loads((tmp_path / "turns.json").read_text()), read_metrics(tmp_path / "run")[1:]
     assert list(map(len, episodes)) == [TURNS] * STEPS * PROMPTS * SIZE
     [turn_start] = tokenizer_of(model).encode("<|im_start|>")
-    # A group's prompt is read again if new weights come before its last episode has a slot.
-    openings = sum(len(prompt) - 1 for prompt, _ in {(tuple(turns[0][0]), turns[0][2][0]) for turns in episodes})
+    # A group's prompt is read again if new weights come before its last episode has a slot, or for a parity check.
+    starts = [(turns[0][0], turns[0][2][0]) for turns in episodes] + probes
+    openings = sum(len(prompt) - 1 for prompt, _ in {(tuple(prompt), version) for prompt, version in starts})
     expected = openings + sum(sum(unread_tokens(turns, turn_start)) for turns in episodes)
     assert sum(row["rollout/prefill_tokens"] for row in rows) == expected
     assert all(0 < row["policy/logprob_gap"] < 1e-4 and row["rollout/max_staleness"] <= staleness for row in rows)
