@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,38 @@ def training_samples(
     groups: Sequence[Group], config: RLConfig, max_new_tokens: int, advantage: Advantage | None = None
 ) -> tuple[list[list[Sample]], int]:
     """Each group's samples, and what their summed loss is divided by. Failed episodes are left out."""
-    objective = OBJECTIVES[config.objective]
+    advantage = advantage or partial(group_advantages, config.objective)
     groups = survivors(groups)
     episodes = [episode for group in groups for episode in group]
     lengths = np.array([0 if config.mask_truncated and each.truncated else sum(each.lengths) for each in episodes])
-    weights, count = objective.weights(lengths, max_new_tokens)
+    weights, count = episode_weights(config.objective, lengths, max_new_tokens)
     next_weight = iter(weights)
     trained = []
-    for group, advantages in zip(groups, _advantages(groups, advantage or objective.advantages), strict=True):
+    for group, advantages in zip(groups, _advantages(groups, advantage), strict=True):
         for episode, value in zip(group, advantages, strict=True):
             episode.advantage = float(value)  # for the logs
         each_episode = zip(group, advantages, next_weight, strict=False)
         trained.append([_weighted(sample, *terms) for episode, *terms in each_episode for sample in episode.samples])
     return trained, count
+
+
+def group_advantages(objective: str, rewards: np.ndarray) -> np.ndarray:
+    """R - mean along the last axis, and for most objectives divided by the sample deviation + 1e-6."""
+    # Measured from the group's first reward, equal rewards are exactly 0 and leave no rounding error to magnify.
+    rewards = np.asarray(rewards, np.float64)
+    rewards = rewards - rewards[..., :1]
+    centred = rewards - rewards.mean(-1, keepdims=True)
+    if not OBJECTIVES[objective].divides_by_deviation:
+        return centred
+    return centred / (rewards.std(-1, ddof=1, keepdims=True) + 1e-6)
+
+
+def episode_weights(objective: str, lengths: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
+    """The weight of each episode's tokens, from how many it trains on, and what the summed loss is divided by."""
+    mean = OBJECTIVES[objective].mean
+    trained = lengths > 0
+    count = {"sequence": trained.sum(), "token": lengths.sum(), "limit": trained.sum() * limit}[mean]
+    return trained / (np.maximum(lengths, 1) if mean == "sequence" else 1), max(1, int(count))
 
 
 def with_advantage(groups: Sequence[Sequence[Sample]]) -> list[list[Sample]]:

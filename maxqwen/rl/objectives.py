@@ -1,13 +1,11 @@
-"""Advantages and the loss of each token, for each `rl.objective`. The learner sums the losses and divides once."""
+"""The settings of each `rl.objective`, and its loss for each token. The learner sums the losses and divides once."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from maxqwen.config.schema import RLConfig
 from maxqwen.train.loss import Tokens
@@ -16,69 +14,24 @@ from maxqwen.train.loss import Tokens
 _MAX_LOG_RATIO = 20.0
 
 
-# What each token gains, and whether it was clipped.
-type _Gain = tuple[Float[Array, "B T"], Bool[Array, "B T"]]
+class Objective(NamedTuple):
+    """A row of the table in docs/objectives.md: the settings by which one of GRPO's kin differs from the others."""
 
-
-def _log_ratio(numerator: Array, denominator: Array) -> Array:
-    return jnp.minimum(numerator - denominator, _MAX_LOG_RATIO)
-
-
-def _clipped_surrogate(log_ratios: Array, advantages: Array, low: float, high: float) -> _Gain:
-    ratio = jnp.exp(log_ratios)
-    plain = ratio * advantages
-    clipped = jnp.clip(ratio, 1 - low, 1 + high) * advantages
-    return jnp.minimum(plain, clipped), clipped < plain
-
-
-def _ppo(tokens: Tokens, low: float, high: float) -> _Gain:
-    return _clipped_surrogate(_log_ratio(tokens.logprobs, tokens.old_logprobs), tokens.advantages, low, high)
-
-
-def _ppo_by_sequence(tokens: Tokens, low: float, high: float) -> _Gain:
-    log_ratios = tokens.sequence_mean(_log_ratio(tokens.logprobs, tokens.old_logprobs))
-    return _clipped_surrogate(log_ratios, tokens.advantages, low, high)
-
-
-def _clipped_weight(tokens: Tokens, low: float, high: float) -> _Gain:
-    ratio = jax.lax.stop_gradient(jnp.exp(_log_ratio(tokens.logprobs, tokens.old_logprobs)))
-    weight = jnp.clip(ratio, 1 - low, 1 + high)
-    return weight * tokens.advantages * tokens.logprobs, weight != ratio
-
-
-@dataclass(frozen=True)
-class Objective:
-    """How one of GRPO's kin differs from the others."""
-
-    gain: Callable[[Tokens, float, float], _Gain]
+    clipped: Literal["token ratio", "sequence ratio", "weight"]
     clip: tuple[float, float]  # the default distances below and above a ratio of 1
     mean: Literal["sequence", "token", "limit"]
     divides_by_deviation: bool = True
     resamples: bool = False
     penalises_length: bool = False
 
-    def advantages(self, rewards: np.ndarray) -> np.ndarray:
-        """R - mean along the last axis, and for most objectives divided by the sample deviation + 1e-6."""
-        # Measured from the group's first reward, equal rewards are exactly 0 and leave no rounding error to magnify.
-        rewards = np.asarray(rewards, np.float64)
-        rewards = rewards - rewards[..., :1]
-        centred = rewards - rewards.mean(-1, keepdims=True)
-        return centred / (rewards.std(-1, ddof=1, keepdims=True) + 1e-6) if self.divides_by_deviation else centred
-
-    def weights(self, lengths: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
-        """The weight of each episode's tokens, from how many it trains on, and what the summed loss is divided by."""
-        trained = lengths > 0
-        count = {"sequence": trained.sum(), "token": lengths.sum(), "limit": trained.sum() * limit}[self.mean]
-        return trained / (np.maximum(lengths, 1) if self.mean == "sequence" else 1), max(1, int(count))
-
 
 OBJECTIVES = {
-    "grpo": Objective(_ppo, (0.2, 0.2), "sequence"),
-    "dr_grpo": Objective(_ppo, (0.2, 0.2), "limit", divides_by_deviation=False),
-    "dapo": Objective(_ppo, (0.2, 0.28), "token", resamples=True, penalises_length=True),
-    "gspo": Objective(_ppo_by_sequence, (3e-4, 4e-4), "sequence"),
-    "cispo": Objective(_clipped_weight, (1.0, 4.0), "token"),
-    "m2po": Objective(_ppo, (1.0, np.inf), "token"),
+    "grpo": Objective("token ratio", (0.2, 0.2), "sequence"),
+    "dr_grpo": Objective("token ratio", (0.2, 0.2), "limit", divides_by_deviation=False),
+    "dapo": Objective("token ratio", (0.2, 0.28), "token", resamples=True, penalises_length=True),
+    "gspo": Objective("sequence ratio", (3e-4, 4e-4), "sequence"),
+    "cispo": Objective("weight", (1.0, 4.0), "token"),
+    "m2po": Objective("token ratio", (1.0, np.inf), "token"),
 }
 
 
@@ -106,7 +59,15 @@ def objective_loss(config: RLConfig, tokens: Tokens) -> Float[Array, "B T"]:
     objective = OBJECTIVES[config.objective]
     low = config.clip or objective.clip[0]
     high = config.clip_high or config.clip or objective.clip[1]
-    gains, clipped = objective.gain(tokens, low, high)
+    log_ratios = _log_ratio(tokens.logprobs, tokens.old_logprobs)
+    ratio = jnp.exp(tokens.sequence_mean(log_ratios) if objective.clipped == "sequence ratio" else log_ratios)
+    bounded = jnp.clip(ratio, 1 - low, 1 + high)
+    if objective.clipped == "weight":
+        gains = jax.lax.stop_gradient(bounded) * tokens.advantages * tokens.logprobs
+        clipped = bounded != ratio
+    else:
+        gains = jnp.minimum(ratio * tokens.advantages, bounded * tokens.advantages)
+        clipped = gains < ratio * tokens.advantages
     importance = jnp.minimum(jnp.exp(_log_ratio(tokens.old_logprobs, tokens.sampler_logprobs)), config.importance_cap)
     tokens.log("policy/clip_fraction", clipped)
     tokens.log("policy/importance_weight", importance)
@@ -117,3 +78,7 @@ def objective_loss(config: RLConfig, tokens: Tokens) -> Float[Array, "B T"]:
         tokens.log("policy/kl", kl)
         losses += config.kl_beta * kl
     return losses
+
+
+def _log_ratio(numerator: Array, denominator: Array) -> Array:
+    return jnp.minimum(numerator - denominator, _MAX_LOG_RATIO)

@@ -5,7 +5,7 @@ import numpy as np
 
 from maxqwen.config.schema import RLConfig
 from maxqwen.data.batch import Sample, pack
-from maxqwen.rl.objectives import OBJECTIVES
+from maxqwen.rl.advantages import episode_weights, group_advantages
 from tests.rl.losses import policy_loss
 
 LIMIT, BETA = 12, 0.3
@@ -38,10 +38,10 @@ def make_case(*, by_sequence=False, empty_episode=False):
 
 def ours(name, case, *, kl=False, importance=False):
     """The loss, its gradient by the log-probs, and the logged means, with the episodes packed into several batches."""
-    objective, mask = OBJECTIVES[name], case["mask"]
+    mask = case["mask"]
     config = RLConfig(objective=name, kl_beta=BETA * kl)
-    advantages = objective.advantages(case["rewards"]).ravel()
-    weights, divisor = objective.weights(mask.sum(1), LIMIT)
+    advantages = group_advantages(name, case["rewards"]).ravel()
+    weights, divisor = episode_weights(name, mask.sum(1), LIMIT)
     samples = []
     for row, length in enumerate(LENGTHS):
         # A sampled token's id is its place in the peers' arrays, so that it can be found again after packing.

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from maxqwen.rl.advantages import group_advantages
 from maxqwen.rl.objectives import OBJECTIVES, length_penalty
 from tests.peers.objective_cases import BETA, LIMIT, assert_hits_bounds, assert_same, make_case, ours
 
@@ -40,9 +41,7 @@ def trl(tmp_path_factory):
     for name, (label, terms) in product(SETTINGS, TERMS.items()):
         case = make_case(by_sequence=name == "gspo")
         # TRL forms its advantages inside generation. Ours are compared with Tunix's.
-        np.savez(
-            folder / f"{name}-{label}.npz", **case, advantages=OBJECTIVES[name].advantages(case["rewards"]).ravel()
-        )
+        np.savez(folder / f"{name}-{label}.npz", **case, advantages=group_advantages(name, case["rewards"]).ravel())
         settings = SHARED | SETTINGS[name] | {"beta": BETA * terms["kl"]}
         losses[f"{name}-{label}"] = {"settings": settings, "importance": terms["importance"]}
     (folder / "jobs.json").write_text(json.dumps({"losses": losses, "penalties": PENALTIES}))

@@ -6,6 +6,7 @@ import pytest
 
 from maxqwen.config.schema import RLConfig
 from maxqwen.data.batch import Sample, pack
+from maxqwen.rl.advantages import episode_weights, group_advantages
 from maxqwen.rl.objectives import OBJECTIVES, length_penalty, second_moment_mask
 from tests.rl.losses import policy_loss
 
@@ -20,16 +21,16 @@ NOW, OLD, REFERENCE, SAMPLER = (-3 + 0.6 * RNG.normal(size=(4, 1 + LENGTHS.sum()
 
 def test_advantages_use_the_sample_standard_deviation_but_for_dr_grpo():
     rewards, centred = [[1, 0, 1, 0], [5, 5, 5, 5]], np.array([[0.5, -0.5] * 2, [0] * 4])
-    for name, objective in OBJECTIVES.items():
+    for name in OBJECTIVES:
         np.testing.assert_allclose(
-            objective.advantages(rewards), centred / (1 if name == "dr_grpo" else 3**-0.5 + 1e-6)
+            group_advantages(name, rewards), centred / (1 if name == "dr_grpo" else 3**-0.5 + 1e-6)
         )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("reward", [1.1, 0.1, 1e9 / 3])
 def test_equal_rewards_give_exactly_zero(reward, dtype):
-    assert not any(each.advantages(np.full((1, 12), reward, dtype)).any() for each in OBJECTIVES.values())
+    assert not any(group_advantages(name, np.full((1, 12), reward, dtype)).any() for name in OBJECTIVES)
 
 
 def test_the_length_penalty_is_linear_over_the_last_stretch():
@@ -79,7 +80,7 @@ def by_hand(name):
 
 def ours(name, parts=1, poison=0.0):
     config = RLConfig(objective=name, kl_beta=KL, importance_cap=CAP)
-    weights, count = OBJECTIVES[name].weights(LENGTHS, LIMIT)
+    weights, count = episode_weights(name, LENGTHS, LIMIT)
     samples = []
     for tokens, weight, advantage in zip(TOKENS, weights, ADVANTAGES, strict=True):
         tokens = np.append([0, 0], tokens)
