@@ -161,8 +161,10 @@ def check_buffers(name, text, layout):
     for sizes in result_shapes(text):
         if shape.moe and shape.moe.experts in sizes[:-2] and hidden in sizes[-2:]:
             assert math.prod(sizes[-2:]) < shape.moe.expert_width * hidden, f"{name}: all experts in {sizes}"
-        if meshes.trainer.shape["context"] > 1 and workload.row_length in sizes:
-            assert math.prod(sizes) < workload.row_length * hidden, f"{name}: a whole row in {sizes}"
+        if meshes.trainer.shape["context"] > 1 and sizes != (vocabulary, hidden):
+            # The layer loop stacks a chip's share of each period's weights and of its input.
+            is_stack = sizes[:1] == (len(shape.layer_types) // 4,) and workload.row_length not in sizes
+            assert math.prod(sizes[is_stack:]) < workload.row_length * hidden, f"{name}: a whole row in {sizes}"
     moved = result_shapes(text, COLLECTIVE)
     if name in ("gradient", "score"):
         assert any(sizes[-2:] == (vocabulary, hidden) for sizes in moved), "FSDP gathers the head, and none was seen"

@@ -14,6 +14,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
@@ -26,11 +27,16 @@ from maxqwen.distributed.mesh import EXCHANGE, EXPERTS, TOKENS, axis_size, excha
 from maxqwen.ops.decoding import differentiated_as, is_decode_step
 from maxqwen.ops.exchange import plan_exchange
 
-# The rows that a device's experts take at once, which is 1 GiB a buffer for the 35B. More go in several rounds.
-MOST_ROWS = 2**18
+_ROUND_ROWS = 2**18  # 1 GiB a buffer for the 35B
+_SPLIT_ROUND_ROWS = 2**16  # A row is split to save memory, so no buffer may be as large as a whole one of 128K.
 # The tokens that `decode_experts` is given at most, counted over the devices that exchange them.
 MOST_DECODE_TOKENS = 256
 _TILE = 128  # the narrowest matrix that the grouped kernels take without padding it
+
+
+def rows_per_round(mesh: AbstractMesh) -> int:
+    """The rows that a device's experts take at once. More go in several rounds."""
+    return _SPLIT_ROUND_ROWS if mesh.shape.get("context", 1) > 1 else _ROUND_ROWS
 
 
 def routed_experts(
@@ -123,7 +129,7 @@ def _grouped(
     own = len(down[0])
     # No token is ever dropped, so a device keeps room for every choice that any peer could send it.
     room_per_token = peers * min(experts.shape[1], own) if peers > 1 else experts.shape[1]
-    rounds = -(-len(x) * room_per_token // MOST_ROWS)
+    rounds = -(-len(x) * room_per_token // rows_per_round(jax.sharding.get_abstract_mesh()))
     return _in_rounds(run, rounds, [x, experts, weights], (_scaled(gate_up, scale), _scaled(down, scale)))
 
 

@@ -10,7 +10,7 @@ from maxqwen.config.architecture import GDN, Architecture
 from maxqwen.data.batch import Batch
 from maxqwen.distributed.mesh import batch_shards, exchange_shards
 from maxqwen.model import Model
-from maxqwen.ops.experts import MOST_ROWS
+from maxqwen.ops.experts import rows_per_round
 from maxqwen.ops.logprobs import KEPT_TILES, TILE_TOKENS
 from maxqwen.train.memory import resident_bytes, weights_used
 from maxqwen.train.placement import Placement
@@ -104,4 +104,4 @@ def layer_widths(shape: Architecture, mesh: AbstractMesh, tokens: int) -> list[f
 
 def _expert_rows(shape: Architecture, mesh: AbstractMesh, tokens: int) -> float:
     """For each of its own tokens, a chip keeps room for every choice that any chip could send it in one round."""
-    return min(exchange_shards(mesh) * shape.moe.top_k, MOST_ROWS / tokens) if shape.moe else 0
+    return min(exchange_shards(mesh) * shape.moe.top_k, rows_per_round(mesh) / tokens) if shape.moe else 0

@@ -139,6 +139,12 @@ def test_the_check_of_buffers_sees_a_program_that_gathers_too_much(laid_out, fau
         check_buffers("fault", text, layout)
 
 
+@pytest.mark.parametrize("shape", ["bf16[262144,2048]", "f32[2048,248320,2]", "bf16[10,131072,2048]"])
+def test_the_check_of_buffers_goes_by_size_whatever_the_shape(laid_out, shape):
+    with pytest.raises(AssertionError, match="a whole row"):
+        check_buffers("fault", f"%x = {shape} broadcast(%y)", laid_out("128k")[0])
+
+
 @pytest.mark.parametrize(
     ("program", "result", "message"),
     [

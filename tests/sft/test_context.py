@@ -57,7 +57,7 @@ def compute(tmp_path_factory):
 def test_loss_and_gradients_with_mtp_equal_the_unsharded_ones(compute, monkeypatch, name, axes):
     (want_loss, (want_sums, _)), want = compute(name)
     if "expert" in axes:
-        monkeypatch.setattr(experts, "MOST_ROWS", 80)  # five rounds, the last not full
+        monkeypatch.setattr(experts, "rows_per_round", lambda mesh: 80)  # five rounds, the last not full
     (loss, (sums, _)), got = compute(name, **axes)
     assert loss == pytest.approx(want_loss, rel=1e-6)
     assert sums.keys() == want_sums.keys()
