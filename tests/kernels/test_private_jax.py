@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
+
+from kernels_pallas.softmax_terms.gpu import prepare
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,3 +49,13 @@ import kernels_pallas.private_jax
 print([name for name in sys.modules.keys() - before if name.startswith("jax.")])
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "[]"
+
+
+@pytest.mark.gpu
+def test_ptxas_is_asked_for_its_version_once():
+    from jax._src.lib.mosaic_gpu import _mosaic_gpu_ext
+
+    hidden, head = jnp.ones((256, 64), jnp.bfloat16), jnp.ones((776, 64), jnp.bfloat16)
+    jax.jit(lambda shift: prepare(hidden, head, jnp.zeros(256, int), 1.0)[1](shift)).lower(jnp.zeros(256))
+    calls = _mosaic_gpu_ext._get_ptxas_isa_version.cache_info()
+    assert calls.misses == 1 and calls.hits > 30
