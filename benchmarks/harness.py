@@ -47,6 +47,7 @@ class Side:
     needs: tuple[str, ...] = ("jax",)  # modules to import; with "torch" among them, torch owns the device
     install: str = "pip install 'maxqwen[cuda]'"
     environment: Mapping[str, str] = field(default_factory=dict)  # set before `needs` are imported
+    tolerance: float | None = None  # in place of the row's, if this side's error is of another kind
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ def measure(side: Side, tolerance: float, *, on_cpu: bool = False) -> dict[str, 
     report = {"card": device.name, "first_call_s": time.perf_counter() - began, "peak_bytes": device.peak_bytes()}
     error = case.error(result)
     del result
+    tolerance = side.tolerance or tolerance
     if not error <= tolerance:
         return {"status": "wrong", "reason": f"error {error:.3g} is over the tolerance of {tolerance:.3g}"}
 

@@ -75,7 +75,12 @@ def on_one_device(config: dict[str, Any], **execution: Any) -> tuple[Any, Any]:
 
 
 def plain_logprobs(
-    model: Any, tokens: Any, experts: Any = None, quantization: str | None = None, images: Sequence[Any] = ()
+    model: Any,
+    tokens: Any,
+    experts: Any = None,
+    quantization: str | None = None,
+    images: Sequence[Any] = (),
+    dtype: str | None = None,
 ) -> Any:
     """Each next token's log-prob with no custom kernel, to check a benchmark's results against.
 
@@ -91,7 +96,8 @@ def plain_logprobs(
     from maxqwen.model import Model
 
     weights = named_weights(model)
-    execution = dataclasses.replace(model.execution, kernels="xla", quantization=quantization)
+    dtype = dtype or model.execution.dtype
+    execution = dataclasses.replace(model.execution, dtype=dtype, kernels="xla", quantization=quantization)
     plain = Model(model.architecture, execution, scanned=model.scanned)
     if images:
         logits = with_weights(plain, weights).logits(tokens[:, :-1], images=list(images))

@@ -1,6 +1,7 @@
 """One AdamW step on FP32 weights, with bf16 compute and the loss over every sampled token."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,9 +23,13 @@ def step(
     first_sample: np.ndarray,
     segment: int = 1,
     images: Sequence[Any] = (),
+    against_fp32: bool = False,
     **execution: Any,
 ) -> Case:
-    """Our step. `first_sample`, which shows `images`, is checked. It ends in that segment of the first row."""
+    """Our step. `first_sample`, which shows `images`, is checked. It ends in that segment of the first row.
+
+    The error is the distance from plain bf16 or, `against_fp32`, the distance from FP32 over plain bf16's own.
+    """
     import jax
 
     from maxqwen.config.schema import OptimizerConfig
@@ -58,11 +63,14 @@ def step(
         experts = routing and np.moveaxis(routing.experts, 0, 2)[:1, : len(first_sample) - 1]
         first = random_weights(shapes, seed=0)
 
-        def plain(quantization: str | None) -> np.ndarray:
-            logprobs = plain_logprobs(first, first_sample[None], experts, quantization, images)
+        def plain(quantization: str | None, dtype: str | None = None) -> np.ndarray:
+            logprobs = plain_logprobs(first, first_sample[None], experts, quantization, images, dtype)
             return np.asarray(logprobs)[0, -scored.sum() :]
 
         expected = plain(None)
+        if against_fp32:
+            exact = plain(None, "float32")
+            return float(np.abs(logprobs[0, scored] - exact).mean() / np.abs(expected - exact).mean())
         distance = float(np.abs(logprobs[0, scored] - expected).mean())
         if not shapes.execution.quantization:
             return distance
@@ -100,7 +108,13 @@ def sft_workload(config: dict[str, Any], rows: int, length: int, vision: Any = N
 
 
 def _rows(
-    config: dict[str, Any], rows: int, length: int, each: int = 0, quantization: str | None = None, **trainer: Any
+    config: dict[str, Any],
+    rows: int,
+    length: int,
+    each: int = 0,
+    quantization: str | None = None,
+    against_fp32: bool = False,
+    **trainer: Any,
 ) -> Case:
     """A row holds samples of `each` tokens, or one sample."""
     from maxqwen.data.batch import pack
@@ -112,7 +126,7 @@ def _rows(
     batches = pack(samples, *shape, length // 32) if length >= _LONG else pack(samples, *shape)
     passes = workload.passes
     execution = {"remat": passes.remat, "unroll_layers": passes.unroll_layers, "quantization": quantization}
-    case = step(config, batches, samples[0].tokens[: _CHECKED + 1], **execution)
+    case = step(config, batches, samples[0].tokens[: _CHECKED + 1], against_fp32=against_fp32, **execution)
     return Case(case.run, case.error, {"settings": str(passes)})
 
 
@@ -172,6 +186,14 @@ def _against_transformers(name: str, config: dict[str, Any], rows: int, length: 
     return Row(title, Side(partial(_rows, config, rows, length)), peers, 0.03, tokens=rows * length)
 
 
+def _on_the_4b() -> Row:
+    """Its 32 random layers put plain bf16 itself 0.04 from FP32, so ours must be about as near to FP32 as that is."""
+    # transformers recomputes nothing, so one pass of all four rows could exceed an H200.
+    row = _against_transformers("4B", QWEN35_4B, 4, 2048, peer_passes=2)
+    ours = Side(partial(_rows, QWEN35_4B, 4, 2048, against_fp32=True), tolerance=1.25)
+    return replace(row, ours=ours)
+
+
 def _without_hopper_kernels() -> Row:
     prepare = partial(_rows, QWEN35_0_8B, 4, 2048)
     ours = Side(prepare, environment={"MAXQWEN_NO_HOPPER": "1"})
@@ -215,8 +237,7 @@ def _against_bf16(rows: int, length: int) -> Row:
 
 ROWS = {
     "0.8b": _against_transformers("0.8B", QWEN35_0_8B, 4, 2048),
-    # transformers recomputes nothing, so one pass of all four rows could exceed an H200.
-    "4b": _against_transformers("4B", QWEN35_4B, 4, 2048, peer_passes=2),
+    "4b": _on_the_4b(),
     "0.8b_no_hopper": _without_hopper_kernels(),
     "35b_lora": _with_adapters(),
     "35b": _against_transformers("Four layers of the 35B, all experts", QWEN35_35B_FOUR_LAYERS, 4, 2048),
