@@ -1,4 +1,4 @@
-"""The accelerators that are known by name. Every figure is its vendor's published peak; none was measured."""
+"""The accelerators that are known by name. Their figures are their vendors' published peaks, and were not measured."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from maxqwen.distributed.compilation import GPU_MEMORY_FRACTION
 
 GIB = 2**30
+_OUT_OF_REACH = 1.2 * GIB  # of a GPU's published memory: an H200 offers jax 139.8 of its 141
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Chip:
     @property
     def jax_bytes(self) -> float:
         """The memory that jax takes in a run. A chip that is not in CHIPS has reported just that."""
-        return self.hbm_bytes * (GPU_MEMORY_FRACTION if self.platform == "gpu" and self.name in CHIPS else 1)
+        is_known_gpu = self.platform == "gpu" and self.name in CHIPS
+        return (self.hbm_bytes - _OUT_OF_REACH) * GPU_MEMORY_FRACTION if is_known_gpu else self.hbm_bytes
 
     @property
     def has_kernels(self) -> bool:
