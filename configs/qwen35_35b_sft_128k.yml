@@ -22,6 +22,7 @@ mesh:
 
 trainer:
   rows_per_device: 1
+  remat: full  # Keeping the matmuls would fit by the estimate, which is low for such rows.
 
 optimizer:
   learning_rate: 5e-6

@@ -4,3 +4,6 @@ output_dir: runs/qwen35_35b_sft_128k_mxfp8
 
 model:
   quantization: mxfp8
+
+trainer:
+  remat: null  # These cards have twice the memory.

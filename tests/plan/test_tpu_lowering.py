@@ -19,9 +19,10 @@ from maxqwen.config.schema import Config
 from maxqwen.distributed.mesh import lower, shaped_rows
 from maxqwen.model import placed_for_training
 from maxqwen.plan.kinds import KINDS, kind_of
-from maxqwen.plan.layout import lay_out
+from maxqwen.plan.layout import lay_out, place_on
 from maxqwen.plan.released import PIXELS
 from maxqwen.plan.targets import parse_target
+from maxqwen.train.passes import PassChooser
 from maxqwen.train.placement import configured_model, place
 from maxqwen.train.programs import Programs
 from tests.tpu_lowering import MIB, Program, check_buffers, check_memory, check_tiles, kernel_name, pretended_slice
@@ -60,7 +61,9 @@ def laid_out(test_data, tmp_path):
         config, target = read_config(Config, recipe, overrides), parse_target(target)
         architecture = read_architecture(tmp_path / "config.json")
         model = configured_model(config, architecture, "tpu", drafts=config.rollout.draft_tokens > 0)
-        return lay_out(KINDS[kind_of(config)].workload(config), model, target), target
+        workload = KINDS[kind_of(config)].workload(config)
+        chooser = PassChooser(workload, model, place_on(workload, model, target), "tpu", target.chip.jax_bytes)
+        return lay_out(chooser.workload, model, target), target
 
     return laid_out
 
