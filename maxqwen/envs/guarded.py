@@ -44,12 +44,12 @@ async def reset(guards: Guards, threads: Threads, make_and_reset: Callable[[], A
 
 async def step(spec: EnvironmentSpec, guards: Guards, threads: Threads, environment: Any, reply: Reply) -> StepResult:
     """The environment's answer to a reply."""
+    if spec.is_builtin:  # Our own code needs no thread, and an error in it should stop the run.
+        return _checked_result(environment.step(reply))
 
     def judge() -> Awaitable[Any]:
         return calls.within(guards.timeout, environment.step(reply))
 
-    if spec.is_builtin:  # Our own code needs no thread, and an error in it should stop the run.
-        return _checked_result(environment.step(reply))
     if spec.asks_questions:
         result = await retries.retrying(lambda: retries.hedging(judge, guards.workers, guards.durations))
     else:

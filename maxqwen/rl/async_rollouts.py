@@ -210,7 +210,7 @@ class AsyncRollouts(Rollouts):
         size = training.config.group_size
         # Episodes that wait for their environments leave their slots to others, up to a point.
         room = min(
-            _EPISODES_PER_SLOT * training.slots - self._starting - self._sampling,
+            _EPISODES_PER_SLOT * training.slots - self._starting - self._awaiting_engine,
             2 * max(training.slots, training.config.prompts_per_step * size) - len(self._open),
         )
         if positions := range(self._opened_to, min(limit, self._opened_to + math.ceil(room / size))):

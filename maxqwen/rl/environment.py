@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 
 
 class TokenEnvironment:
-    """Holds one episode's instance of the user's environment, and the tokens that the model really saw and wrote.
+    """One episode's environment, in tokens. It holds the maths grader or the user's code, and all that was written.
 
     Whatever goes wrong in the user's code is raised as an `EpisodeFailure`. Sampled tokens are never encoded again
     while the template only adds to the text so far. Once it rewrites that text, as Qwen's drops the reasoning before a
@@ -52,8 +52,12 @@ class TokenEnvironment:
         self._keep_samples = keep_samples
         self._is_shown = is_shown  # with its pictures, which are otherwise not kept
         self._episode = Episode(problem.origin, category=problem.category, task=task.name)
-        # The user's side.
+        # What gives the rewards. A user's class is made later, under the deadline of its reset.
         self._instance: Any = None
+        if task.spec.is_builtin:
+            self._instance = Maths(problem, task.spec.reward)
+        elif task.spec.asks_questions:
+            self._instance = Judged(task.spec.code, problem)
         self._retries = retries.Retries(task.config.retries)
         self._threads: list[Future[Any]] = []  # on which its last call may still be running
         # The model's side.
@@ -119,7 +123,6 @@ class TokenEnvironment:
             return self._instance.reset(problem.task())
 
         if spec.asks_questions:
-            self._instance = Maths(problem, spec.reward) if spec.is_builtin else Judged(spec.code, problem)
             self._messages += problem.messages(spec.instruction)
         else:
             messages = await guarded.reset(self._task.guards, self._threads, make_and_reset)

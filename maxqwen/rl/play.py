@@ -28,11 +28,11 @@ class Place(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """An episode wants the engine to sample a turn, and waits for `completion` to be set."""
+    """An episode wants the engine to sample a turn, and waits for `answer` to be set."""
 
     place: Place
     turn: Turn
-    completion: Future[Completion]
+    answer: Future[Completion]
 
 
 class Ended(NamedTuple):
@@ -63,11 +63,11 @@ async def play_episode(environment: TokenEnvironment, place: Place, inbox: Inbox
 
 async def ask(inbox: Inbox, place: Place, turn: Turn) -> Completion:
     """Sends the turn to `Rollouts`, and waits until the engine has sampled it."""
-    completion: Future[Completion] = Future()
-    completion.set_running_or_notify_cancel()  # The engine cannot take a request back.
-    inbox.put(Asked(place, turn, completion))
+    answer: Future[Completion] = Future()
+    answer.set_running_or_notify_cancel()  # The engine cannot take a request back.
+    inbox.put(Asked(place, turn, answer))
     try:
-        return await asyncio.wrap_future(completion)
+        return await asyncio.wrap_future(answer)
     finally:
         loop.note_progress()
 

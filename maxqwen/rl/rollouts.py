@@ -92,7 +92,7 @@ class Rollouts:
         self._group_numbers = itertools.count()
         self._open: dict[int, tuple[OpenGroup, int]] = {}  # where each open episode goes when it ends, by its serial
         self._starting = 0  # episodes whose group's resets are not all done
-        self._sampling = 0  # episodes that wait for the engine, as `_end_round` last counted them
+        self._awaiting_engine = 0  # episodes, as `_end_round` last counted them
         self._can_repeat = True
         # Of this host.
         self._inbox: Inbox = SimpleQueue()  # the one way from the episodes to this object
@@ -237,7 +237,7 @@ class Rollouts:
             for place in places:
                 environment = TokenEnvironment(task, problem, keep_samples=keep_samples, is_shown=is_shown)
                 loop.spawn(play_episode(environment, place, self._inbox), self._coroutines, self._inbox.put)
-        if self._sampling:  # The engine is at work, and its next step can take these too.
+        if self._awaiting_engine:  # The engine is at work, and its next step can take these too.
             self._read_inbox()
         return groups
 
@@ -255,11 +255,12 @@ class Rollouts:
 
     def _advance(self, *, waits_for_resets: bool = False) -> None:
         """One round: the engine takes a step, its completions wake their episodes, and those send what comes next."""
-        if self._sampling and not (waits_for_resets and self._starting):
+        if self._awaiting_engine and not (waits_for_resets and self._starting):
             self._engine.submit(sorted(self._requests, key=lambda request: request.id))
             self._requests = []
             for completion in self._engine.step():
-                self._waiting.pop((completion.request_id, completion.index)).completion.set_result(completion)
+                asked = self._waiting.pop((completion.request_id, completion.index))
+                asked.answer.set_result(completion)
             self._read_inbox()
         else:
             self._read_inbox(patience=_POLL_SECONDS if self._own else 0)
@@ -301,12 +302,12 @@ class Rollouts:
         self._own.difference_update(episodes)
         starting = len(self._resetting) + len(self._held)
         own = [self._cancelled.is_set(), self._can_repeat, starting, len(self._waiting), episodes]
-        cancelled, can_repeat, startings, samplings, shares = zip(*hosts.gather(own, "rollout"), strict=True)
+        cancelled, can_repeat, startings, awaiting, shares = zip(*hosts.gather(own, "rollout"), strict=True)
         if any(cancelled):
             raise Cancelled
         self._can_repeat = all(can_repeat)
         self._starting = sum(startings)
-        self._sampling = sum(samplings)
+        self._awaiting_engine = sum(awaiting)
         for share in shares:
             for serial, episode in share.items():
                 group, member = self._open.pop(serial)

@@ -1,5 +1,6 @@
 """Reinforcement learning. `RLTrainer._train` is one step: the rollouts sample, the learner updates.
 
+`Programs` builds the engine and the learner, and `RLTrainer._begin` joins them to the rollouts.
 `python -m maxqwen.rl.train CONFIG [key=value ...]` is the same as `maxqwen rl`.
 """
 

@@ -30,7 +30,10 @@ _DEFAULT_GAP_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
 
 
 class PolicyLearner(Learner):
-    """A learner that takes a step's episodes. `loss` is the user's, if there is one."""
+    """A learner that takes a step's episodes. It differentiates `policy_batch_loss`.
+
+    The loss of a token is the user's `loss`, if there is one, or else `objective_loss`.
+    """
 
     reference: Model | None = None  # the model that the KL term compares with, if there is one
     teacher: Callable[[Batch], Array] | None = None  # gives a batch's log-probs under a teacher on these devices
@@ -95,6 +98,7 @@ class PolicyLearner(Learner):
                     advantages=batch.signals["advantages"] - self._teacher_weight * _teacher_kl(batch)
                 )
             # Fresh samples get NaN, which the step's first update replaces with the log-probs that it computes anyway.
+            # So that update's ratio is exactly 1, and nothing is clipped.
             unknown = np.full(batch.tokens.shape, np.nan, np.float32)
             old = batch.signals["sampler_logprobs"] if self._config.max_staleness else unknown
             batch = put(batch.with_signals(old_logprobs=old), row_sharding(self.mesh))

@@ -1,4 +1,4 @@
-"""The parts of a run that are compiled. They are built from shapes, and take no device memory until given weights."""
+"""Builds a run's learner, scorer and engine from shapes. They take no device memory until they are given weights."""
 
 import itertools
 import logging
