@@ -33,7 +33,8 @@ class Maths:
         if not reply.truncated:
             prefilled = reply.reasoning_prefilled
             for gold in (self._gold, *self._others):
-                result = grade(reply, gold, reasoning_prefilled=prefilled, require_tags=config.require_tags)
+                latest = grade(reply, gold, reasoning_prefilled=prefilled, require_tags=config.require_tags)
+                result = result if result.grader_failed and not latest.correct else latest
                 if result.correct:
                     break
         rewards = {"correct": config.correct * result.correct, "format": config.format * result.formatted}

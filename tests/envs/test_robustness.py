@@ -15,9 +15,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maxqwen import Reply
+from maxqwen.config.schema import RewardConfig
 from maxqwen.data.answers import extraction, notation
 from maxqwen.data.answers.extraction import gold_answer
+from maxqwen.data.columns import Problem
 from maxqwen.envs.grading import grade, symbolic
+from maxqwen.envs.questions import Maths
 from maxqwen.errors import RunError
 
 TOWER = "\\boxed{9^{9^{9^{9}}}}"
@@ -140,6 +144,18 @@ def test_hostile_text_is_read_a_bounded_number_of_times(unit, monkeypatch):
 def test_huge_numbers_and_prose_are_wrong(answer, monkeypatch):
     monkeypatch.setattr(symbolic, "_CPU_SECONDS", 0.1)
     assert not check(f"<answer>{answer}</answer>", "18").correct
+
+
+@pytest.mark.parametrize(
+    ("answer", "golds"),
+    [("x^2, 2", ["x = 1, y = 2"]), ("x^2, 2", ["1, 2"]), ("x^2", ["(A) some words"]), ("x^2", ["1", "some words"])],
+)
+def test_a_failed_check_is_reported_whatever_is_tried_after_it(monkeypatch, answer, golds):
+    checks = iter([None])
+    monkeypatch.setattr(symbolic, "equivalent", lambda *_: next(checks, False))
+    problem = Problem("?", golds[0], "row 1", other_answers=golds[1:])
+    info = Maths(problem, RewardConfig()).step(Reply(f"<answer>{answer}</answer>")).info
+    assert (info["correct"], info["grader_failed"]) == (False, True)
 
 
 def test_power_tower_fails_by_the_deadline_in_threads(monkeypatch):

@@ -28,14 +28,15 @@ def equal(answer_text: str, gold_text: str) -> bool | None:
         return _equal_lists(answers, golds)
     verdict = _equal_values(answer_text, gold_text)
     if not verdict and any(choice and choice.text for choice in (answer, gold)):  # The other may be its text alone.
-        return _equal_values(answer.text if answer else answer_text, gold.text if gold else gold_text)
+        by_text = _equal_values(answer.text if answer else answer_text, gold.text if gold else gold_text)
+        return verdict if by_text is False else by_text
     return verdict
 
 
 def _equal_lists(answers: list[str], golds: list[str]) -> bool | None:
     names = {_name(read_value(gold, is_gold=True)) for gold in golds} - {None}
     if len(names) > 1 and not any(read_value(answer).name for answer in answers):  # "1, 2" for "x = 1, y = 2"
-        return all(map(_equal_values, answers, golds))
+        return next((verdict for verdict in map(_equal_values, answers, golds) if not verdict), True)
     left = list(answers)
     for gold in golds:
         verdicts = []
