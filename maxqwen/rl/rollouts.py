@@ -152,7 +152,7 @@ class Rollouts:
         """The problems that were drawn after those of `trained`, of which there are none here."""
         return []
 
-    def idle_share(self) -> float:
+    def pop_idle_share(self) -> float:
         """The share of the time since the last call in which the sampler had nothing to do."""
         return self._clock.pop_idle_share()
 
@@ -268,7 +268,7 @@ class Rollouts:
 
     def _read_inbox(self, patience: float = 0) -> None:
         """Takes the episodes' messages, after waiting that long for the first, and makes requests of their turns."""
-        # Lets the episodes run first: beside the engine they would only slow it.
+        # Built-in episodes never wait, so one turn of the loop runs them all. Beside the engine they would slow it.
         if all(task.spec.is_builtin for task in self._tasks.values()):
             loop.start(asyncio.sleep(0)).result()
         loop.check_not_blocked(self._limits.timeout)

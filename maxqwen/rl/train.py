@@ -102,7 +102,7 @@ class RLTrainer(Trainer):
 
     def _train(self, step: int) -> tuple[Report, Any]:
         timer = PhaseTimer()
-        self._rollouts.idle_share()  # Leaves out the evaluation and the save before this step.
+        self._rollouts.pop_idle_share()  # Leaves out the evaluation and the save before this step.
         with timer("step"):
             with timer("wait"):  # The engine writes replies, and the environments answer them with rewards.
                 rollout = self._rollouts.next()
@@ -113,7 +113,7 @@ class RLTrainer(Trainer):
             with timer("sync"):
                 self._rollouts.publish(self._local_model(), version=step)
         metrics |= timer.pop()
-        metrics["time/sampler_idle_share"] = self._rollouts.idle_share()
+        metrics["time/sampler_idle_share"] = self._rollouts.pop_idle_share()
         metrics["time/trainer_idle_share"] = metrics["time/wait"] / metrics["time/step"]
         firsts = [groups[0] for groups in by_task(rollout.groups).values()]
         shown = rollout.groups if self._config.log.episodes == "all" else firsts

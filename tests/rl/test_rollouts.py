@@ -81,9 +81,9 @@ def test_leaving_does_not_wait_for_the_step_in_flight():
     with rollouts.running(*RUN):
         publish(rollouts, 0)
         until(lambda: engine.requests)
-        rollouts.idle_share()
+        rollouts.pop_idle_share()
         time.sleep(0.02)
-        assert rollouts.idle_share() == 0
+        assert rollouts.pop_idle_share() == 0
     assert "rollouts" not in [thread.name for thread in threading.enumerate()]
 
 
