@@ -1,5 +1,6 @@
 """Puts the tests on 8 CPU devices and keeps TPU tooling off the network, before anything imports jax."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -29,6 +30,17 @@ if "cuda" in os.environ["JAX_PLATFORMS"]:
     from maxqwen.distributed.compilation import configure_jax
 
     configure_jax()  # Collecting the tests already uses a device.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Programs that jax keeps hold memory maps on CPU. Linux allows a process 65,530, and past that XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
