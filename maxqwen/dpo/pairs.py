@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from maxqwen.chat import Renderer
-from maxqwen.config.schema import Config, SFTConfig
+from maxqwen.config.schema import DataConfig, DPOConfig, SFTConfig
 from maxqwen.data.batch import Sample
 from maxqwen.data.conversations import Conversation
 from maxqwen.data.corpus import Corpus
@@ -30,14 +30,21 @@ type Pair = list[Sample]  # the prompt with the chosen reply, and with the rejec
 class PairEncoder:
     """Renders and tokenizes pairs. Each reply gets the tokens and the loss weights that SFT would give it."""
 
-    def __init__(self, config: Config, renderer: Renderer, vocab_size: int, images: ImageReader = NO_IMAGES) -> None:
+    def __init__(
+        self,
+        dpo: DPOConfig,
+        thinking: bool | None,
+        renderer: Renderer,
+        vocab_size: int,
+        images: ImageReader = NO_IMAGES,
+    ) -> None:
         self.images = images  # which its sets are read with
-        self._dpo = config.dpo
+        self._dpo = dpo
         self._renderer = renderer
         self._vocab_size = vocab_size
         any_length = SFTConfig(sequence_length=sys.maxsize)
-        modes = [None, True] if config.data.thinking is None else [config.data.thinking]
-        self._encoders = [Encoder(any_length, thinking, renderer, vocab_size, images) for thinking in modes]
+        modes = [None, True] if thinking is None else [thinking]
+        self._encoders = [Encoder(any_length, mode, renderer, vocab_size, images) for mode in modes]
 
     def __call__(self, row: Conversation) -> Pair:
         """The row's two samples, or none if it is left out."""
@@ -88,10 +95,12 @@ class PairEncoder:
         return [Sample(np.array(tokens, np.int32), np.arange(len(tokens)) >= given) for tokens in texts]
 
 
-def open_sets(config: Config, encoder: PairEncoder, given: Mapping[str, Any]) -> tuple[Corpus, dict[str, Corpus]]:
+def open_sets(
+    data: DataConfig, dpo: DPOConfig, encoder: PairEncoder, eval_limit: int | None, given: Mapping[str, Any]
+) -> tuple[Corpus, dict[str, Corpus]]:
     """Opens the training set, and the evaluation sets by their names. `given` holds the sets that are in memory."""
-    columns = partial(PairColumns, plain_text=config.dpo.plain_text)
-    return open_corpora(config.data, columns, encoder.check, "pairs", config.eval.limit, given, encoder.images)
+    columns = partial(PairColumns, plain_text=dpo.plain_text)
+    return open_corpora(data, columns, encoder.check, "pairs", eval_limit, given, encoder.images)
 
 
 class PairStream:

@@ -117,8 +117,10 @@ class DPOTrainer(Trainer):
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config
         images = as_trained(image_reader(config.images, self._origin, self._renderer), config)
-        self._encoder = PairEncoder(config, self._renderer, self._origin.architecture.vocab_size, images)
-        self._train_set, self._eval_sets = open_sets(config, self._encoder, given)
+        self._encoder = PairEncoder(
+            config.dpo, config.data.thinking, self._renderer, self._origin.architecture.vocab_size, images
+        )
+        self._train_set, self._eval_sets = open_sets(config.data, config.dpo, self._encoder, config.eval.limit, given)
         self._workload = replace(self._workload, vision=images.needed_shape)
         commits = {each.spec: each.commit for each in self._eval_sets.values()}
         identity = {"data.train": f"{len(self._train_set)} pairs", "data.prompt": config.data.prompt}
@@ -141,8 +143,8 @@ def preview(config: Config) -> tuple[str, DPOWorkload]:
     origin = starting_point(config)
     renderer = load_renderer(origin.tokenizer)
     images = as_trained(image_reader(config.images, origin, renderer), config)
-    encoder = PairEncoder(config, renderer, origin.architecture.vocab_size, images)
-    corpus, _ = open_sets(config, encoder, NONE_GIVEN)
+    encoder = PairEncoder(config.dpo, config.data.thinking, renderer, origin.architecture.vocab_size, images)
+    corpus, _ = open_sets(config.data, config.dpo, encoder, config.eval.limit, NONE_GIVEN)
     index = next(index for index in range(len(corpus)) if encoder(corpus[index]))
     lines = [f"# Pair {index + 1} of {len(corpus):,} ({corpus[index].origin}); the loss covers ⟦this⟧"]
     for side, sample in zip(SIDES, encoder(corpus[index]), strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from maxqwen.chat import Renderer
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import RolloutConfig
 from maxqwen.data.batch import Sample
 from maxqwen.distributed import hosts
 from maxqwen.engine.remote import wire
@@ -39,10 +39,18 @@ class ServedTeacher:
     All hosts must make it and call it together.
     """
 
-    def __init__(self, config: Config, student: Renderer, vocab_size: int, interrupted: threading.Event) -> None:
-        assert config.teacher.path
-        self._url = config.teacher.path
-        self._config = config
+    def __init__(
+        self,
+        url: str,
+        rollout: RolloutConfig,
+        longest_sample: int,
+        student: Renderer,
+        vocab_size: int,
+        interrupted: threading.Event,
+    ) -> None:
+        self._url = url
+        self._rollout = rollout
+        self._longest_sample = longest_sample
         self._interrupted = interrupted
         self._weights: str = _on_leader(lambda: self._meet(student, vocab_size))
 
@@ -67,10 +75,10 @@ class ServedTeacher:
         self._server = server = self._patiently(Client.describe_scoring, UserError)
         check_vocab_size(self._url, server.vocab_size, vocab_size)
         check_tokens(self._url, server.vocabulary, student)
-        if server.max_tokens < self._config.longest_sample:
+        if server.max_tokens < self._longest_sample:
             raise UserError(
                 f"teacher.path={self._url} takes {server.max_tokens:,} tokens, less than data.max_prompt_tokens + "
-                f"rollout.max_new_tokens = {self._config.longest_sample:,}. "
+                f"rollout.max_new_tokens = {self._longest_sample:,}. "
                 "Start it with a higher --max-prompt-tokens or --max-new-tokens"
             )
         _log.info("Teacher: the server at %s, in %s, with the weights %s", self._url, server.dtype, server.weights)
@@ -100,7 +108,7 @@ class ServedTeacher:
             yield part
 
     def _ask(self, sequences: list[wire.ToScore]) -> list[list[float]]:
-        call = wire.ScoreCall(sequences=sequences, temperature=self._config.rollout.temperature, weights=self._weights)
+        call = wire.ScoreCall(sequences=sequences, temperature=self._rollout.temperature, weights=self._weights)
         answer = self._patiently(lambda client: client.score(call), TeacherFailed)
         sizes = [len(each.tokens) - each.start for each in sequences]
         if answer.weights != self._weights or list(map(len, answer.logprobs)) != sizes:
@@ -109,7 +117,7 @@ class ServedTeacher:
 
     def _patiently[Answer](self, call: Callable[[Client], Answer], refused: type[Exception]) -> Answer:
         """Asks again while the server is down or full. If it is up and will not answer, this raises `refused`."""
-        wait = self._config.rollout.server_wait
+        wait = self._rollout.server_wait
         deadline = None
         with closing(Client(self._url, self._token)) as client:
             while True:

@@ -160,7 +160,14 @@ class RLTrainer(Trainer):
         prompt_tokens = mean_prompt_tokens(self._tasks, {name: each.prompt_tokens for name, each in sets.items()})
         self._workload = replace(self._workload, prompt_tokens=prompt_tokens, vision=needed_tower(images))
         if config.teacher.is_served:
-            self._served_teacher = ServedTeacher(config, self._renderer, vocab_size, self._interrupted)
+            self._served_teacher = ServedTeacher(
+                str(config.teacher.path),
+                config.rollout,
+                config.longest_sample,
+                self._renderer,
+                vocab_size,
+                self._interrupted,
+            )
         identity = {key: value for each in sets.values() for key, value in each.identity.items()} | self._given_parts
         if not config.tasks:
             commits = {source: problems.commit for source, problems in sets[""].evaluations.items()}

@@ -20,8 +20,8 @@ def opened(rows, *overrides, words=None):
     words = words or tokenizer()
     names, given = given_sets(rows, None) if isinstance(rows, list) else ({"data.train": rows}, {})
     config = settings(f"data.train='{names['data.train']}'", "data.eval=null", *overrides)
-    encoder = PairEncoder(config, words, words.vocab_size)
-    return open_sets(config, encoder, given)[0], encoder
+    encoder = PairEncoder(config.dpo, config.data.thinking, words, words.vocab_size)
+    return open_sets(config.data, config.dpo, encoder, config.eval.limit, given)[0], encoder
 
 
 def encode(rows, *overrides, words=None):

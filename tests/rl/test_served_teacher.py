@@ -44,7 +44,8 @@ def server(monkeypatch):
 
 def teacher_at(url, *overrides, renderer=None, vocab_size=512, interrupted=None):
     config = config_with(f"teacher.path={url}", "data.max_prompt_tokens=32", "rollout.max_new_tokens=40", *overrides)
-    return ServedTeacher(config, renderer or local()[1], vocab_size, interrupted or threading.Event())
+    settings = config.teacher.path, config.rollout, config.longest_sample
+    return ServedTeacher(*settings, renderer or local()[1], vocab_size, interrupted or threading.Event())
 
 
 def scores_of(teacher, count=1):
