@@ -1,4 +1,4 @@
-# Real weights on real data, at a size that a CPU can take. docs/results.md has what it gave.
+# Real weights on real data, at a size that a CPU can take. docs/results.md says what to expect.
 output_dir: runs/smollm2_gsm8k
 steps: 64
 
