@@ -98,12 +98,13 @@ def sft_workload(config: dict[str, Any], rows: int, length: int, vision: Any = N
     from maxqwen.sft.workload import SFTWorkload
     from maxqwen.train.passes import PassChooser
     from maxqwen.train.placement import Placement
+    from maxqwen.train.wiring import workload_fields
 
     sft = SFTConfig(sequence_length=length, rows_per_step=rows)
     settings = Config(output_dir=".", model=ModelConfig(path="."), sft=sft, trainer=TrainerConfig(**trainer))
     shapes, mesh = on_one_device(config, vision=vision, freeze_tower=True)
     device = jax.devices()[0]
-    workload = SFTWorkload(settings, vision=vision)
+    workload = SFTWorkload(**workload_fields(settings) | {"vision": vision}, sft=sft)
     return PassChooser(workload, shapes, Placement(mesh, None), device.platform, device_bytes(device)).workload
 
 

@@ -175,6 +175,7 @@ def check_buffers(name, text, layout):
             assert is_head, f"{name}: logits or embedding in {sizes}"
         if name in ("prefill", "copy", "decode"):
             state = (shape.gdn.key_size, shape.gdn.value_size)
-            lengths = workload.config.longest_sample, 256, layout.engine.page_size
+            capacity = workload.sampler.capacity
+            lengths = capacity.max_prompt_tokens + capacity.max_new_tokens, 256, layout.engine.page_size
             keys = {(length, shape.attention.head_size) for length in lengths}
             assert len(sizes) < 3 or sizes[-2:] not in {state, *keys}, f"{name}: a cache in {sizes}"

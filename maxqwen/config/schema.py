@@ -501,6 +501,11 @@ class LogConfig(Section):
         return (to,) if isinstance(to, str) else to
 
 
+def shares_frozen_weights(lora: LoRAConfig, rollout: RolloutConfig, mesh: MeshConfig) -> bool:
+    """Whether trainer and sampler read one copy of the frozen weights under LoRA."""
+    return lora.rank > 0 and not rollout.device_fraction and mesh.context == 1
+
+
 class Config(Section):
     """Holds all the settings of a run, and checks the rules that span several sections."""
 
@@ -540,45 +545,6 @@ class Config(Section):
         """The most tokens that a prompt and its completion can have together."""
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
-    @property
-    def row_length(self) -> int:
-        """The tokens in a packed RL row. By default that is the longest sample, rounded up to a multiple of 64."""
-        return self.trainer.row_length or -(-self.longest_sample // 64) * 64
-
-    @property
-    def slots(self) -> int:
-        """The number of sequences that the sampler decodes at once."""
-        return self.rollout.slots or min(self.rl.prompts_per_step * self.rl.group_size, 256)
-
-    @property
-    def sampler_mesh(self) -> MeshAxes:
-        """The mesh on which the sampler's copy of the weights lies."""
-        # Weights bound for a server are only passing through, so they stay spread as the trainer's are.
-        return self.mesh if self.rollout.engine == "remote" or self.shares_frozen_weights else self.rollout.mesh
-
-    @property
-    def shares_frozen_weights(self) -> bool:
-        """Whether trainer and sampler read one copy of the frozen weights under LoRA."""
-        return self.lora.rank > 0 and not self.rollout.device_fraction and self.mesh.context == 1
-
-    @property
-    def is_single_turn(self) -> bool:
-        """Whether every episode ends after one reply."""
-        turns = self.environment.max_turns
-        if self.tasks:
-            return all(task.environment is None or (task.max_turns or turns) == 1 for task in self.tasks.values())
-        return self.environment.name is None or turns == 1
-
-    @property
-    def masks_second_moment(self) -> bool:
-        """Whether M2PO's mask can act. It cannot while the samples come from the current weights."""
-        return self.rl.objective == "m2po" and (self.rl.max_staleness > 0 or self.rl.updates_per_step > 1)
-
-    @property
-    def draft_loss_weight(self) -> float:
-        """`rl.mtp_weight`, or 0 if there is no layer to train. Under LoRA it is frozen, and gets no adapters."""
-        return self.rl.mtp_weight if self.rollout.draft_tokens and not self.lora.rank else 0
-
     @field_validator("tasks")
     @classmethod
     def _names_suit_metrics(cls, tasks: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
@@ -599,7 +565,7 @@ class Config(Section):
             raise ValueError("images.train_tower needs lora.rank=0, since an adapter's file cannot hold the tower")
         if self.images.train_tower and self.images.enabled is False:
             raise ValueError("images.train_tower has no tower to train with images.enabled=false")
-        if self.shares_frozen_weights and self.rollout.mesh.model_dump() not in (
+        if shares_frozen_weights(self.lora, self.rollout, self.mesh) and self.rollout.mesh.model_dump() not in (
             RolloutMeshConfig().model_dump(),
             self.mesh.model_dump(exclude={"context"}),
         ):
@@ -621,9 +587,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _samples_fit_rows(self) -> Self:
-        if self.row_length < self.longest_sample:
+        if self.trainer.row_length and self.trainer.row_length < self.longest_sample:
             raise ValueError(
-                f"trainer.row_length={self.row_length} is less than "
+                f"trainer.row_length={self.trainer.row_length} is less than "
                 f"data.max_prompt_tokens + rollout.max_new_tokens = {self.longest_sample}"
             )
         return self

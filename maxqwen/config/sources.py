@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from maxqwen.config.schema import OWN_TEST_SPLIT, Config, DataConfig
-from maxqwen.errors import UserError
 
 # A source such as "python:train" stands for rows that a Python program passed to its trainer.
 GIVEN_PREFIX = "python:"
@@ -28,36 +27,6 @@ def with_settings(config: Config, section: str, **settings: Any) -> Config:
 def with_task_settings(config: Config, name: str, **settings: Any) -> Config:
     """As `with_settings`, for one of the tasks."""
     return config.model_copy(update={"tasks": config.tasks | {name: config.tasks[name].model_copy(update=settings)}})
-
-
-def task_configs(config: Config) -> dict[str, Config]:
-    """Returns for each task the config of a run of that task alone. Without `tasks`, the one task's name is empty."""
-    if not config.tasks:
-        return {"": config}
-    for key in Config.replacements["tasks"]:
-        section, _, setting = key.partition(".")
-        values = getattr(config, section)
-        if getattr(values, setting) != type(values).model_fields[setting].default:
-            raise UserError(tasks_conflict(key))
-    configs = {}
-    for name, task in config.tasks.items():
-        data = task.model_dump(include={"train", "eval", "revision", "eval_revision"})
-        data |= task.model_dump(include={"answer_column", "instruction"}, exclude_none=True)
-        if task.prompt or task.question_column:
-            data |= task.model_dump(include={"prompt", "question_column"})
-        if task.generator:
-            data["train"] = f"{GIVEN_PREFIX}{name}/train"
-            data["eval"] = f"{GIVEN_PREFIX}{name}/eval" if task.eval == OWN_TEST_SPLIT else task.eval
-        max_turns = task.max_turns or config.environment.max_turns
-        alone = with_settings(config, "environment", name=task.environment, max_turns=max_turns)
-        configs[name] = with_settings(alone, "data", **data)
-    return configs
-
-
-def tasks_conflict(key: str) -> str:
-    """Returns the refusal of a setting that `tasks` replaces."""
-    own = "environment" if key == "environment.name" else key.removeprefix("data.")
-    return f"tasks and {key} are both given, and tasks replaces it. Remove {key}, and set tasks.NAME.{own} instead"
 
 
 def map_sources(config: Config, rename: Callable[[str, str], str]) -> Config:

@@ -5,7 +5,7 @@ import json
 
 from maxqwen.config.history import defaults
 from maxqwen.config.reader import Request
-from maxqwen.config.sources import tasks_conflict
+from maxqwen.config.tasks import tasks_conflict
 from maxqwen.errors import UserError
 
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import logging
 import os
+import threading
 from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ _log = logging.getLogger(__name__)
 
 GPU_MEMORY_FRACTION = 0.92  # jax's own 75% leaves a quarter of the card idle.
 _YOUNG_OBJECTS = 100_000  # made between two searches for garbage while a run starts. Python's own number is 700.
+_PATIENCE = 1.0  # seconds before `compiling_meanwhile` begins
 # docs/performance.md has what each was worth on an H200.
 _GPU_FLAGS = {
     "xla_gpu_enable_triton_gemm": "false",  # cuBLAS alone is as fast, and compiles sooner
@@ -94,6 +96,32 @@ def compiling(
                 results[name] = future
             else:
                 future.result()
+
+
+@contextmanager
+def compiling_meanwhile(programs: Iterator[tuple[str, Lowered]]) -> Iterator[list[Future[Compiled]]]:
+    """Lowers and compiles programs in threads for as long as the `with` block runs, and leaves the rest in `programs`.
+
+    Its list gets those that were begun, and the caller waits for them. A block that ends within a second begins
+    none, so that a run which is refused at once leaves no compiler at work.
+    """
+    begun: list[Future[Compiled]] = []
+    ended = threading.Event()
+    pool = ThreadPoolExecutor()
+
+    def begin() -> None:
+        ended.wait(_PATIENCE)
+        while not ended.is_set() and (named := next(programs, None)):
+            begun.append(pool.submit(named[1].compile))
+
+    lowering = pool.submit(begin)
+    try:
+        yield begun
+        ended.set()
+        lowering.result()
+    finally:
+        ended.set()
+        pool.shutdown(wait=False)
 
 
 @contextmanager

@@ -29,12 +29,10 @@ from maxqwen.train.identity import different_run
 from maxqwen.train.loss import loss_metrics
 from maxqwen.train.prefetch import one_ahead
 from maxqwen.train.report import Report
-from maxqwen.train.resumed_images import as_trained
 from maxqwen.train.settings import Source
-from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
-from maxqwen.train.tower import image_reader
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
+from maxqwen.train.wiring import run_images, run_origin, workload_fields
 
 
 class DPOTrainer(Trainer):
@@ -112,11 +110,11 @@ class DPOTrainer(Trainer):
         return pair_means(sums) | {"long_rows": long_rows}
 
     def _make_workload(self) -> DPOWorkload:
-        return DPOWorkload(self._config)
+        return new_workload(self._config)
 
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config
-        images = as_trained(image_reader(config.images, self._origin, self._renderer), config)
+        images = run_images(config, self._origin, self._renderer)
         self._encoder = PairEncoder(
             config.dpo, config.data.thinking, self._renderer, self._origin.architecture.vocab_size, images
         )
@@ -138,11 +136,18 @@ class DPOTrainer(Trainer):
             self._steps = self._stack.enter_context(closing(one_ahead(self._steps)))
 
 
+def new_workload(config: Config) -> DPOWorkload:
+    """The workload, as far as the settings tell it. It refuses SFT's, which may come through `base_config`."""
+    if config.model.quantization or config.sft.mtp_weight:
+        raise UserError("model.quantization and sft.mtp_weight are for SFT; for DPO, set them to null and 0")
+    return DPOWorkload(**workload_fields(config), dpo=config.dpo)
+
+
 def preview(config: Config) -> tuple[str, DPOWorkload]:
     """For a dry run: checks the sets as a run does, and returns the first pair as trained, and the workload."""
-    origin = starting_point(config)
+    origin = run_origin(config)
     renderer = load_renderer(origin.tokenizer)
-    images = as_trained(image_reader(config.images, origin, renderer), config)
+    images = run_images(config, origin, renderer)
     encoder = PairEncoder(config.dpo, config.data.thinking, renderer, origin.architecture.vocab_size, images)
     corpus, _ = open_sets(config.data, config.dpo, encoder, config.eval.limit, NONE_GIVEN)
     index = next(index for index in range(len(corpus)) if encoder(corpus[index]))
@@ -150,4 +155,4 @@ def preview(config: Config) -> tuple[str, DPOWorkload]:
     for side, sample in zip(SIDES, encoder(corpus[index]), strict=True):
         lines.append(f"## {side.capitalize()}: {len(sample.tokens)} tokens, {sample.loss_weights.sum()} trained")
         lines.append(printable(marked(sample, renderer)))
-    return "\n".join(lines), DPOWorkload(config, vision=images.needed_shape)
+    return "\n".join(lines), replace(new_workload(config), vision=images.needed_shape)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import DPOConfig
 from maxqwen.data.batch import Batch, Sample, first_fit, lay_out
 from maxqwen.data.sharing import SharedPacking, Tree
 from maxqwen.dpo.loss import REPLY, preference_batch_loss
@@ -22,9 +23,11 @@ from maxqwen.train.optimizer import Optimizer
 from maxqwen.train.workload import Workload
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DPOWorkload(Workload):
     """A step scores its pairs with the reference, and then takes their gradient."""
+
+    dpo: DPOConfig
 
     name = "DPO"
     row_length_setting = "twice dpo.sequence_length"
@@ -33,15 +36,15 @@ class DPOWorkload(Workload):
     @property
     def row_length(self) -> int:
         """Room for the longest pair, even if its prompt is not shared."""
-        return 2 * self.config.dpo.sequence_length
+        return 2 * self.dpo.sequence_length
 
     def batches(self, pairs: Sequence[Pair], shards: int) -> list[Batch]:
         """Host batches for up to a step's pairs, on a mesh that splits rows into that many shards."""
         pairs = [
             [_numbered(sample, 2 * at + side) for side, sample in enumerate(pair)] for at, pair in enumerate(pairs)
         ]
-        length = self.config.dpo.sequence_length
-        rows = min(self.passes.rows_per_device, math.ceil(self.config.dpo.pairs_per_step / shards))
+        length = self.dpo.sequence_length
+        rows = min(self.passes.rows_per_device, math.ceil(self.dpo.pairs_per_step / shards))
         if self.share_prompts is False:
             most = most_per_row(self.row_length)
             sizes = [sum(len(sample.tokens) - 1 for sample in pair) for pair in pairs]
@@ -60,11 +63,11 @@ class DPOWorkload(Workload):
 
     def learner(self, shapes: Model, mesh: Mesh, optimizer: Optimizer) -> Learner:
         """A learner with DPO's loss."""
-        return Learner(shapes, mesh, partial(preference_batch_loss, self.config.dpo), optimizer)
+        return Learner(shapes, mesh, partial(preference_batch_loss, self.dpo), optimizer)
 
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every pair is taken to fill a row."""
-        return self.config.dpo.pairs_per_step * self.row_length, self.config.dpo.sequence_length
+        return self.dpo.pairs_per_step * self.row_length, self.dpo.sequence_length
 
     @property
     def has_reference(self) -> bool:
@@ -74,14 +77,12 @@ class DPOWorkload(Workload):
     @property
     def scored_weights(self) -> Literal["rounded", "frozen"]:
         """The reference, which under LoRA is the frozen weights."""
-        return "frozen" if self.config.lora.rank else "rounded"
+        return "frozen" if self.lora.rank else "rounded"
 
     def check(self, devices: int) -> None:
-        """Refuses SFT's settings, which may come through `base_config`, and rows that are split by token."""
-        if self.config.mesh.context != 1:
+        """Refuses rows that are split by token."""
+        if self.mesh.context != 1:
             raise UserError("DPO does not split rows over mesh.context; set that to 1")
-        if self.config.model.quantization or self.config.sft.mtp_weight:
-            raise UserError("model.quantization and sft.mtp_weight are for SFT; for DPO, set them to null and 0")
 
 
 def _numbered(sample: Sample, reply: int) -> Sample:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from maxqwen.config.architecture import Architecture
 from maxqwen.errors import UserError
 from maxqwen.model import Model
 from maxqwen.plan import compiler
@@ -17,19 +18,22 @@ from maxqwen.plan.roofline import active_parameters, step_phases
 from maxqwen.plan.targets import Target
 from maxqwen.train.memory import parameter_count, total_bytes
 from maxqwen.train.passes import PassChooser, working_bytes
-from maxqwen.train.placement import configured_model
-from maxqwen.train.starting_point import starting_point
+from maxqwen.train.placement import workload_model
 from maxqwen.train.workload import Workload
 
 
 def make_plan(
-    workload: Workload, target: Target, *, use_compiler: bool = False, price_per_chip_hour: float | None = None
+    workload: Workload,
+    architecture: Architecture,
+    target: Target,
+    *,
+    use_compiler: bool = False,
+    price_per_chip_hour: float | None = None,
 ) -> Plan:
     """The memory and the roofline on the target and, if the workload does not fit, settings with which it does."""
     if use_compiler:
         check_can_compile(target)
-    architecture = starting_point(workload.config).architecture
-    model = configured_model(workload.config, architecture, target.platform, drafts=workload.makes_drafts)
+    model = workload_model(workload, architecture, target.platform)
     needs = total_bytes(model, workload)
     even = {"shared": Footprint("update", {kind: needs[kind] // target.chips for kind in KINDS})}
     sizes = parameter_count(model), active_parameters(model)

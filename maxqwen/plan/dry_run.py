@@ -8,6 +8,7 @@ from maxqwen.errors import RunError
 from maxqwen.plan import make_plan
 from maxqwen.plan.kinds import Kind
 from maxqwen.plan.targets import local_target, parse_target
+from maxqwen.train.wiring import run_origin
 
 
 def dry_run(kind: Kind, config: Config, target_name: str | None) -> None:
@@ -18,7 +19,7 @@ def dry_run(kind: Kind, config: Config, target_name: str | None) -> None:
     print(f"# Config\n{dump_config(config)}", flush=True)
     first_row, workload = kind.preview(config)
     print(first_row, end="\n\n", flush=True)
-    plan = make_plan(workload, target)
+    plan = make_plan(workload, run_origin(config).architecture, target)
     print(f"# Plan\n{plan}", flush=True)
     if not plan.fits:
         hint = "" if target_name else "; add --target v5p-64, or another, to plan for other hardware"

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from maxqwen.config.schema import Config, DPOConfig, RLConfig, RolloutConfig, SFTConfig
 from maxqwen.dpo import train as dpo
-from maxqwen.dpo.workload import DPOWorkload
 from maxqwen.rl import train as rl
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.sft import train as sft
 from maxqwen.train.trainer import Trainer
 from maxqwen.train.workload import Workload
@@ -22,9 +20,9 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "rl": Kind(rl.RLTrainer, RLWorkload, rl.preview),
+    "rl": Kind(rl.RLTrainer, rl.new_workload, rl.preview),
     "sft": Kind(sft.SFTTrainer, sft.new_workload, sft.preview),
-    "dpo": Kind(dpo.DPOTrainer, DPOWorkload, dpo.preview),
+    "dpo": Kind(dpo.DPOTrainer, dpo.new_workload, dpo.preview),
 }
 
 

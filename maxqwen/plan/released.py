@@ -13,6 +13,7 @@ from maxqwen.plan.kinds import Kind
 from maxqwen.plan.report import Plan
 from maxqwen.plan.targets import Target
 from maxqwen.storage.hub import hub_id
+from maxqwen.train.wiring import run_origin
 
 # Depth, width, heads and MLP width of the towers of the 0.8B and the 4B, by the text model's hidden size.
 _SMALL_TOWERS = {1024: (12, 768, 12, 3072), 2560: (24, 1024, 16, 4096)}
@@ -88,5 +89,5 @@ def plan_settings(kind: Kind, config: Config, target: Target, **options: Any) ->
                 (folder / "config.json").write_text(json.dumps(sizes))
                 (folder / "preprocessor_config.json").write_text(json.dumps(PIXELS))
                 offline = with_settings(offline, section, path=str(folder))
-        plan = make_plan(kind.workload(offline), target, **options)
-    return replace(plan, workload=replace(plan.workload, config=config))
+        plan = make_plan(kind.workload(offline), run_origin(offline).architecture, target, **options)
+    return replace(plan, workload=replace(plan.workload, model=config.model))

@@ -37,7 +37,7 @@ def fitting_settings(workload: Workload, model: Model, target: Target, margin: f
         return None
 
     def changed(settings: Settings) -> Workload:
-        return replace(workload, config=_changed(workload.config, settings), chosen=LEANEST)
+        return replace(_changed(workload, settings), chosen=LEANEST)
 
     def excess(settings: Settings) -> float:
         try:
@@ -75,24 +75,30 @@ def _changes(workload: Workload, model: Model, chips: int) -> Iterator[Settings]
 
     powers = [2**power for power in range(min(chips, 64).bit_length())]
     expert_sizes = powers if model.architecture.moe else [1]
-    config = workload.config
+    needs = workload.sampler
     yield {"trainer.rows_per_device": max(1, workload.passes.rows_per_device // 2)}
     yield {"trainer.remat": "full"}
-    if not workload.sampler:
+    if not needs:
         yield from (mesh("mesh", "fsdp", expert=size) for size in expert_sizes)
         yield from (mesh("mesh", "fsdp", context=size) for size in powers)
         return
-    yield {"rollout.slots": max(1, config.slots // 2)}
+    yield {"rollout.slots": max(1, needs.capacity.slots // 2)}
     yield from (mesh("rollout.mesh", "data", tensor=size) for size in powers)
-    yield from (mesh("rollout.mesh", "data", expert=size, tensor=config.rollout.mesh.tensor) for size in expert_sizes)
+    yield from (mesh("rollout.mesh", "data", expert=size, tensor=needs.rollout.mesh.tensor) for size in expert_sizes)
     yield from (mesh("mesh", "fsdp", expert=size) for size in expert_sizes)
     yield {"rollout.device_fraction": 0}
     # These lie on any number of chips, and so give a start where the config's own meshes do not.
     yield {"rollout.device_fraction": 0} | mesh("mesh", "fsdp") | mesh("rollout.mesh", "data")
 
 
-def _changed[Section: BaseModel](section: Section, settings: Settings) -> Section:
+def _changed(workload: Workload, settings: Settings) -> Workload:
+    """A workload's sections have the names that they have in the config."""
     for key, value in settings.items():
         name, _, rest = key.partition(".")
-        section = section.model_copy(update={name: _changed(getattr(section, name), {rest: value}) if rest else value})
-    return section
+        workload = replace(workload, **{name: _with_setting(getattr(workload, name), rest, value)})
+    return workload
+
+
+def _with_setting(section: BaseModel, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return section.model_copy(update={name: _with_setting(getattr(section, name), rest, value) if rest else value})

@@ -43,7 +43,7 @@ class Plan:
         if not self.phases:
             return None
         seconds = sum(phase.seconds for phase in self.phases.values())
-        hours = seconds * self.workload.config.steps / 3600
+        hours = seconds * self.workload.steps / 3600
         chip_hours = hours * self.target.chips
         price = self.price_per_chip_hour
         return {
@@ -86,7 +86,7 @@ class Plan:
         active = f", {self.active_parameters:,} active" if self.active_parameters < self.parameters else ""
         lines = [
             f"Training {self.workload.name}",
-            f"Model    {self.workload.config.model.path}: {self.parameters:,} parameters{active}",
+            f"Model    {self.workload.model.path}: {self.parameters:,} parameters{active}",
             f"Target   {self.target.name}: {self.target.chips} × {chip.name}, {chip.hbm_bytes / GIB:,.0f} GiB each",
         ]
         for role, sizes in self.meshes.items():
@@ -101,7 +101,8 @@ class Plan:
         roles = columns.values()
         hbm = self.target.chip.hbm_bytes
         rows = {f"GiB a chip ({self.memory_source})": list(columns)}
-        kinds = [kind for kind in KINDS if kind != "teacher" or self.workload.config.teacher.path]
+        has_teacher = any(each.by_kind["teacher"] for each in roles)
+        kinds = [kind for kind in KINDS if kind != "teacher" or has_teacher]
         rows |= {f"  {kind}": [f"{each.by_kind[kind] / GIB:,.2f}" for each in roles] for kind in kinds}
         rows["  peak"] = [f"{each.total / GIB:,.2f}" for each in roles]
         rows["  of the chip's memory"] = [f"{each.total / hbm:.0%}" for each in roles]
@@ -123,7 +124,7 @@ class Plan:
                 for name, phase in self.phases.items()
             ),
             f"  {'a step':9}{roofline['flops_per_step'] / 1e12:10,.1f} TFLOP {roofline['seconds_per_step']:9.3f} s",
-            f"  {self.workload.config.steps:,} steps: {roofline['hours']:,.2f} hours, "
+            f"  {self.workload.steps:,} steps: {roofline['hours']:,.2f} hours, "
             f"{roofline['chip_hours']:,.1f} chip-hours{cost}",
             f"  Published peaks of one {chip.name}: {chip.flops / 1e12:,.0f} TFLOP/s in bf16, "
             f"memory {chip.hbm_bandwidth / 1e9:,.0f} GB/s, links {chip.link_bandwidth / 1e9:,.0f} GB/s each way",

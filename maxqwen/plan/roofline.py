@@ -7,7 +7,6 @@ from statistics import fmean
 import jax.numpy as jnp
 
 from maxqwen.config.architecture import GDN
-from maxqwen.config.sources import task_configs
 from maxqwen.distributed.chips import Chip
 from maxqwen.distributed.mesh import batch_shards
 from maxqwen.model import Model
@@ -45,13 +44,12 @@ def forward_flops(model: Model, context: float) -> float:
 
 def episode_turns(workload: Workload) -> float:
     """The mean turns of an episode whose replies all reach their limit, and stay in the prompts that follow them."""
-    config = workload.config
-    assert workload.sampler
-    room = max(0, config.data.max_prompt_tokens - workload.sampler.prompt_tokens)
-    most = 1 + room // config.rollout.max_new_tokens
-    environments = [task.environment for task in task_configs(config).values()]
-    turns = [min(most, each.max_turns) if each.name else 1 for each in environments]
-    return fmean(turns, [task.weight for task in config.tasks.values()] or None)
+    needs = workload.sampler
+    assert needs
+    room = max(0, needs.capacity.max_prompt_tokens - needs.prompt_tokens)
+    most = 1 + room // needs.capacity.max_new_tokens
+    limits, weights = zip(*needs.turns, strict=True)
+    return fmean([min(most, limit) for limit in limits], weights)
 
 
 def assumptions(workload: Workload) -> list[str]:
@@ -63,7 +61,7 @@ def assumptions(workload: Workload) -> list[str]:
     turns = f"an episode has {episode_turns(workload):.3g} turn(s): as many as its environment and the prompts allow"
     return [
         peaks,
-        *([] if workload.config.is_single_turn else [turns]),
+        *([turns] if any(limit > 1 for limit, _ in workload.sampler.turns) else []),
         "every completion runs to rollout.max_new_tokens, and tokens spread evenly over the experts",
         "a decode step reads its live caches; links carry only the trainer's weights, its gradients and the sync",
         free,

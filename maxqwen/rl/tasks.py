@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from maxqwen.chat import Prompt, Renderer
 from maxqwen.chat.pictures import pictures_of
 from maxqwen.chat.reply import Message
-from maxqwen.config.schema import EVAL_SEED_OFFSET, Config, DataConfig, EnvironmentConfig, TaskConfig
-from maxqwen.config.sources import task_configs
+from maxqwen.config.schema import EVAL_SEED_OFFSET, DataConfig, EnvironmentConfig, TaskConfig
+from maxqwen.config.tasks import TaskSettings
 from maxqwen.data.given import NONE_GIVEN, Given, GivenSet, given_sets
 from maxqwen.data.row_images import NO_IMAGES, ImageReader
 from maxqwen.envs.factory import EnvironmentSpec, find_environment, load_code, name_in_settings
@@ -75,19 +75,22 @@ def passed_tasks(tasks: Any) -> tuple[dict[str, Any], dict[str, Passed]]:
 
 
 def open_tasks(
-    config: Config,
+    settings: Mapping[str, TaskSettings],
     renderer: Renderer,
     vocab_size: int,
     passed: Mapping[str, Passed] = {},
     images: ImageReader = NO_IMAGES,
+    *,
+    has_teacher: bool = False,
 ) -> dict[str, Task]:
     """The run's tasks by name. It imports the code that their settings name."""
-    workers = asyncio.Semaphore(config.environment.workers)
-    render_opening = _opening_renderer(renderer, config.data.thinking, images)
+    first = next(iter(settings.values()))  # for the settings that no task can replace
+    workers = asyncio.Semaphore(first.environment.workers)
+    render_opening = _opening_renderer(renderer, first.data.thinking, images)
     modules: dict[str, Any] = {}
     tasks = {}
-    for name, alone in task_configs(config).items():
-        settings = config.tasks.get(name)
+    for name, alone in settings.items():
+        entry = alone.entry
         own = passed.get(name, Passed())
         key = f"tasks.{name}.environment" if name else "environment.name"
         with concerning(name):
@@ -95,22 +98,22 @@ def open_tasks(
                 alone.environment.name, alone.data, alone.reward, own.environment, key=key, modules=modules
             )
         generate = None
-        if settings and settings.generator:
-            generator = own.generator or load_code(f"tasks.{name}.generator", settings.generator, modules)
-            generate = functools.partial(_generated_rows, generator, name, settings)
+        if entry and entry.generator:
+            generator = own.generator or load_code(f"tasks.{name}.generator", entry.generator, modules)
+            generate = functools.partial(_generated_rows, generator, name, entry)
         tasks[name] = Task(
             name=name,
-            weight=settings.weight if settings else 1,
+            weight=alone.weight,
             given=own.rows,
             generate=generate,
             spec=spec,
             config=alone.environment,
-            guards=Guards(config.environment.timeout, workers, deque(maxlen=1024)),
+            guards=Guards(alone.environment.timeout, workers, deque(maxlen=1024)),
             data=alone.data,
             renderer=renderer,
             vocab_size=vocab_size,
             render_opening=render_opening,
-            has_teacher=config.teacher.is_given,
+            has_teacher=has_teacher,
             images=images,
         )
     return tasks

@@ -19,11 +19,14 @@ from maxqwen.config.reader import Overrides
 from maxqwen.config.redaction import printable
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import with_settings, with_task_settings
+from maxqwen.config.tasks import task_settings
 from maxqwen.distributed import hosts
 from maxqwen.distributed.mesh import batch_shards
 from maxqwen.engine.lockstep import LockstepEngine
+from maxqwen.engine.remote.client import check_urls
 from maxqwen.engine.sync import with_frozen_weights
 from maxqwen.envs.factory import name_in_settings
+from maxqwen.errors import UserError
 from maxqwen.rl.advantages import Advantage
 from maxqwen.rl.async_rollouts import AsyncRollouts
 from maxqwen.rl.curriculum import as_stored, mix_of
@@ -35,17 +38,16 @@ from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.served_teacher import ServedTeacher, TeacherFailed
 from maxqwen.rl.sets import SetLoader, first_prompt, load_sets, mean_prompt_tokens, needed_tower
 from maxqwen.rl.tasks import Passed, concerning, open_tasks, passed_tasks
+from maxqwen.rl.teacher import Teacher
 from maxqwen.rl.update import PolicyLearner
 from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.identity import TEACHER, given_parts
 from maxqwen.train.loss import TokenLoss
 from maxqwen.train.report import Report
-from maxqwen.train.resumed_images import as_trained
 from maxqwen.train.settings import Source
-from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
-from maxqwen.train.tower import image_reader
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
+from maxqwen.train.wiring import run_images, run_origin, workload_fields
 
 _log = logging.getLogger(__name__)
 
@@ -140,19 +142,21 @@ class RLTrainer(Trainer):
         return report.joined(Report(timer.pop(), {}))
 
     def _make_workload(self) -> RLWorkload:
-        workload = RLWorkload(self._config, self._loss)
+        workload = new_workload(self._config, self._loss)
         if self._loss and self._config.rl.kl_beta and not workload.has_reference:
             _log.info("Your loss does not read reference_logprobs, so it has no KL term whatever rl.kl_beta is")
         return workload
 
     def _open_data(self, given: Mapping[str, Any]) -> DataFacts:
         config = self._config
-        if teacher := self._workload.teacher:
+        if teacher := self._workload.local_teacher:
             teacher.check_tokenizer(self._renderer)
             self._config = with_settings(config, "teacher", revision=teacher.commit)
         vocab_size = self._origin.architecture.vocab_size
-        images = as_trained(image_reader(config.images, self._origin, self._renderer, keeps_size=True), config)
-        self._tasks = open_tasks(config, self._renderer, vocab_size, self._passed, images)
+        images = run_images(config, self._origin, self._renderer, keeps_size=True)
+        self._tasks = open_tasks(
+            task_settings(config), self._renderer, vocab_size, self._passed, images, has_teacher=config.teacher.is_given
+        )
         sets = load_sets(self._tasks, config.eval.limit, given)
         weights = {name: task.weight for name, task in self._tasks.items()}
         self._mix = mix_of({name: each.train for name, each in sets.items()}, weights, config.seed)
@@ -181,7 +185,7 @@ class RLTrainer(Trainer):
 
     def _identity(self) -> dict[str, Any]:
         identity = super()._identity()
-        if teacher := self._workload.teacher:
+        if teacher := self._workload.local_teacher:
             identity |= {TEACHER: "at teacher.path", "teacher.weight": self._config.teacher.weight}
             identity |= teacher.describe(self._programs.shapes)
         if served := self._served_teacher:
@@ -190,7 +194,7 @@ class RLTrainer(Trainer):
 
     def _start_learner(self) -> None:
         super()._start_learner()
-        if teacher := self._workload.teacher:
+        if teacher := self._workload.local_teacher:
             weights = teacher.load(self._programs.shapes, self._learner.mesh)
             self._learner.teacher = partial(self._programs.teacher_scorer, weights)
 
@@ -220,22 +224,45 @@ class RLTrainer(Trainer):
         kind = AsyncRollouts if config.rl.max_staleness else Rollouts
         self._rollouts = kind(self._engine, self._tasks, self._interrupted)
         sampling = self._workload.sampling
-        training = Training(self._mix, config.rl, sampling, config.slots, config.seed, route, config.teacher.is_given)
+        slots = self._workload.slots
+        training = Training(self._mix, config.rl, sampling, slots, config.seed, route, config.teacher.is_given)
         steps = range(self.steps_done + 1, config.steps + 1)
         start = progress["next_prompt"], progress.get("outages", 0), progress.get("curriculum")
         self._stack.enter_context(self._rollouts.running(training, steps, *start))
         self._rollouts.publish(self._local_model(), self.steps_done)
 
 
+def new_workload(config: Config, loss: TokenLoss | None = None) -> RLWorkload:
+    """The workload, as far as the settings tell it. It refuses SFT's, which may come through `base_config`."""
+    if config.model.quantization:
+        raise UserError("model.quantization is for SFT; RL samples and trains in model.compute_dtype")
+    if config.sft.mtp_weight:
+        raise UserError("sft.mtp_weight is for SFT; RL trains the MTP layer when rollout.draft_tokens is above 0")
+    teacher = config.teacher
+    if teacher.is_served:
+        check_urls([str(teacher.path)], "teacher.path")
+    return RLWorkload(
+        **workload_fields(config),
+        rl=config.rl,
+        rollout=config.rollout,
+        sync=config.sync,
+        teacher=teacher,
+        tasks=list(task_settings(config).values()),
+        loss=loss,
+        local_teacher=Teacher(teacher.path, teacher.revision) if teacher.path and not teacher.is_served else None,
+    )
+
+
 def preview(config: Config) -> tuple[str, RLWorkload]:
     """For a dry run: checks the training prompts as a run does, and returns each task's first and the workload."""
-    origin = starting_point(config)
+    origin = run_origin(config)
     renderer = load_renderer(origin.tokenizer)
-    workload = RLWorkload(config)
-    if workload.teacher:
-        workload.teacher.check_tokenizer(renderer)
-    images = as_trained(image_reader(config.images, origin, renderer, keeps_size=True), config)
-    tasks = open_tasks(config, renderer, origin.architecture.vocab_size, images=images)
+    workload = new_workload(config)
+    if workload.local_teacher:
+        workload.local_teacher.check_tokenizer(renderer)
+    images = run_images(config, origin, renderer, keeps_size=True)
+    vocab_size = origin.architecture.vocab_size
+    tasks = open_tasks(task_settings(config), renderer, vocab_size, images=images, has_teacher=config.teacher.is_given)
     total_weight = sum(task.weight for task in tasks.values())
     texts = []
     means = {}

@@ -33,13 +33,11 @@ from maxqwen.train.identity import BALANCE, different_run, given_parts, newest_r
 from maxqwen.train.loss import TokenLoss, loss_metrics
 from maxqwen.train.prefetch import one_ahead
 from maxqwen.train.report import Report
-from maxqwen.train.resumed_images import as_trained
 from maxqwen.train.run_folder import run_path
 from maxqwen.train.settings import Source
-from maxqwen.train.starting_point import starting_point
 from maxqwen.train.timer import PhaseTimer
-from maxqwen.train.tower import image_reader
 from maxqwen.train.trainer import Callback, DataFacts, Trainer
+from maxqwen.train.wiring import run_images, run_origin, workload_fields
 from maxqwen.weights.origin import Origin
 
 _log = logging.getLogger(__name__)
@@ -181,7 +179,7 @@ class SFTTrainer(Trainer):
 
 def new_workload(config: Config) -> SFTWorkload:
     """For a plan: the workload of a new run, as far as the settings and the model's `config.json` tell it."""
-    return _workload(config, starting_point(config), {})
+    return _workload(config, run_origin(config), {})
 
 
 def _workload(config: Config, origin: Origin, saved: Mapping[str, Any]) -> SFTWorkload:
@@ -196,17 +194,17 @@ def _workload(config: Config, origin: Origin, saved: Mapping[str, Any]) -> SFTWo
     # Another kind of run has no position. It is refused when its identity is compared.
     position = saved["progress"].get("position") if saved else None
     in_trees = Position(**position).in_trees if position else None
-    return SFTWorkload(config, balance_weight=weight, saved_in_trees=in_trees)
+    return SFTWorkload(**workload_fields(config), sft=config.sft, balance_weight=weight, saved_in_trees=in_trees)
 
 
 def _encoder(config: Config, origin: Origin, renderer: Renderer) -> SkippingEncoder:
-    images = as_trained(image_reader(config.images, origin, renderer), config)
+    images = run_images(config, origin, renderer)
     return SkippingEncoder(config.sft, config.data.thinking, renderer, origin.architecture.vocab_size, images)
 
 
 def preview(config: Config) -> tuple[str, SFTWorkload]:
     """For a dry run: checks the sets as a run does, and returns the first conversation as trained, and the workload."""
-    origin = starting_point(config)
+    origin = run_origin(config)
     saved = {}
     with suppress(OSError, UserError):  # A dry run may not reach the folder.
         saved = newest_record(run_path(config.output_dir))

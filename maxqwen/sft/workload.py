@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from maxqwen.config.architecture import Architecture
+from maxqwen.config.schema import SFTConfig
 from maxqwen.data.batch import Batch, Sample, lay_out
 from maxqwen.data.sharing import USUAL_ROOM, SharedPacking, sharing_pays
 from maxqwen.model import Model
@@ -21,7 +22,7 @@ from maxqwen.train.optimizer import Optimizer
 from maxqwen.train.workload import Workload
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SFTWorkload(Workload):
     """`validates` says whether the run has a set to evaluate on.
 
@@ -29,6 +30,7 @@ class SFTWorkload(Workload):
     `SharedPacking` needs for them.
     """
 
+    sft: SFTConfig
     loss: TokenLoss = cross_entropy
     validates: bool = False
     unshared_fraction: float = 1
@@ -48,18 +50,18 @@ class SFTWorkload(Workload):
     @property
     def row_length(self) -> int:
         """`sft.sequence_length`."""
-        return self.config.sft.sequence_length
+        return self.sft.sequence_length
 
     def rows_per_pass(self, shards: int) -> int:
         """As few passes as `trainer.rows_per_device` allows, with as little padding as they allow."""
-        rows_per_shard = math.ceil(self.config.sft.rows_per_step / shards)
+        rows_per_shard = math.ceil(self.sft.rows_per_step / shards)
         passes = math.ceil(rows_per_shard / self.passes.rows_per_device)
         return shards * math.ceil(rows_per_shard / passes)
 
     @property
     def trains_mtp(self) -> bool:
         """It does if it has a weight in the loss."""
-        return self.config.sft.mtp_weight > 0
+        return self.sft.mtp_weight > 0
 
     @property
     def in_trees(self) -> bool:
@@ -67,7 +69,7 @@ class SFTWorkload(Workload):
 
         Unless the user says otherwise, a resumed run keeps its way, even on a mesh whose passes cannot share.
         """
-        if self.saved_in_trees is not None and self.config.trainer.share_prompts is None:
+        if self.saved_in_trees is not None and self.trainer.share_prompts is None:
             return self.saved_in_trees
         return sharing_pays(1, self.unshared_fraction, 1) if self.share_prompts is None else self.share_prompts
 
@@ -92,17 +94,17 @@ class SFTWorkload(Workload):
 
     def counts_expert_load(self, shards: int) -> bool:
         """The balance loss needs it if a step has several passes."""
-        return self.balance_weight > 0 and self.config.sft.rows_per_step > self.rows_per_pass(shards)
+        return self.balance_weight > 0 and self.sft.rows_per_step > self.rows_per_pass(shards)
 
     def learner(self, shapes: Model, mesh: Mesh, optimizer: Optimizer) -> Learner:
         """A learner with the token loss, and the MTP layer's loss and the balance loss where they have a weight."""
-        mtp_weight = self.config.sft.mtp_weight
+        mtp_weight = self.sft.mtp_weight
         loss = partial(supervised_batch_loss, mtp_weight=mtp_weight, loss=self.loss, balance_weight=self.balance_weight)
         return Learner(shapes, mesh, loss, optimizer)
 
     def step_tokens(self, shares_prompts: bool) -> tuple[float, float]:
         """Every row is taken to be one conversation that fills it."""
-        return self.config.sft.rows_per_step * self.row_length, self.row_length
+        return self.sft.rows_per_step * self.row_length, self.row_length
 
     @property
     def scored_weights(self) -> Literal["master"] | None:

@@ -65,7 +65,7 @@ def _tower_bytes(workload: Workload, batch: Batch, size: int) -> int:
     # RL keeps all of a step's batches on the devices.
     passes = workload.step_tokens(batch.layout.paths is not None)[0] / batch.tokens.size if workload.sampler else 1
     pixels = math.ceil(passes) * batch.images.patches.pixels[0].nbytes
-    return pixels + states + block + backward * workload.config.images.train_tower
+    return pixels + states + block + backward * workload.images.train_tower
 
 
 def _added_by_sharing(shape: Architecture, kept_tokens: int, span_tokens: int) -> int:
@@ -84,10 +84,11 @@ def _activations(model: Model, mesh: AbstractMesh, tokens: int, size: int, keeps
     # The gathered head and, unless it is frozen, its gradient in FP32.
     head = vocabulary * shape.hidden_size * (size + _FP32 * (model.execution.lora is None))
     logits = vocabulary * min(tokens, TILE_TOKENS) * (size + _FP32)  # a tile, with its gradient
-    # One block's backward pass: its gathered weights and its products, each with its gradient.
+    # One block's backward pass: its gathered weights and its products, each with its gradient unless it is frozen.
     routed = 2 * _expert_rows(shape, mesh, tokens) * shape.hidden_size
     in_layers = weights_used(model, mesh) - vocabulary * shape.hidden_size * (1 if shape.tied_embeddings else 2)
-    block = 2 * size * in_layers / depth + tokens * (max(widths) + routed) * (size + _FP32)
+    copies = 1 if model.execution.lora else 2
+    block = copies * size * in_layers / depth + tokens * (max(widths) + routed) * (size + _FP32)
     return tokens * saved * size + head + max(logits, block)  # The logits are gone before any block's turn.
 
 

@@ -29,15 +29,14 @@ IMAGE_TOKENS = "images.max_tokens"  # Only a run that has a tower records this.
 BUILT_IN = dict.fromkeys(["the loss", "the advantage", "the optimizer"], "built in")
 
 
-def describe_run(workload: Workload, origin: Origin, shapes: Model) -> dict[str, Any]:
+def describe_run(config: Config, workload: Workload, origin: Origin, shapes: Model) -> dict[str, Any]:
     """The run's identity, as JSON under the names that a refusal shows. The caller adds its data.
 
     If the run began from an export that has since been set aside, `origin` is first pointed at that one.
     """
-    config = workload.config
     folder = run_path(config.output_dir)
     weights = newest_identity(folder).get(WEIGHTS) if config.model.init == "pretrained" else None
-    if shards := search_exports(config.model.path, weights, folder):
+    if shards := search_exports(workload.model.path, weights, folder):
         origin.read_from(shards)
     origin.check(shapes)
     settings = _settings(config)

@@ -59,8 +59,8 @@ def resident_bytes(model: Model, workload: Workload, placement: Placement) -> tu
     copies = (workload.has_reference and not model.execution.lora) + workload.snapshots
     reference = copies * _weight_bytes(model, trainer, dtype)[0]
     optimiser = 2 * master
-    if workload.optimizer is not None:
-        optimiser = int(state_copies(workload.optimizer, lora.split(model)[0]) * master)
+    if workload.own_optimizer is not None:
+        optimiser = int(state_copies(workload.own_optimizer, lora.split(model)[0]) * master)
     training = Counter(weights=master, optimiser=optimiser, gradient=master, reference=reference, frozen=frozen)
     if teacher := workload.teacher_shapes(model):
         training["teacher"] = sum(_weight_bytes(teacher, trainer, dtype))
@@ -155,7 +155,7 @@ def _refuse_above(available: float, needs: Bytes, model: Model, workload: Worklo
     if workload.sampler and needs.total() - needs["caches"] - needs["reference"] < available:
         remedies.insert(0, "fewer rollout.slots" + (", rl.kl_beta=0" if workload.has_reference else ""))
     raise UserError(
-        f"{workload.config.model.path} ({parameter_count(model) / 1e9:.2f}B parameters) needs at least "
+        f"{workload.model.path} ({parameter_count(model) / 1e9:.2f}B parameters) needs at least "
         f"{needs.total() / GIB:,.1f} GiB ({parts}) {where} {available / GIB:,.1f} GiB. Try {', or '.join(remedies)}. "
         "`maxqwen plan` finds settings and slices that fit"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from maxqwen.config.architecture import Architecture
-from maxqwen.config.schema import Config
+from maxqwen.config.schema import LoRAConfig, ModelConfig
 from maxqwen.distributed import hosts, mesh
 from maxqwen.errors import UserError
 from maxqwen.layers import lora
@@ -24,17 +24,22 @@ class Placement(NamedTuple):
     sampler: Any  # None if the workload samples nothing
 
 
-def configured_model(config: Config, architecture: Architecture, platform: str, *, drafts: bool = False) -> Model:
-    """The shapes of the model that a run trains, on no mesh yet. For `drafts` it has its MTP layer."""
-    dtype = resolve_dtype(config.model.compute_dtype, platform)
-    adapters = config.lora if config.lora.rank else None
-    kernels = config.model.kernels
-    quantization = config.model.quantization
-    mtp = drafts or config.sft.mtp_weight > 0
-    model = Model(architecture, Execution(dtype, kernels, lora=adapters, quantization=quantization, mtp=mtp))
-    if adapters and lora.split(model)[1] is None:
+def configured_model(
+    settings: ModelConfig, adapters: LoRAConfig, architecture: Architecture, platform: str, *, mtp: bool = False
+) -> Model:
+    """The shapes of the model that a run trains, on no mesh yet. With `mtp` it has its MTP layer."""
+    dtype = resolve_dtype(settings.compute_dtype, platform)
+    in_use = adapters if adapters.rank else None
+    execution = Execution(dtype, settings.kernels, lora=in_use, quantization=settings.quantization, mtp=mtp)
+    model = Model(architecture, execution)
+    if in_use and lora.split(model)[1] is None:
         raise UserError(f"lora.targets is {', '.join(adapters.targets)}, and this model has no such layers")
     return model
+
+
+def workload_model(workload: Workload, architecture: Architecture, platform: str) -> Model:
+    """`configured_model` for a workload."""
+    return configured_model(workload.model, workload.lora, architecture, platform, mtp=workload.has_mtp)
 
 
 def place(workload: Workload, model: Model, devices: Sequence[Any] | int) -> Placement:
@@ -51,7 +56,7 @@ def place(workload: Workload, model: Model, devices: Sequence[Any] | int) -> Pla
         return mesh.abstract_mesh(axes, len(over), key) if is_abstract else mesh.build_mesh(axes, over, key)
 
     architecture = model.architecture
-    trainer = build(workload.config.mesh, training, "mesh")
+    trainer = build(workload.mesh, training, "mesh")
     sampler = build(needs.mesh, sampling, "rollout.mesh") if needs else None
     mesh.check_divides(architecture, trainer, mesh.TRAINER_RULES)
     if teacher := workload.teacher_shapes(model):
@@ -69,7 +74,7 @@ def check_towers_divide(workload: Workload, model: Model, placement: Placement) 
     """Checks each vision tower on its meshes. A run may learn of its own only from the data, after it is placed."""
     if not (vision := workload.vision):
         return
-    check_tower_divides(vision, placement.trainer, trains=workload.config.images.train_tower)
+    check_tower_divides(vision, placement.trainer, trains=workload.images.train_tower)
     if placement.sampler is not None:
         check_tower_divides(vision, placement.sampler, trains=False, key="rollout.mesh")
     if (teacher := workload.teacher_shapes(model)) and teacher.execution.vision:
@@ -84,18 +89,18 @@ def _check_whole_hosts(fraction: float, training: Sequence[Any], sampling: Seque
 
 def announce(workload: Workload, model: Model, placement: Placement, parameters: int) -> None:
     """Logs the model, its meshes and its kernels."""
-    config = workload.config
+    settings = workload.model
     dtype = model.execution.dtype
-    weights = "random weights" if config.model.init == "random" else "parameters"
-    _log.info("Model: %s, %s %s, %s", config.model.path, f"{parameters:,}", weights, dtype)
+    weights = "random weights" if settings.init == "random" else "parameters"
+    _log.info("Model: %s, %s %s, %s", settings.path, f"{parameters:,}", weights, dtype)
     where = f"Trainer on {mesh.describe(placement.trainer)}"
-    if placement.sampler is not None:
+    if needs := workload.sampler:
         local = f"{'the same' if workload.shares_devices else 'its own'} {mesh.describe(placement.sampler)}"
-        where += f"; sampler on {', '.join(config.rollout.servers) or local}"
+        where += f"; sampler on {', '.join(needs.rollout.servers) or local}"
     _log.info("%s", where)
-    backends = chosen_backends(model.architecture, dtype, config.model.kernels)
+    backends = chosen_backends(model.architecture, dtype, settings.kernels)
     _log.info("%s", describe_backends(backends))
-    if config.trainer.share_prompts and not workload.share_prompts:
+    if workload.trainer.share_prompts and not workload.share_prompts:
         _log.warning("trainer.share_prompts does not apply: mesh.context and the MTP loss need rows of whole samples")
-    if config.model.quantization:
-        _log.info("%s", describe_quantization(config.model.quantization, backends))
+    if settings.quantization:
+        _log.info("%s", describe_quantization(settings.quantization, backends))

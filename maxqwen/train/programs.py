@@ -6,24 +6,21 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from typing import Any
 
 import jax
 from jax.stages import Compiled, Lowered
 
-from maxqwen.config.schema import RolloutConfig, SyncConfig
 from maxqwen.distributed import hosts
 from maxqwen.distributed.compilation import compiling
-from maxqwen.distributed.devices import GIB, available_bytes
+from maxqwen.distributed.devices import GIB
 from maxqwen.distributed.mesh import batch_shards, shaped_rows
 from maxqwen.engine import Engine
 from maxqwen.engine.native import NativeEngine
 from maxqwen.engine.sync import Route, route_to, staging_mesh
-from maxqwen.errors import UserError
 from maxqwen.layers import lora
 from maxqwen.model import Model, placed_for_training
-from maxqwen.train.memory import bytes_free_for_caches
+from maxqwen.train.engines import HeadStart, build_engine, lower_engine
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.passes import PassChooser, working_bytes
 from maxqwen.train.placement import Placement
@@ -39,7 +36,8 @@ _PASS_PROGRAMS = ("gradient", "score", "teacher", "load")
 class Programs:
     """A run's learner and scorer and, if it samples, its engine and the route of the weights to it.
 
-    The engine's caches take the memory that is free, or with `least_caches` only what they need.
+    The engine's caches take the memory that is free, or with `least_caches` only what they need. The engine of
+    a `head_start` is used unless the data has since given the run a vision tower.
     """
 
     def __init__(
@@ -51,14 +49,13 @@ class Programs:
         decode: Callable[[Sequence[int]], str],
         *,
         least_caches: bool = False,
+        head_start: HeadStart | None = None,
     ) -> None:
-        config = workload.config
         mesh = placement.trainer
-        model = workload.with_tower(model)
         self.workload = workload
-        self.shapes = placed_for_training(model, mesh)
-        updates = config.steps * workload.updates_per_step
-        chosen = make_optimizer(config.optimizer, lora.split(self.shapes)[0], updates, workload.optimizer)
+        self.shapes = placed_for_training(workload.with_tower(model), mesh)
+        updates = workload.steps * workload.updates_per_step
+        chosen = make_optimizer(workload.optimizer, lora.split(self.shapes)[0], updates, workload.own_optimizer)
         self.learner = workload.learner(self.shapes, mesh, chosen)
         self.learner.set_passes(workload.passes.applied_to)
         self.scorer = Scorer(mesh, *workload.scoring, workload.passes)
@@ -66,22 +63,23 @@ class Programs:
         self.teacher_scorer = Scorer(mesh, temperature=workload.scoring[0])
         self.engine: Engine | None = None
         self.route: Route | None = None
+        self._head_start = head_start
         if needs := workload.sampler:
-            arguments = model.architecture, model.execution, placement.sampler, needs.capacity, stop_ids, decode
-            device = 0 if least_caches else available_bytes(placement.sampler)
-            free_bytes = bytes_free_for_caches(model, workload, placement, device)
-            self.engine = _build_engine(config.rollout, config.sync, arguments, free_bytes)
+            if head_start and head_start.engine.shapes.execution.vision == workload.vision:
+                self.engine = head_start.engine
+            else:
+                self.engine = build_engine(workload, model, placement, stop_ids, decode, least_caches=least_caches)
             if isinstance(self.engine, NativeEngine) and not least_caches:
                 _log.info("%s", self.engine.sizes.describe())
             self.route = route_to(self.engine, staging_mesh(mesh, self.engine.mesh), is_remote=needs.is_remote)
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """The programs that this host runs, by name."""
-        yield from self._lower_training()
+        return itertools.chain(self._lower_training(), self._lower_sync(), lower_engine(self.engine))
+
+    def _lower_sync(self) -> Iterator[tuple[str, Lowered]]:
         if self.route and hosts.holds(self.learner.mesh):
             yield "sync", self.route.program.lower(lora.split(self.shapes)[0])
-        if self.engine and hosts.holds(self.engine.mesh):
-            yield from self.engine.lower()
 
     def _lower_checksums(self) -> Iterator[tuple[str, Lowered]]:
         """They take no memory to speak of, so a plan leaves them out."""
@@ -109,8 +107,14 @@ class Programs:
 
         All hosts call it together. It may replace `workload` and `scorer`.
         """
-        with compiling(itertools.chain(self.lower(), self._lower_checksums()), _PASS_PROGRAMS) as compiled:
+        early = self._head_start
+        self._head_start = None
+        sampling = early.left if early and early.engine is self.engine else lower_engine(self.engine)
+        programs = itertools.chain(self._lower_training(), self._lower_sync(), sampling, self._lower_checksums())
+        with compiling(programs, _PASS_PROGRAMS) as compiled:
             yield
+        for program in early.begun if early else ():
+            program.result()
         needed = _pass_bytes(compiled, chooser)
         while chooser.falls_back(needed):
             _log.info("With %s, a pass would not fit. Compiling a leaner one", self.workload.passes)
@@ -144,17 +148,3 @@ def _pass_bytes(compiled: dict[str, Future[Compiled]], chooser: PassChooser) -> 
                 raise
             needed = math.inf
     return max(hosts.gather(needed))
-
-
-def _build_engine(rollout: RolloutConfig, sync: SyncConfig, arguments: tuple[Any, ...], free_bytes: float) -> Engine:
-    if rollout.engine == "native":
-        return NativeEngine(*arguments, free_bytes=free_bytes)  # type: ignore[misc]
-    if hosts.count() > 1:
-        raise UserError(f"rollout.engine={rollout.engine} needs a trainer in one process; this run has several")
-    if rollout.engine == "remote":
-        from maxqwen.engine.remote.engine import RemoteEngine
-
-        return RemoteEngine(*arguments, rollout, sync)  # type: ignore[call-arg]
-    # Engines that need another project's packages register themselves, so that nothing here imports those.
-    [plugin] = entry_points(group="maxqwen.engines", name=rollout.engine)
-    return plugin.load()(*arguments)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from maxqwen.config.architecture import GDN
-from maxqwen.config.schema import Config, LoRAConfig, ModelConfig
+from maxqwen.config.schema import LoRAConfig, ModelConfig
 from maxqwen.config.vision import VisionShape
 from maxqwen.distributed import hosts
 from maxqwen.errors import UserError, writing
@@ -33,27 +33,27 @@ from maxqwen.weights.random import random_weights
 _log = logging.getLogger(__name__)
 
 
-def starting_point(config: Config) -> Origin:
+def starting_point(config: ModelConfig, adapters: LoRAConfig, seed: int, output_dir: str) -> Origin:
     """Returns the model that `model.path` names, to start or resume a run from. It reads no weights and writes nothing.
 
     Call `keep_in` on it before asking for its weights.
     """
     try:
-        saved = find_model(config.model, config.seed)
+        saved = find_model(config, seed)
     except UserError:
-        if kept := _from_earlier_copy(config, source_is_gone=True):
+        if kept := _from_earlier_copy(config, adapters, seed, output_dir, source_is_gone=True):
             return kept
         raise
     if type(saved) is SavedModel and not saved.run:
-        return _ModelFolder(config.model, config.seed, saved.origin.source)
-    if config.model.init == "random":
+        return _ModelFolder(config, seed, saved.origin.source)
+    if config.init == "random":
         raise UserError(f"model.init=random would discard {saved.description}. Set model.init=pretrained")
-    if kept := _from_earlier_copy(config, source_is_gone=False):
+    if kept := _from_earlier_copy(config, adapters, seed, output_dir, source_is_gone=False):
         return kept
     if type(saved) is SavedModel and saved.run and saved_steps(saved.run):
-        saved = CheckpointModel(saved.run, None, config.model)  # It has the FP32 weights, which an export may round.
-    lineage = _lineage(saved, config.model, config.lora)
-    return _Copy(config.model, config.seed, config.lora, saved, lineage, is_copy=False)
+        saved = CheckpointModel(saved.run, None, config)  # It has the FP32 weights, which an export may round.
+    lineage = _lineage(saved, config, adapters)
+    return _Copy(config, seed, adapters, saved, lineage, is_copy=False)
 
 
 class _ModelFolder(Origin):
@@ -167,10 +167,12 @@ class _Copy(Origin):
         return lora.join(map_weights(choose, random_weights(adapters, self._seed)), frozen)
 
 
-def _from_earlier_copy(config: Config, *, source_is_gone: bool) -> _Copy | None:
+def _from_earlier_copy(
+    config: ModelConfig, adapters: LoRAConfig, seed: int, output_dir: str, *, source_is_gone: bool
+) -> _Copy | None:
     """Returns the copy in `output_dir` if the run resumes, or if it starts again and has only that copy left."""
     try:
-        folder = run_path(config.output_dir)
+        folder = run_path(output_dir)
         lineage = read_lineage(folder)
     except (OSError, UserError):  # A dry run may not reach the folder. `keep_in` reports any such fault.
         return None
@@ -178,17 +180,17 @@ def _from_earlier_copy(config: Config, *, source_is_gone: bool) -> _Copy | None:
         return None
     resumes = bool(saved_steps(folder))
     names = [*lineage.paths, read_run_config(folder).model.path] if resumes else lineage.paths
-    if config.model.path not in names and _absolute(config.model.path) not in names:
+    if config.path not in names and _absolute(config.path) not in names:
         if resumes:
-            raise _began_elsewhere(folder, lineage.description, config.model.path)
+            raise _began_elsewhere(folder, lineage.description, config.path)
         return None
     if not resumes:
         is_whole = (folder / COPY_FOLDER / lineage.last_file).exists()
-        if not (source_is_gone and is_whole and lineage.lora == config.lora.summary):
+        if not (source_is_gone and is_whole and lineage.lora == adapters.summary):
             return None
         _log.warning("%s cannot be read now, so the run starts from its earlier copy", lineage.description)
-    copy = find_model(copied_model(folder, lineage, config.model), config.seed)
-    return _Copy(config.model, config.seed, config.lora, copy, lineage, is_copy=True)
+    copy = find_model(copied_model(folder, lineage, config), seed)
+    return _Copy(config, seed, adapters, copy, lineage, is_copy=True)
 
 
 def _lineage(saved: SavedModel, config: ModelConfig, adapters: LoRAConfig) -> Lineage:

@@ -28,18 +28,19 @@ from maxqwen.layers import lora
 from maxqwen.model import Model
 from maxqwen.train import memory, run_folder, settings
 from maxqwen.train.best import best_so_far
+from maxqwen.train.engines import head_start
 from maxqwen.train.identity import describe_run
 from maxqwen.train.interrupts import ctrl_c_after_block, drop_arrays_from_traceback
 from maxqwen.train.loggers import Logger, check_loggers
 from maxqwen.train.loggers.log_file import RunLog
 from maxqwen.train.optimizer import checked_optimizer
 from maxqwen.train.passes import PassChooser
-from maxqwen.train.placement import announce, check_towers_divide, configured_model, place
+from maxqwen.train.placement import announce, check_towers_divide, place, workload_model
 from maxqwen.train.programs import Programs
 from maxqwen.train.recorder import Recorder, StepRecord
 from maxqwen.train.report import Report, numbers
 from maxqwen.train.settings import Source
-from maxqwen.train.starting_point import starting_point
+from maxqwen.train.wiring import run_origin
 from maxqwen.train.workload import Workload
 
 _log = logging.getLogger(__name__)
@@ -229,16 +230,16 @@ class Trainer(ABC):
     def _build(self, given: Mapping[str, Any]) -> None:
         """Everything but the weights. Whatever can be refused is refused before any of those are fetched."""
         devices = jax.devices()
-        self._origin = starting_point(self._config)
-        self._workload = replace(self._make_workload(), optimizer=self._optimizer)
-        drafts = self._workload.makes_drafts
-        model = configured_model(self._config, self._origin.architecture, devices[0].platform, drafts=drafts)
+        self._origin = run_origin(self._config)
+        self._workload = replace(self._make_workload(), own_optimizer=self._optimizer)
+        model = workload_model(self._workload, self._origin.architecture, devices[0].platform)
         memory.check_fits_machine(model, self._workload, devices)
         self._placement = place(self._workload, model, devices)
         memory.check_fits_devices(model, self._workload, self._placement)
         announce(self._workload, model, self._placement, memory.parameter_count(model))
         self._renderer = load_renderer(self._origin.tokenizer)
-        self._data = self._open_data(given)
+        with head_start(self._workload, model, self._placement, self._renderer) as early:
+            self._data = self._open_data(given)
         if vision := self._workload.vision:
             check_towers_divide(self._workload, model, self._placement)
             memory.check_fits_devices(model, self._workload, self._placement)
@@ -252,7 +253,12 @@ class Trainer(ABC):
         device = min(hosts.gather(device_bytes(devices[0])))  # so that all hosts choose alike
         self._chooser = PassChooser(self._workload, model, self._placement, devices[0].platform, device)
         self._programs = Programs(
-            self._chooser.workload, model, self._placement, self._renderer.stop_ids, self._renderer.decode
+            self._chooser.workload,
+            model,
+            self._placement,
+            self._renderer.stop_ids,
+            self._renderer.decode,
+            head_start=early,
         )
         if self._programs.engine:
             self._stack.callback(self._programs.engine.close)
@@ -262,7 +268,7 @@ class Trainer(ABC):
 
     def _identity(self) -> dict[str, Any]:
         """What must not change when the run resumes."""
-        identity = describe_run(self._workload, self._origin, self._programs.shapes) | self._data.identity
+        identity = describe_run(self._config, self._workload, self._origin, self._programs.shapes) | self._data.identity
         return identity | {"the optimizer": self._learner.describe_optimizer()}
 
     def _load_weights(self) -> None:

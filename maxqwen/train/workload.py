@@ -9,7 +9,17 @@ import optax
 from jax.sharding import AbstractMesh, Mesh
 
 from maxqwen.config.architecture import Architecture
-from maxqwen.config.schema import Config, MeshAxes
+from maxqwen.config.schema import (
+    ImagesConfig,
+    LoRAConfig,
+    MeshAxes,
+    MeshConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RolloutConfig,
+    SyncConfig,
+    TrainerConfig,
+)
 from maxqwen.config.vision import VisionShape
 from maxqwen.data.batch import Batch
 from maxqwen.data.image_packing import ImagePacking
@@ -18,7 +28,7 @@ from maxqwen.engine import Capacity
 from maxqwen.model import Model
 from maxqwen.train.learner import Learner
 from maxqwen.train.optimizer import Optimizer
-from maxqwen.train.tower import run_vision, with_tower
+from maxqwen.train.tower import with_tower
 
 
 class Passes(NamedTuple):
@@ -42,40 +52,51 @@ class Passes(NamedTuple):
 class SamplerNeeds:
     """The rollout engine's part of a workload."""
 
+    rollout: RolloutConfig
+    sync: SyncConfig
     mesh: MeshAxes
-    device_fraction: float  # 0 if it shares the trainer's devices
     capacity: Capacity
-    is_remote: bool
     runs_ahead: bool  # whether it samples while the trainer updates
     shares_frozen_weights: bool
     weight_copies: int
     prompts: int  # in a step
     completions: int  # in a step
     prompt_tokens: float  # the mean
+    turns: list[tuple[int, float]]  # for each task, the most turns of an episode and the task's weight
+
+    @property
+    def device_fraction(self) -> float:
+        """The share of the devices that only sample. It is 0 if the sampler shares the trainer's."""
+        return self.rollout.device_fraction
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether servers do the sampling."""
+        return self.rollout.engine == "remote"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload(ABC):
     """The loss, the shapes and the memory of one kind of training. It knows no data, so any machine can plan it."""
 
-    config: Config
-    optimizer: optax.GradientTransformation | None = field(default=None, kw_only=True)  # in place of AdamW
-    chosen: Passes = field(default=Passes(), kw_only=True)  # for the settings that the config leaves null
-    vision: VisionShape | None = field(default=None, kw_only=True)  # the tower, if the run has images
+    model: ModelConfig
+    images: ImagesConfig
+    lora: LoRAConfig
+    mesh: MeshConfig
+    trainer: TrainerConfig
+    optimizer: OptimizerConfig
+    steps: int
+    own_optimizer: optax.GradientTransformation | None = None  # the user's, in place of AdamW
+    chosen: Passes = field(default=Passes())  # for the settings that `trainer` leaves null
+    vision: VisionShape | None = None  # the tower, if the run has images
 
     name: ClassVar[str]  # as people write it, such as RL
     row_length_setting: ClassVar[str]
     fixed_settings: ClassVar[tuple[str, ...]]  # those that must not change when a run resumes
 
-    def __post_init__(self) -> None:
-        if self.config.images.enabled and not self.vision:
-            from maxqwen.train.starting_point import starting_point  # It imports this module.
-
-            object.__setattr__(self, "vision", run_vision(self.config.images, starting_point(self.config)))
-
     def with_tower(self, model: Model) -> Model:
         """The shapes of the language model `model`, with the run's vision tower if it has one."""
-        return with_tower(model, self.vision, trains=self.config.images.train_tower) if self.vision else model
+        return with_tower(model, self.vision, trains=self.images.train_tower) if self.vision else model
 
     def image_packing(self, shards: int) -> ImagePacking | None:
         """How batches hold their images, on a mesh that splits rows into that many shards."""
@@ -106,7 +127,7 @@ class Workload(ABC):
     @property
     def passes(self) -> Passes:
         """The user's settings for a pass, and the chosen ones where there are none."""
-        return self.chosen._replace(**self.config.trainer.model_dump(include=set(Passes._fields), exclude_none=True))
+        return self.chosen._replace(**self.trainer.model_dump(include=set(Passes._fields), exclude_none=True))
 
     def pass_tokens(self, architecture: Architecture, mesh: Mesh | AbstractMesh) -> int:
         """The tokens of one pass on one device, padding included."""
@@ -130,7 +151,7 @@ class Workload(ABC):
     @property
     def share_prompts(self) -> bool | None:
         """The setting, or False where rows must hold whole samples: for the MTP layer, or to be split by token."""
-        return False if self.trains_mtp or self.config.mesh.context != 1 else self.config.trainer.share_prompts
+        return False if self.trains_mtp or self.mesh.context != 1 else self.trainer.share_prompts
 
     @property
     def updates_per_step(self) -> int:
@@ -165,6 +186,11 @@ class Workload(ABC):
     def makes_drafts(self) -> bool:
         """Whether the sampler needs the model's MTP layer."""
         return bool(self.sampler and self.sampler.capacity.draft_tokens)
+
+    @property
+    def has_mtp(self) -> bool:
+        """Whether the model needs its MTP layer, to train it or to draft with it."""
+        return self.trains_mtp or self.makes_drafts
 
     @property
     def takes_turns(self) -> bool:

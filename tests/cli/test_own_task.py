@@ -18,7 +18,8 @@ from tests.runs import read_metrics, run
 def test_init_writes_a_task_that_can_be_moved_and_never_overwrites(tmp_path, options):
     init.main([str(tmp_path / "first"), *options])
     folder = (tmp_path / "first").rename(tmp_path / "my task")
-    assert preview(read_config(Config, str(folder / "rl.yml")))[1].config.output_dir == f"{folder}/runs/rl"
+    config = read_config(Config, str(folder / "rl.yml"))
+    assert preview(config)[0].startswith("# Prompt 1 of") and config.output_dir == f"{folder}/runs/rl"
     assert read_config(Config, str(folder / "sft.yml")).data.train == f"{folder}/solutions_train.jsonl"
     (folder / "environment.py").unlink()
     (folder / "rl.yml").write_text("mine")

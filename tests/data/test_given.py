@@ -13,6 +13,7 @@ import pytest
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved, with_settings
+from maxqwen.config.tasks import task_settings
 from maxqwen.data.given import given_sets
 from maxqwen.data.problems import load_problems
 from maxqwen.errors import UserError
@@ -45,7 +46,7 @@ def configured(train, eval=None, *overrides):
 
 def rl_loader(config, given):
     return SetLoader(
-        open_tasks(config, tokenizer(TEMPLATE), 10**6)[""],
+        open_tasks(task_settings(config), tokenizer(TEMPLATE), 10**6)[""],
         config.eval.limit,
         given=given,
     )

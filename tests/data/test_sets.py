@@ -10,6 +10,7 @@ from maxqwen.chat.reply import Reply
 from maxqwen.config.reader import dump_config, read_config
 from maxqwen.config.schema import Config
 from maxqwen.config.sources import resolved
+from maxqwen.config.tasks import task_settings
 from maxqwen.envs.questions import Maths
 from maxqwen.errors import UserError
 from maxqwen.rl.sets import SetLoader, first_prompt
@@ -35,7 +36,7 @@ def settings(train, *overrides):
 def loader(*arguments):
     config = settings(*arguments)
     return SetLoader(
-        open_tasks(config, tokenizer(TEMPLATE), 10**6)[""],
+        open_tasks(task_settings(config), tokenizer(TEMPLATE), 10**6)[""],
         config.eval.limit,
     )
 
@@ -114,7 +115,7 @@ def test_an_episode_opens_with_the_rows_messages_and_tools_and_takes_any_of_its_
     row = {"prompt": messages, "tools": [{"name": "look"}], "answers": ["3", "5"]}
     config = settings(path := write_rows(tmp_path / "a.jsonl", [row]), "data.instruction=Box it.")
     [problem], _ = loader(path).training_set()
-    text = first_prompt(open_tasks(config, tokenizer(TEMPLATE), 10**6)[""], problem).text
+    text = first_prompt(open_tasks(task_settings(config), tokenizer(TEMPLATE), 10**6)[""], problem).text
     turns = "system\nSYSTEM", "user\nUSER\n\nBox it.", "assistant\nASSISTANT", "tool\nTOOL", "assistant\n"
     assert text == '[{"name": "look"}]<|im_start|>' + "<|im_end|><|im_start|>".join(turns)
     environment = Maths(problem, config.reward)

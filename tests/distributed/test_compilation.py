@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import jax
 import pytest
 
-from maxqwen.distributed.compilation import compiling
+from maxqwen.distributed.compilation import compiling, compiling_meanwhile
 
 OURS = "--xla_gpu_enable_triton_gemm=false"
 CONFIGURE = "from maxqwen.distributed.compilation import configure_jax; configure_jax()"
@@ -84,6 +85,32 @@ def test_later_programs_are_lowered_while_the_block_runs_and_their_failure_is_ra
         order.append("block")
         loading.set()
     assert order == ["first", "block", True]
+
+
+def test_a_long_block_begins_programs_and_leaves_the_rest(monkeypatch):
+    monkeypatch.setattr("maxqwen.distributed.compilation._PATIENCE", 0)
+    reached_second = threading.Event()
+
+    def programs():
+        yield "first", jax.jit(abs).lower(1.0)
+        reached_second.set()
+        time.sleep(0.3)  # The block ends meanwhile.
+        yield "second", jax.jit(abs).lower(1)
+        yield "third", None
+
+    left = programs()
+    with compiling_meanwhile(left) as begun:
+        assert reached_second.wait(30)
+    assert [program.result()(x) for program, x in zip(begun, (-2.5, -3), strict=True)] == [2.5, 3]
+    assert list(left) == [("third", None)]
+
+
+def test_a_block_that_fails_at_once_begins_no_program():
+    left = iter([("first", None)])
+    with pytest.raises(ValueError, match="bad data"), compiling_meanwhile(left):
+        raise ValueError("bad data")
+    time.sleep(1.2)
+    assert list(left) == [("first", None)]
 
 
 def test_too_late_a_call_names_the_flags_to_start_with(tmp_path):

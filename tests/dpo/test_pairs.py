@@ -7,11 +7,11 @@ import pytest
 from maxqwen.data.batch import Sample
 from maxqwen.dpo.loss import REPLY, pair_means, pair_sums
 from maxqwen.dpo.pairs import PairStream
-from maxqwen.dpo.workload import DPOWorkload
 from maxqwen.errors import UserError
 from maxqwen.sft.train import marked
 from tests.dpo.support import chat, encode, opened, settings
 from tests.sft.support import tokenizer
+from tests.workloads import dpo_workload
 
 ASKED = "<|im_start|>user\nSky?<|im_end|>\n<|im_start|>assistant\n<think>\n"
 ANSWERED = [f"{ASKED}\n</think>\n\n⟦{reply}<|im_end|>⟧" for reply in ("Blue.", "Red.")]
@@ -134,7 +134,7 @@ def random_pairs(random, count, length):
 @pytest.mark.parametrize(("length", "shards", "rows"), [(4, 1, 1), (40, 2, 4), (40, 1, 9), (700, 3, 1)])
 def test_no_pair_is_divided_and_every_reply_is_scored_once(share, length, shards, rows):
     overrides = f"dpo.sequence_length={length}", f"trainer.rows_per_device={rows}", f"trainer.share_prompts={share}"
-    workload = DPOWorkload(settings("dpo.pairs_per_step=40", *overrides))
+    workload = dpo_workload(settings("dpo.pairs_per_step=40", *overrides))
     pairs = random_pairs(np.random.default_rng(length), 40, length)
     batches = workload.batches(pairs, shards)
     assert {batch.tokens.shape for batch in batches} == {workload.example_batch(None, shards).tokens.shape}
@@ -147,7 +147,7 @@ def test_no_pair_is_divided_and_every_reply_is_scored_once(share, length, shards
 
 def test_a_prompt_lies_in_a_batch_once():
     [pair] = encode([{"prompt": "Ben has 15 books, buys 5 and then gets 4. How many now?", **TEXTS}])
-    [batch] = DPOWorkload(settings()).batches([pair], 1)
+    [batch] = dpo_workload(settings()).batches([pair], 1)
     # Each reply has its own copy of the token that predicts its first.
     assert batch.layout.live.sum() == (~pair[0].scored).sum() - 1 + sum(sample.scored.sum() for sample in pair)
 
@@ -155,7 +155,7 @@ def test_a_prompt_lies_in_a_batch_once():
 def test_the_loss_is_the_papers():
     config = settings("dpo.beta=0.3")
     pairs = random_pairs(np.random.default_rng(0), 5, 30)
-    [batch] = DPOWorkload(config).batches(pairs, 2)
+    [batch] = dpo_workload(config).batches(pairs, 2)
     ours, reference = np.float32([[-1, -3], [-2.5, -2]])  # the log-prob of each token, wherever it stands
     batch = batch.with_signals(reference_logprobs=reference[batch.targets])
     means = pair_means(pair_sums(config.dpo, ours[batch.targets], batch))

@@ -17,13 +17,12 @@ from maxqwen.layers import lora
 from maxqwen.layers.weight import map_weights, named_weights, with_weights
 from maxqwen.model import Execution, Model, placed_for_training
 from maxqwen.rl.environment import sample_of
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train import memory
-from maxqwen.train.placement import configured_model
 from maxqwen.train.saved import find_model
 from maxqwen.weights.origin import Origin
 from tests.models import GOLDENS, error, golden, load, mesh_of
 from tests.rl.test_update import GROUPS, Policy, config_with, packed
+from tests.workloads import model_of, rl_workload
 
 LORA = LoRAConfig(rank=3, alpha=5)
 PARTS = {"attention": "self_attn", "gdn": "linear_attn", "mlp": "shared_expert.", "experts": ".experts."}
@@ -162,8 +161,8 @@ def test_adapters_gradients_follow_from_the_merged_weights_by_the_chain_rule(tmp
 
 def test_the_35b_keeps_one_copy_of_its_frozen_weights(test_data):
     config = read_config(Config, "qwen35_35b_gsm8k_lora")
-    model = configured_model(config, read_architecture(test_data / "configs/Qwen3.5-35B-A3B/config.json"), "gpu")
-    needs = memory.total_bytes(model, RLWorkload(config))
+    model = model_of(config, read_architecture(test_data / "configs/Qwen3.5-35B-A3B/config.json"), "gpu")
+    needs = memory.total_bytes(model, rl_workload(config))
     assert memory.parameter_count(model) == 34_660_610_688 and needs["reference"] == 0
     assert needs["frozen"] == pytest.approx(2 * 34_660_610_688, rel=0.01) and needs.total() < 90 * 2**30
 
@@ -183,4 +182,4 @@ def test_settings_that_lora_cannot_honour_are_refused(settings, message):
 def test_targets_that_the_model_lacks_are_refused():
     config = read_config(Config, "quickstart", ["lora.rank=2", "lora.targets=[gdn, experts]"])
     with pytest.raises(UserError, match="this model has no such layers"):
-        configured_model(config, origin_of("llama").architecture, "cpu")
+        model_of(config, origin_of("llama").architecture, "cpu")

@@ -23,7 +23,7 @@ from maxqwen.sft.sets import open_sets
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import find_model
-from maxqwen.train.starting_point import starting_point
+from maxqwen.train.wiring import run_origin
 from maxqwen.weights.origin import Origin
 from tests.against_transformers import check_gradients, check_logits
 from tests.model.test_lora import LORA, PARTS, TOKENS, origin_of
@@ -112,7 +112,7 @@ def test_peft_loads_the_adapter_of_a_run_that_began_from_a_checkpoint(tmp_path):
     for rank in (2, 4):  # The first goes on training the adapter, and the second merges it.
         (folder := tmp_path / f"rank_{rank}").mkdir()
         settings = [f"output_dir={folder}", f"model.path={tmp_path}/a/checkpoints/1", f"lora.rank={rank}"]
-        origin = starting_point(config := read_config(Config, "quickstart", settings))
+        origin = run_origin(config := read_config(Config, "quickstart", settings))
         origin.keep_in(folder)
         shapes = sampler_shapes(origin.architecture, Execution(lora=config.lora), mesh_of())
         model = trained_adapters(origin.weights(shapes))

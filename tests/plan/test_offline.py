@@ -54,7 +54,7 @@ def test_every_recipe_is_planned_for_its_hardware(plan, recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "target", "rows"),
-    [("qwen35_35b_gsm8k_lora", "h200", 8), ("qwen35_0.8b_gsm8k", "h200", 4), ("qwen35_4b_tools_lora", "h100", 4)],
+    [("qwen35_35b_gsm8k_lora", "h200", 16), ("qwen35_0.8b_gsm8k", "h200", 4), ("qwen35_4b_tools_lora", "h100", 4)],
 )
 def test_a_plan_names_the_passes_that_a_run_on_the_card_chose(plan, recipe, target, rows):
     assert f"rows_per_device={rows} trainer.remat=elementwise trainer.unroll_layers=true" in plan(recipe, target)

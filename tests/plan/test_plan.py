@@ -16,12 +16,12 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.errors import RunError, UserError
-from maxqwen.plan import devices, make_plan
+from maxqwen.plan import devices
 from maxqwen.plan.targets import CHIPS, Chip, Target, parse_target, sizes_of
 from maxqwen.rl.train import RLTrainer
-from maxqwen.rl.workload import RLWorkload
 from tests import runs
 from tests.runs import QUICKSTART
+from tests.workloads import plan_of, rl_workload
 
 GIB = 2**30
 RECIPES = {"0.8B": "qwen35_0.8b_gsm8k", "4B": "qwen35_0.8b_gsm8k", "35B-A3B": "qwen35_35b_gsm8k"}
@@ -33,9 +33,8 @@ def arguments_for(test_data, model, *more):
 
 def plan_for(test_data, model, target, *overrides, prompt_tokens=None, **options):
     recipe, *overrides = arguments_for(test_data, model, *overrides)
-    return make_plan(
-        RLWorkload(read_config(Config, recipe, overrides), prompt_tokens=prompt_tokens), parse_target(target), **options
-    )
+    config = read_config(Config, recipe, overrides)
+    return plan_of(config, parse_target(target), rl_workload(config, prompt_tokens=prompt_tokens), **options)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_resident_bytes_are_those_of_the_real_arrays(tmp_path, monkeypatch):
     def held(tree):
         return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
 
-    learner, memory = run._learner, make_plan(RLWorkload(config), Target("eight", Chip("cpu", "cpu", GIB), 8)).memory
+    learner, memory = run._learner, plan_of(config, Target("eight", Chip("cpu", "cpu", GIB), 8)).memory
     trainer, sampler = memory["trainer"].by_kind, memory["sampler"].by_kind
     assert (trainer["weights"], trainer["optimiser"]) == (held(learner.model), held(learner.optimizer_state[0][1:]))
     assert trainer["reference"] == held(learner.reference)

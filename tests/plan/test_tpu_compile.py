@@ -16,10 +16,9 @@ from maxqwen.config.schema import Config
 from maxqwen.plan import compiler, devices
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
-from maxqwen.rl.workload import RLWorkload
-from maxqwen.train.placement import configured_model
 from tests.tpu_lowering import check_buffers
 from tests.tpu_topology import NO_COMPILER
+from tests.workloads import model_of, rl_workload
 
 # Recipe, model, the last layers kept, slice, overrides.
 RUNS = {
@@ -50,10 +49,8 @@ def planned(test_data, run):
     recipe, model, layers, target, overrides = RUNS[run]
     config, target = read_config(Config, recipe, overrides), parse_target(target)
     architecture = read_architecture(test_data / f"configs/Qwen3.5-{model}/config.json")
-    model = configured_model(
-        config, replace(architecture, layer_types=architecture.layer_types[-(layers or 0) :]), "tpu"
-    )
-    return lay_out(RLWorkload(config), model, target), target
+    model = model_of(config, replace(architecture, layer_types=architecture.layer_types[-(layers or 0) :]), "tpu")
+    return lay_out(rl_workload(config), model, target), target
 
 
 def expected_kernels(layout):
@@ -66,7 +63,7 @@ def expected_kernels(layout):
         "prefill": {"gdn_forward", "paged_attention"} | experts,
         "decode": {"gdn_step", "paged_attention"} | experts,
     }
-    return kernels | ({"score": forward} if layout.workload.config.rl.kl_beta else {})
+    return kernels | ({"score": forward} if layout.workload.rl.kl_beta else {})
 
 
 def check_memory(estimated, compiled, chip):

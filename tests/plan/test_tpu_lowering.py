@@ -18,14 +18,14 @@ from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.distributed.mesh import lower, shaped_rows
 from maxqwen.model import placed_for_training
-from maxqwen.plan import make_plan
 from maxqwen.plan.kinds import KINDS, kind_of
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.released import PIXELS
 from maxqwen.plan.targets import parse_target
-from maxqwen.train.placement import configured_model, place
+from maxqwen.train.placement import place
 from maxqwen.train.programs import Programs
 from tests.tpu_lowering import MIB, Program, check_buffers, check_memory, check_tiles, kernel_name, pretended_slice
+from tests.workloads import model_of, plan_of
 
 ROOT = Path(__file__).parents[2]
 TRAINING = {"gradient", "zeros", "update"}
@@ -60,8 +60,8 @@ def laid_out(test_data, tmp_path):
         overrides = [each.format(model=tmp_path) for each in ["model.path={model}", *overrides]]
         config, target = read_config(Config, recipe, overrides), parse_target(target)
         architecture = read_architecture(tmp_path / "config.json")
-        model = configured_model(config, architecture, "tpu", drafts=config.rollout.draft_tokens > 0)
-        with_chosen_passes = make_plan(KINDS[kind_of(config)].workload(config), target).workload
+        model = model_of(config, architecture, "tpu", drafts=config.rollout.draft_tokens > 0)
+        with_chosen_passes = plan_of(config, target, KINDS[kind_of(config)].workload(config)).workload
         return lay_out(with_chosen_passes, model, target), target
 
     return laid_out

@@ -11,6 +11,7 @@ import numpy as np
 from maxqwen.chat import load_renderer
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.config.tasks import task_settings
 from maxqwen.data.columns import Problem
 from maxqwen.data.problems import load_problems
 from maxqwen.engine import Completion, Sampling
@@ -20,9 +21,9 @@ from maxqwen.rl.curriculum import mix_of
 from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Passed, open_tasks
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
+from tests.workloads import rl_workload
 
 SNAPSHOTS = weakref.WeakSet()  # that are alive
 
@@ -131,7 +132,13 @@ def config_with(*overrides):
 
 
 def tasks_for(config, tokenizer=None, code=None):
-    return open_tasks(config, tokenizer or tokenizer_of(), 10**6, {"": Passed(environment=code)})
+    return open_tasks(
+        task_settings(config),
+        tokenizer or tokenizer_of(),
+        10**6,
+        {"": Passed(environment=code)},
+        has_teacher=config.teacher.is_given,
+    )
 
 
 @functools.cache
@@ -140,9 +147,9 @@ def problems_in(file, has_rows):
 
 
 def rollouts_for(engine, config, code=None, cancelled=None):
-    problems, sampling = problems_in(config.data.train, has_rows=code is not None), RLWorkload(config).sampling
+    problems, sampling = problems_in(config.data.train, has_rows=code is not None), rl_workload(config).sampling
     mix = mix_of({"": problems}, {"": 1}, config.seed)
-    training = Training(mix, config.rl, sampling, config.slots, config.seed, None, config.teacher.is_given)
+    training = Training(mix, config.rl, sampling, rl_workload(config).slots, config.seed, None, config.teacher.is_given)
     rollouts = (AsyncRollouts if config.rl.max_staleness else Rollouts)(engine, tasks_for(config, code=code), cancelled)
     rollouts.running = functools.partial(rollouts.running, training)
     return rollouts

@@ -30,7 +30,7 @@ CASES = {
 def errors_against_fp32(trainer, rollout):
     """Of the sampler, and of bf16 with no kernel and no cache. Only before the adapters have left zero."""
     frozen, samples = split(trainer.model)[1], [group[0].samples[0] for group in rollout.groups[:4]]
-    weights, batches = named_weights(frozen), pack(samples, 1, trainer.config.row_length)
+    weights, batches = named_weights(frozen), pack(samples, 1, trainer._workload.row_length)
     scored = np.stack([batch.scored for batch in batches])
 
     def plain(dtype):

@@ -16,10 +16,10 @@ import maxqwen
 from maxqwen import StepResult
 from maxqwen.chat import load_renderer
 from maxqwen.config.schema import LogConfig
+from maxqwen.config.tasks import task_settings
 from maxqwen.distributed.hosts.codec import decode, encode
 from maxqwen.engine import Sampling
 from maxqwen.errors import UserError
-from maxqwen.plan import make_plan
 from maxqwen.plan.activations import estimate_working_bytes
 from maxqwen.plan.layout import lay_out
 from maxqwen.plan.targets import parse_target
@@ -31,15 +31,14 @@ from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.sets import SetLoader
 from maxqwen.rl.tasks import Passed, open_tasks
 from maxqwen.rl.train import preview
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.loggers import open_loggers
-from maxqwen.train.placement import configured_model
-from maxqwen.train.starting_point import starting_point
 from maxqwen.train.tower import image_reader
+from maxqwen.train.wiring import run_origin
 from tests.pictures import SHAPE, TEMPLATE, data_url, noise, png, seeing_model
 from tests.rl.scripted import ScriptedEngine, config_with, publish
 from tests.runs import QUICKSTART
 from tests.sft.support import write_rows
+from tests.workloads import model_of, plan_of, rl_workload
 
 PAD = SHAPE.pad_token
 ON = "images.enabled=true"
@@ -70,10 +69,10 @@ def settings(folder, *more):
 
 
 def opened(config, code=None):
-    origin = starting_point(config)
+    origin = run_origin(config)
     renderer = load_renderer(origin.tokenizer)
     images = image_reader(config.images, origin, renderer, keeps_size=True)
-    tasks = open_tasks(config, renderer, 96, {"": Passed(environment=code)}, images)
+    tasks = open_tasks(task_settings(config), renderer, 96, {"": Passed(environment=code)}, images)
     return tasks, SetLoader(tasks[""]).training_set()[0].problems
 
 
@@ -394,7 +393,7 @@ def test_what_cannot_see_is_refused_by_name(folder):
         with pytest.raises(UserError, match=f"this run has images, and .*{complaint}"):
             preview(settings(folder, *more))
     with pytest.raises(UserError, match="cannot see them: it has no vision tower"):
-        RLWorkload(settings(folder, ON, f"teacher.path={QUICKSTART}/model"))
+        rl_workload(settings(folder, ON, f"teacher.path={QUICKSTART}/model"))
 
 
 @pytest.mark.slow
@@ -404,17 +403,17 @@ def test_a_plan_counts_the_engines_tower(folder):
     tower = sum(x.nbytes for name, x in load_file(folder / "model/model.safetensors").items() if "visual" in name)
     target = parse_target("v5e-1")
 
-    def workload(*more):
-        return RLWorkload(settings(folder, "model.compute_dtype=float32", "data.max_prompt_tokens=64", *more))
+    def config(*more):
+        return settings(folder, "model.compute_dtype=float32", "data.max_prompt_tokens=64", *more)
 
     def held(*more):
-        return make_plan(workload(*more), target).by_activity["sampling"].by_kind
+        return plan_of(config(*more), target).by_activity["sampling"].by_kind
 
     assert (
         held(ON)["frozen"] == 2 * tower and held(ON, "lora.rank=2")["frozen"] == held("lora.rank=2")["frozen"] + tower
     )
     assert held(ON, "images.train_tower=true")["engine"] == held()["engine"] + tower
-    model = configured_model(workload().config, starting_point(workload().config).architecture, "tpu")
-    layouts = (lay_out(workload(ON, f"rl.prompts_per_step={count}"), model, target) for count in (64, 640))
+    model = model_of(config(), run_origin(config()).architecture, "tpu")
+    layouts = (lay_out(rl_workload(config(ON, f"rl.prompts_per_step={count}")), model, target) for count in (64, 640))
     small, large = map(estimate_working_bytes, layouts)
     assert small["tower"] > 0 and large["gradient"] > small["gradient"]

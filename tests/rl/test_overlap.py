@@ -12,7 +12,6 @@ from maxqwen.data.columns import Problem
 from maxqwen.engine import Sampling
 from maxqwen.errors import Cancelled, RunError
 from maxqwen.rl.outages import EpisodesFailed
-from maxqwen.rl.workload import RLWorkload
 from tests.rl.scripted import (
     SNAPSHOTS,
     ScriptedEngine,
@@ -23,6 +22,7 @@ from tests.rl.scripted import (
     tokenizer_of,
 )
 from tests.rl.test_rollouts import until
+from tests.workloads import rl_workload
 
 STEPS, PROMPTS, SIZE, SLOTS = 12, 4, 2, 8
 STOP = tokenizer_of().stop_ids[0]
@@ -43,7 +43,7 @@ def train(staleness, *more, reply=uneven, code=None, first=1, position=0, after=
     """Takes a run's steps as the trainer does, and holds every step to the staleness bound and to its parity check."""
     SNAPSHOTS.clear()
     config = settings(staleness, *more)
-    run = SimpleNamespace(engine=SlotEngine(reply, config.slots), steps=[])
+    run = SimpleNamespace(engine=SlotEngine(reply, rl_workload(config).slots), steps=[])
     rollouts = rollouts_for(run.engine, config, code)
     with rollouts.running(range(first, STEPS + 1), position):
         publish(rollouts, first - 1)
@@ -57,7 +57,7 @@ def train(staleness, *more, reply=uneven, code=None, first=1, position=0, after=
             assert not staleness or rollout.check.metrics["tokens"]
             assert all(step - 1 - staleness <= episode.version < step for episode in episodes(rollout))
             publish(rollouts, step)
-            assert len(SNAPSHOTS) <= RLWorkload(config).snapshots
+            assert len(SNAPSHOTS) <= rl_workload(config).snapshots
             run.steps.append(rollout)
             if after:
                 after(rollouts, run, step)

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from maxqwen.errors import RunError, UserError
-from maxqwen.rl.workload import RLWorkload
 from tests.rl.scripted import ScriptedEngine, config_with, first_steps, publish, rollouts_for
+from tests.workloads import rl_workload
 
 STEPS = 12
 RUN = range(1, STEPS + 1), 0
@@ -88,10 +88,10 @@ def test_leaving_does_not_wait_for_the_step_in_flight():
 
 
 def test_overlap_on_a_shared_mesh_is_refused():
-    RLWorkload(config_with("rl.max_staleness=1")).check(devices=1)
-    RLWorkload(config_with("rl.max_staleness=1", "rollout.device_fraction=0.5")).check(devices=8)
+    rl_workload(config_with("rl.max_staleness=1")).check(devices=1)
+    rl_workload(config_with("rl.max_staleness=1", "rollout.device_fraction=0.5")).check(devices=8)
     with pytest.raises(UserError, match=r"Set rollout\.device_fraction"):
-        RLWorkload(config_with("rl.max_staleness=1")).check(devices=8)
+        rl_workload(config_with("rl.max_staleness=1")).check(devices=8)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])

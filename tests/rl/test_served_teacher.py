@@ -14,18 +14,17 @@ from maxqwen.data.batch import Sample
 from maxqwen.errors import Cancelled, RunError, UserError
 from maxqwen.integrations.xpk.inputs import Inputs
 from maxqwen.layers.weight import named_weights
-from maxqwen.plan import make_plan
 from maxqwen.plan.targets import parse_target
 from maxqwen.rl.episodes import Episode
 from maxqwen.rl.served_teacher import ServedTeacher, TeacherFailed
 from maxqwen.rl.train import preview
-from maxqwen.rl.workload import RLWorkload
 from tests.faults.support import workspace
 from tests.rl.scripted import config_with
 from tests.runs import command, read_metrics
 from tests.serve import servers
 from tests.serve.servers import MODEL, TOKEN, Served, bound, local, nudged, until, url_of
 from tests.several_hosts import as_hosts, errors_of, finish
+from tests.workloads import plan_of, rl_workload
 
 
 @pytest.fixture
@@ -67,14 +66,14 @@ def test_a_secret_in_the_url_is_refused_and_not_shown(url, settings):
 
 def test_a_plan_a_dry_run_and_a_job_need_no_server(down):
     config = config_with(f"teacher.path={url_of(down)}", "rollout.server_wait=0.01")
-    plan = make_plan(preview(config)[1], parse_target("h200-1"))
+    plan = plan_of(config, parse_target("h200-1"), preview(config)[1])
     assert plan.memory["shared"].by_kind["teacher"] == 0 and "teacher" not in plan.phases
     assert Inputs(config, "quickstart").config.teacher == config.teacher
     with pytest.raises(UserError, match=r"teacher\.path: 'http://' is not a server's URL"):
-        RLWorkload(config_with("teacher.path=http://"))
+        rl_workload(config_with("teacher.path=http://"))
     both = [f"teacher.path={url_of(down)}/", "rollout.engine=remote", f"rollout.servers=[{url_of(down)}]"]
     with pytest.raises(UserError, match=r"is one of rollout\.servers"):
-        RLWorkload(config_with(*both)).check(1)
+        rl_workload(config_with(*both)).check(1)
 
 
 @pytest.mark.slow

@@ -13,11 +13,11 @@ from maxqwen.data.batch import Sample
 from maxqwen.layers.weight import named_weights
 from maxqwen.rl.advantages import with_advantage
 from maxqwen.rl.objectives import objective_loss
-from maxqwen.rl.workload import RLWorkload
 from tests.faults.support import STORED
 from tests.models import error
 from tests.rl.test_update import config_with
 from tests.runs import checksum
+from tests.workloads import rl_workload
 
 
 def sample(advantage, weight=1):
@@ -36,10 +36,10 @@ def test_only_samples_with_a_weighted_advantage_stay_and_never_none():
 
 def test_any_other_source_of_gradient_keeps_every_sample():
     plain = config_with(rl={"kl_beta": 0})
-    assert RLWorkload(plain).learns_only_from_advantages
-    assert not RLWorkload(plain, loss=lambda tokens: -tokens.entropy).learns_only_from_advantages
-    assert not RLWorkload(config_with()).learns_only_from_advantages
-    assert not RLWorkload(config_with(rl={"kl_beta": 0}, rollout={"draft_tokens": 1})).learns_only_from_advantages
+    assert rl_workload(plain).learns_only_from_advantages
+    assert not rl_workload(plain, loss=lambda tokens: -tokens.entropy).learns_only_from_advantages
+    assert not rl_workload(config_with()).learns_only_from_advantages
+    assert not rl_workload(config_with(rl={"kl_beta": 0}, rollout={"draft_tokens": 1})).learns_only_from_advantages
 
 
 @pytest.mark.slow

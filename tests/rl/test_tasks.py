@@ -15,7 +15,8 @@ from maxqwen.config.history import History
 from maxqwen.config.reader import dump_config, read_config, read_request, settings_of
 from maxqwen.config.resume import resume_settings, start_settings
 from maxqwen.config.schema import Config
-from maxqwen.config.sources import keep_pins, resolved, task_configs, with_task_settings
+from maxqwen.config.sources import keep_pins, resolved, with_task_settings
+from maxqwen.config.tasks import task_settings
 from maxqwen.data.order import PromptOrder, mixed_order
 from maxqwen.errors import UserError
 from maxqwen.integrations.xpk.inputs import Inputs
@@ -25,10 +26,10 @@ from maxqwen.rl.episodes import Episode
 from maxqwen.rl.rollouts import Rollouts, Training
 from maxqwen.rl.sets import load_sets
 from maxqwen.rl.tasks import open_tasks
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.settings import settle
 from tests.rl.scripted import SlotEngine, config_with, publish, tokenizer_of
 from tests.runs import QUICKSTART, checksum, read_metrics, two_layers
+from tests.workloads import rl_workload
 
 
 def numbers(size, seed, easy=0):
@@ -66,12 +67,12 @@ def task(name, environment=None, **settings):
 def steps_of(*overrides, steps=6, after=None, delay=0):
     """The rollouts of a run, or of its resume `after` that many steps and that rollout."""
     config = config_with("rl.prompts_per_step=4", "rl.group_size=2", "rollout.max_new_tokens=99", *overrides)
-    tasks = open_tasks(config, tokenizer_of(), 10**6)
+    tasks = open_tasks(task_settings(config), tokenizer_of(), 10**6)
     sets = {name: each.train for name, each in load_sets(tasks, None).items()}
     mix = mix_of(sets, {name: each.weight for name, each in tasks.items()}, config.seed)
-    engine = SlotEngine(lambda *_: "</think><answer>7</answer><|im_end|>", config.slots)
+    engine = SlotEngine(lambda *_: "</think><answer>7</answer><|im_end|>", rl_workload(config).slots)
     rollouts = (AsyncRollouts if config.rl.max_staleness else Rollouts)(engine, tasks)
-    training = Training(mix, config.rl, RLWorkload(config).sampling, config.slots, config.seed, None)
+    training = Training(mix, config.rl, rl_workload(config).sampling, rl_workload(config).slots, config.seed, None)
     done, last = after or (0, None)
     start = (last.next_prompt, 0, json.loads(json.dumps(as_stored(last.curriculum)))) if last else (0,)
     with rollouts.running(training, range(done + 1, steps + 1), *start):
@@ -169,7 +170,7 @@ def test_bad_tasks_are_refused_by_name(tmp_path, text, overrides, message):
     (tmp_path / "c.yml").write_text(f"base_config: quickstart\n{text}")
     with pytest.raises(UserError, match=message):
         config = settle("rl", tmp_path / "c.yml", [f"output_dir={tmp_path}/run", *overrides])[0]
-        load_sets(open_tasks(config, tokenizer_of(), 10**6), None)
+        load_sets(open_tasks(task_settings(config), tokenizer_of(), 10**6), None)
 
 
 def streaks_after(*groups, settings=()):
@@ -204,7 +205,7 @@ def test_a_wrong_episode_resets_a_streak_and_one_that_is_left_out_holds_it():
 
 def test_retirement_refuses_weights_that_are_far_apart():
     def check(weight, *more):
-        RLWorkload(config_with(task("a", weight=weight), task("b"), *more)).check(devices=1)
+        rl_workload(config_with(task("a", weight=weight), task("b"), *more)).check(devices=1)
 
     check(100, "rl.retire_after=1")
     check(1000)
@@ -222,7 +223,7 @@ def boards(size, seed):
 
 def overlaps(caplog, *tasks):
     caplog.clear()
-    load_sets(open_tasks(config_with(*tasks), tokenizer_of(), 10**6), None)
+    load_sets(open_tasks(task_settings(config_with(*tasks)), tokenizer_of(), 10**6), None)
     return re.findall(r"(\d+) of the \d+ evaluation rows in (\S+) are also in the training set, (\S+),", caplog.text)
 
 
@@ -252,10 +253,10 @@ def test_tasks_can_be_removed(tmp_path):
     mix.write_text("base_config: quickstart\ntasks: {a: {train: a.jsonl, weight: 2}, b: {train: b.jsonl}}")
     (tmp_path / "child.yml").write_text("base_config: mix.yml\ntasks: {b: null}")
     for source, overrides in ((mix, ["tasks.b=null"]), (mix, {"tasks.b": None}), (tmp_path / "child.yml", [])):
-        assert list(task_configs(read_config(Config, source, overrides))) == ["a"]
+        assert list(task_settings(read_config(Config, source, overrides))) == ["a"]
     for overrides in (["tasks=null"], ["tasks={}"], {"tasks": None}, ["tasks.a=null", "tasks.b=null"]):
         assert read_config(Config, mix, overrides) == read_config(Config, "quickstart")
-    anew = task_configs(read_config(Config, mix, ["tasks=null", "tasks.c.train=c.jsonl"]))
+    anew = task_settings(read_config(Config, mix, ["tasks=null", "tasks.c.train=c.jsonl"]))
     assert list(anew) == ["c"]
 
 
@@ -271,7 +272,7 @@ def test_a_config_keeps_its_tasks_options_paths_and_commits(tmp_path, monkeypatc
     (tmp_path / "config.yml").write_text(dump_config(saved))
     again = settle("rl", tmp_path / "config.yml")[0]
     assert again == saved and again.tasks["made"].options == options | {"depth": 3}
-    assert task_configs(again)["hub"].data.revision == "abc"
+    assert task_settings(again)["hub"].data.revision == "abc"
     paths = again.tasks["hub"].train, again.tasks["hub"].eval, again.tasks["made"].generator
     assert paths == ("owner/set", f"{tmp_path}/b.jsonl", f"{tmp_path}/g.py:Maker.rows")
     assert keep_pins(config, again).tasks["hub"].revision == "abc"

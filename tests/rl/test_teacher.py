@@ -13,17 +13,16 @@ from maxqwen.config.schema import Config
 from maxqwen.data.batch import Sample, pack
 from maxqwen.distributed.mesh import put, row_sharding
 from maxqwen.errors import UserError
-from maxqwen.plan import make_plan
 from maxqwen.plan.targets import parse_target
 from maxqwen.rl.teacher import Teacher
 from maxqwen.rl.train import preview
 from maxqwen.rl.update import PolicyLearner
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.scorer import Scorer
 from tests.faults.support import STORED, workspace
 from tests.models import GOLDENS, error, golden, mesh_of, shapes_of
 from tests.rl.scripted import config_with, first_steps, play, sets_of, tokenizer_of
 from tests.runs import QUICKSTART
+from tests.workloads import plan_of, rl_workload
 
 TEACHER = f"teacher.path={QUICKSTART}/model"
 NO_REWARD = ["reward.correct=0", "reward.format=0"]
@@ -59,7 +58,7 @@ def test_groups_of_equal_rewards_are_neither_replaced_nor_skipped_nor_warned_of(
     [rollout], _ = first_steps(short_reply, "rl.objective=dapo", TEACHER)
     assert rollout.metrics["reward/uniform_groups"] == 1 and rollout.next_prompt == 4
     assert "nothing to learn" not in caplog.text
-    assert not RLWorkload(config_with("rl.kl_beta=0", TEACHER)).learns_only_from_advantages
+    assert not rl_workload(config_with("rl.kl_beta=0", TEACHER)).learns_only_from_advantages
 
 
 def test_another_vocabulary_is_refused_by_name(tmp_path):
@@ -84,13 +83,13 @@ def test_another_vocabulary_is_refused_by_name(tmp_path):
 )
 def test_a_teacher_must_be_a_model_that_stays(path, message):
     with pytest.raises(UserError, match=message):
-        RLWorkload(config_with(f"teacher.path={path}"))
+        rl_workload(config_with(f"teacher.path={path}"))
 
 
 def test_a_plan_counts_the_teacher(test_data):
     def plan(*overrides):
         config = read_config(Config, "qwen35_0.8b_gsm8k", [f"model.path={models}/Qwen3.5-0.8B", *overrides])
-        return make_plan(RLWorkload(config), parse_target("h200-2"))
+        return plan_of(config, parse_target("h200-2"))
 
     models = test_data / "configs"
     alone = plan()

@@ -15,10 +15,10 @@ from maxqwen.layers import lora
 from maxqwen.layers.weight import with_weights
 from maxqwen.rl.episodes import Check
 from maxqwen.rl.objectives import second_moment_mask
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.optimizer import make_optimizer
 from maxqwen.train.scorer import Scorer
 from tests.models import assert_weights_close, error, load, mesh_of, random_groups, shapes_of
+from tests.workloads import rl_workload
 
 GROUPS = random_groups(prompt_lengths=[1, 2, 64, 65, 30], completion_lengths=[1, 2, 40])
 
@@ -41,7 +41,7 @@ class Policy:
     """The trainer's side of an RL step, on samples that a test gives it."""
 
     def __init__(self, shapes, mesh, config, packer, loss=None):
-        workload, self.packer, self.reference = RLWorkload(config, loss), packer, None
+        workload, self.packer, self.reference = rl_workload(config, loss), packer, None
         optimizer = make_optimizer(config.optimizer, lora.split(shapes)[0], config.steps)
         self.scorer = Scorer(mesh, *workload.scoring)
         self.learner = workload.learner(shapes, mesh, optimizer)
@@ -124,7 +124,7 @@ def test_unrolled_layers_give_the_loop_s_loss_and_gradients(axes, shares):
 
 @pytest.mark.parametrize("unroll", [False, True])
 def test_the_setting_takes_the_loop_over_layers_away(unroll):
-    model = RLWorkload(config_with(trainer={"unroll_layers": unroll})).passes.applied_to(shapes_of("llama"))
+    model = rl_workload(config_with(trainer={"unroll_layers": unroll})).passes.applied_to(shapes_of("llama"))
     program = jax.jit(lambda model, batch: model.hidden_states(batch)[0]).lower(model, packed(8)(GROUPS)[0])
     assert ("stablehlo.while" in program.as_text()) != unroll
 
@@ -214,12 +214,12 @@ def test_stale_samples_are_checked_against_their_own_weights_and_set_the_ratio()
 )
 def test_prefixes_are_shared_where_that_is_possible_and_pays(sections, prompt_tokens, shards, shares):
     config = config_with(**{"data": {"max_prompt_tokens": 1024}, "rollout": {"max_new_tokens": 128}} | sections)
-    [batch, *_] = RLWorkload(config, prompt_tokens=prompt_tokens).packer(shards).pack(GROUPS)
+    [batch, *_] = rl_workload(config, prompt_tokens=prompt_tokens).packer(shards).pack(GROUPS)
     assert (batch.layout.paths is not None) == shares
 
 
 def test_a_step_of_very_short_completions_takes_one_shared_pass():
     config = config_with(data={"max_prompt_tokens": 1024}, rollout={"max_new_tokens": 16}, rl={"prompts_per_step": 3})
     groups = random_groups([1000] * 3, [8] * config.rl.group_size)
-    [batch] = RLWorkload(config, prompt_tokens=1000).packer(1).pack(groups)
+    [batch] = rl_workload(config, prompt_tokens=1000).packer(1).pack(groups)
     assert batch.layout.live.sum() < 3300

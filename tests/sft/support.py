@@ -9,9 +9,9 @@ from maxqwen.data.conversations import ChatColumns
 from maxqwen.data.corpus import Corpus
 from maxqwen.sft.samples import Encoder
 from maxqwen.sft.stream import Stream
-from maxqwen.sft.workload import SFTWorkload
 from maxqwen.storage.hub import resolve_model
 from tests.runs import QUICKSTART
+from tests.workloads import sft_workload
 
 _load = functools.cache(lambda folder: load_renderer(resolve_model(str(folder))))
 
@@ -42,5 +42,5 @@ def encoder(*overrides, words=None):
 def stream(path, *overrides, words=None):
     config = settings(*overrides)
     return Stream(
-        corpus(path), encoder(*overrides, words=words), config.sft, config.seed, SFTWorkload(config).rows_per_pass(1)
+        corpus(path), encoder(*overrides, words=words), config.sft, config.seed, sft_workload(config).rows_per_pass(1)
     )

@@ -25,13 +25,13 @@ from maxqwen.sft.balance import with_step_totals
 from maxqwen.sft.loss import supervised_batch_loss
 from maxqwen.train.learner import Learner
 from maxqwen.train.optimizer import make_optimizer
-from maxqwen.train.placement import configured_model
 from maxqwen.train.scorer import Scorer
 from tests.faults.support import STORED
 from tests.models import GOLDENS, error, load, mesh_of, shapes_of
 from tests.peers.test_transformers import reference
 from tests.runs import read_metrics
 from tests.train.test_sharing import chats
+from tests.workloads import model_of
 
 WEIGHT = 5.0  # large, so that the routers' gradient is mostly this loss's
 SAMPLES = [type(each)(each.tokens, each.scored) for each in chats()]
@@ -132,7 +132,7 @@ def test_a_compiled_plan_counts_the_program_of_the_load(named):
         return SimpleNamespace(memory_analysis=lambda: report)
 
     config = read_config(Config, "sft.yml", ["trainer.rows_per_device=1"])
-    model = configured_model(config, read_architecture("model/config.json"), "cpu")
+    model = model_of(config, read_architecture("model/config.json"), "cpu")
     layout = lay_out(KINDS["sft"].workload(config), model, parse_target("h100"))
     assert layout.workload.counts_expert_load(1)
     working = compiled_working_bytes(layout, [("gradient", compiled(1)), ("load", compiled(2**30))])

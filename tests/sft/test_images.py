@@ -14,7 +14,6 @@ import maxqwen
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
 from maxqwen.errors import UserError
-from maxqwen.plan import make_plan
 from maxqwen.plan.kinds import KINDS
 from maxqwen.plan.targets import parse_target
 from maxqwen.train.checkpoints import Checkpoints
@@ -23,6 +22,7 @@ from tests.pictures import SHAPE, noise, seeing_model
 from tests.runs import read_metrics, run
 from tests.sft.support import tokenizer, write_rows
 from tests.sft.test_train import without_times
+from tests.workloads import plan_of
 
 SIZES = [(16, 24), (40, 33), (9, 60), (16, 24), (70, 70)]
 SFT = ["quickstart_sft", "sft.sequence_length=64", "sft.rows_per_step=2", "optimizer.schedule=constant"]
@@ -79,7 +79,7 @@ def test_a_dry_run_shows_the_image_and_a_plan_counts_the_tower(folder):
     def memory(recipe, *more):
         config = config_of(*settings(folder, recipe, "model.compute_dtype=float32", *more))
         workload = KINDS[recipe[0].removeprefix("quickstart_")].workload(config)
-        return make_plan(workload, parse_target("v5e-1")).memory["shared"].by_kind
+        return plan_of(config, parse_target("v5e-1"), workload).memory["shared"].by_kind
 
     for recipe in (SFT, DPO):
         text, frozen = memory(recipe), memory(recipe, "images.enabled=true")

@@ -14,13 +14,13 @@ from maxqwen.distributed.mesh import TRAINER_RULES, build_mesh, check_divides, s
 from maxqwen.layers.weight import shardings_of
 from maxqwen.model import placed_for_training
 from maxqwen.sft.loss import supervised_batch_loss
-from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train.memory import resident_bytes
-from maxqwen.train.placement import Placement, configured_model
+from maxqwen.train.placement import Placement
 from maxqwen.train.programs import Programs
 from tests.sft.mtp_cases import documents
 from tests.tpu_lowering import COLLECTIVE, result_shapes
 from tests.tpu_topology import tpu_devices
+from tests.workloads import model_of, sft_workload
 
 V5P_BYTES = 95 * 2**30
 
@@ -30,7 +30,7 @@ def shapes_for(config, test_data, mesh):
     check_divides(architecture, mesh, TRAINER_RULES)
     length = config.sft.sequence_length
     (batch,) = lay_out([documents(9)], config.sft.rows_per_step, length, length // 32)
-    return placed_for_training(configured_model(config, architecture, "tpu"), mesh), shaped_rows(batch, mesh)
+    return placed_for_training(model_of(config, architecture, "tpu"), mesh), shaped_rows(batch, mesh)
 
 
 @pytest.mark.tpu_compile
@@ -38,7 +38,7 @@ def test_the_recipe_compiles_for_v5p_32_and_fits(test_data, capfd):
     config = read_config(Config, "qwen35_35b_sft_128k", [])
     mesh = build_mesh(config.mesh, tpu_devices("v5p:2x2x4"))
     shapes, _ = shapes_for(config, test_data, mesh)
-    workload, placement = SFTWorkload(config), Placement(mesh, None)
+    workload, placement = sft_workload(config), Placement(mesh, None)
     programs = {name: each.compile() for name, each in Programs(workload, shapes, placement, (), str).lower()}
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
     sizes = [program.memory_analysis() for program in programs.values()]

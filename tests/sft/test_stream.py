@@ -12,9 +12,9 @@ from maxqwen import SFTTrainer
 from maxqwen.data.sharing import USUAL_ROOM, SharedPacking
 from maxqwen.errors import UserError
 from maxqwen.sft.stream import Position, Stream
-from maxqwen.sft.workload import SFTWorkload
 from tests.faults.support import STORED
 from tests.sft.support import corpus, encoder, settings, stream, tokenizer, write_rows
+from tests.workloads import sft_workload
 
 SMALL = ("sft.sequence_length=96", "sft.rows_per_step=3", "trainer.rows_per_device=2")
 FORGETFUL = (
@@ -111,7 +111,7 @@ def test_steps_take_the_same_turns_when_their_passes_can_no_longer_share(tmp_pat
 )
 def test_a_resumed_run_packs_as_before_unless_it_is_told_otherwise(saved, overrides, in_trees, shares):
     for fraction in (0.1, 1):
-        workload = SFTWorkload(settings(*overrides), unshared_fraction=fraction, saved_in_trees=saved)
+        workload = sft_workload(settings(*overrides), unshared_fraction=fraction, saved_in_trees=saved)
         assert (workload.in_trees, workload.sharing(1) is not None) == (in_trees, shares)
 
 
@@ -135,7 +135,7 @@ def test_a_stored_run_does_not_begin_to_share(tmp_path, monkeypatch):
 
 def test_only_sets_that_repeat_their_histories_are_shared(tmp_path):
     def shares(source, *overrides):
-        return SFTWorkload(settings(*overrides), unshared_fraction=source.unshared_fraction()).sharing(1) is not None
+        return sft_workload(settings(*overrides), unshared_fraction=source.unshared_fraction()).sharing(1) is not None
 
     pairs = stream(numbered(tmp_path, 5), *SMALL)
     assert not shares(pairs) and shares(pairs, "trainer.share_prompts=true")
@@ -153,7 +153,7 @@ def test_chats_of_short_turns_get_room_for_their_forks_and_so_a_step_keeps_its_o
         return [{"role": "user", "content": "Go on. " * 4}, reply]
 
     def passes(room):
-        source.sharing = SFTWorkload(settings(*sizes), unshared_fraction=0.1, span_room=room).sharing(1)
+        source.sharing = sft_workload(settings(*sizes), unshared_fraction=0.1, span_room=room).sharing(1)
         return len(take(source, 1)[0].batches)
 
     rows = [{"messages": [message for t in range(4) for message in turn(10 * n + t)]} for n in range(24)]
@@ -202,7 +202,7 @@ def test_a_row_of_131072_tokens_takes_one_document_or_many(tmp_path):
 
 @pytest.mark.parametrize(("rows", "shards", "expected"), [(8, 1, 4), (6, 1, 3), (1, 8, 8), (16, 8, 16), (10, 2, 6)])
 def test_passes_are_even(rows, shards, expected):
-    assert SFTWorkload(settings(f"sft.rows_per_step={rows}")).rows_per_pass(shards) == expected
+    assert sft_workload(settings(f"sft.rows_per_step={rows}")).rows_per_pass(shards) == expected
 
 
 def test_packing_fills_the_rows_on_gsm8k(test_data):

@@ -22,15 +22,13 @@ from maxqwen.config.schema import Config, ModelConfig
 from maxqwen.data.problems import load_problems
 from maxqwen.errors import RunError, UserError
 from maxqwen.layers.weight import named_weights
-from maxqwen.plan import make_plan
 from maxqwen.plan.targets import parse_target
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.storage import bucket, files, lease
 from maxqwen.storage.hub import resolve_model
 from maxqwen.train import run_folder
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.loggers import journal
-from maxqwen.train.starting_point import starting_point
+from maxqwen.train.wiring import run_origin
 from maxqwen.weights import tensor_file
 from maxqwen.weights.export import is_vacant
 from maxqwen.weights.load import read_weights
@@ -45,6 +43,7 @@ from tests.train.test_loggers import assert_logged, board
 from tests.train.test_loggers import run as log_steps
 from tests.weights.test_precision import release, stored_run
 from tests.weights.test_weights import assert_equal_weights, like_a_release
+from tests.workloads import plan_of
 
 RUN = "gs://lab/run"
 
@@ -82,8 +81,8 @@ def test_a_config_its_bases_and_its_plan(store):
     config = read_config(Config, "gs://lab/mine.yml")
     assert config == read_config(Config, "quickstart", ["steps=9", "seed=3", f"model.path={model}"])
     target = parse_target("v5p-8")
-    local = str(make_plan(RLWorkload(read_config(Config, "quickstart", ["steps=9"])), target))
-    assert str(make_plan(RLWorkload(config), target)) == local.replace(str(QUICKSTART / "model"), model)
+    local = str(plan_of(read_config(Config, "quickstart", ["steps=9"]), target))
+    assert str(plan_of(config, target)) == local.replace(str(QUICKSTART / "model"), model)
     assert {name for name, _ in store.downloads if name.startswith("model/")} == {"model/config.json"}
 
 
@@ -368,7 +367,7 @@ def test_a_run_in_a_bucket_starts_from_a_checkpoint_in_one(store, tmp_path):
     source = store.put_folder(tmp_path / "a", "a")
     config = read_config(Config, "quickstart", [f"output_dir={RUN}", f"model.path={source}/checkpoints/1"])
     for _ in ("the first start", "one that replaces its copy"):
-        origin = starting_point(config)
+        origin = run_origin(config)
         origin.keep_in(run_folder.run_path(RUN))
         assert_equal_weights(origin.weights(shapes_of("qwen3")), model)
 

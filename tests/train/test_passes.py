@@ -16,17 +16,16 @@ from maxqwen.cli import plan as plan_command
 from maxqwen.config.architecture import parse_architecture, read_architecture
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
-from maxqwen.rl.workload import RLWorkload
-from maxqwen.sft.workload import SFTWorkload
 from maxqwen.train import programs, trainer
 from maxqwen.train.activations import estimate_gradient_bytes
 from maxqwen.train.learner import Learner
 from maxqwen.train.passes import LEANEST, PassChooser
-from maxqwen.train.placement import configured_model, place
+from maxqwen.train.placement import place
 from maxqwen.train.scorer import Scorer
 from maxqwen.train.workload import Passes
 from tests.models import GOLDENS
 from tests.runs import two_layers
+from tests.workloads import model_of, rl_workload, sft_workload
 
 GIB = 2**30
 SMALL = "qwen35_0.8b_gsm8k"
@@ -34,7 +33,7 @@ SMALL = "qwen35_0.8b_gsm8k"
 
 def chooser_for(shape, gib, *overrides, platform="gpu", recipe=SMALL):
     config = read_config(Config, recipe, ["trainer.share_prompts=false", *overrides])
-    workload, model = RLWorkload(config), configured_model(config, parse_architecture(shape), platform)
+    workload, model = rl_workload(config), model_of(config, parse_architecture(shape), platform)
     placement = place(workload, model, 1)
     chooser = PassChooser(workload, model, placement, platform, gib * GIB)
     return chooser, lambda: estimate_gradient_bytes(model, chooser.workload, placement)
@@ -79,14 +78,14 @@ def test_less_memory_gives_leaner_passes_that_fit():
 
 def test_the_35b_with_adapters_keeps_its_activations_on_one_h200():
     chooser, _ = chooser_for(QWEN35_35B, 128, recipe="qwen35_35b_gsm8k_lora")
-    assert chooser.workload.passes == (8, "elementwise", True)
+    assert chooser.workload.passes == (16, "elementwise", True)
 
 
 def results_as_large_as_frozen_weights(*overrides):
     """The operations of the lowered gradient that yield a layer's experts or the head."""
     shape = QWEN35_35B | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
     config = read_config(Config, "quickstart_sft", ["trainer.remat=null", *overrides])
-    workload, model = SFTWorkload(config), configured_model(config, parse_architecture(shape), "gpu")
+    workload, model = sft_workload(config), model_of(config, parse_architecture(shape), "gpu")
     placement = place(workload, model, jax.devices()[:1])
     workload = PassChooser(workload, model, placement, "gpu", 128 * GIB).workload
     text = next(programs.Programs(workload, model, placement, (), str).lower())[1].as_text()
@@ -118,8 +117,8 @@ def test_a_fallback_allows_for_the_estimate_s_error():
 def started(monkeypatch, refused, message="RESOURCE_EXHAUSTED: out of memory", *, always=False, block=lambda: None):
     """The passes that a run ends up with if the compiler fails on one program, unless they are the leanest."""
     config = read_config(Config, "quickstart_sft", ["trainer.remat=null", "sft.rows_per_step=4096"])
-    workload = SFTWorkload(config, validates=True, balance_weight=1)
-    model = configured_model(config, read_architecture(GOLDENS / "moe/config.json"), "cpu")
+    workload = sft_workload(config, validates=True, balance_weight=1)
+    model = model_of(config, read_architecture(GOLDENS / "moe/config.json"), "cpu")
     placement = place(workload, model, jax.devices())
     chooser = PassChooser(workload, model, placement, "gpu", 100 * GIB)
     run = programs.Programs(chooser.workload, model, placement, (0,), str)

@@ -16,9 +16,8 @@ from maxqwen.errors import UserError
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import placed_for_training
 from maxqwen.rl.evaluation.subject import model_to_compare
-from maxqwen.train.placement import configured_model
 from maxqwen.train.saved import find_model
-from maxqwen.train.starting_point import starting_point
+from maxqwen.train.wiring import run_origin
 from maxqwen.weights import fingerprint
 from maxqwen.weights.shards import Shards
 from tests.faults.support import STORED, at_call, contents, maxqwen, newest_state, train, workspace
@@ -30,6 +29,7 @@ from tests.sft.mtp_cases import mtp_tensors
 from tests.weights.test_base import ADAPTER, change_a_weight, edit_json, extend, loaded
 from tests.weights.test_precision import release, stored_run
 from tests.weights.test_weights import assert_equal_weights
+from tests.workloads import model_of
 
 TOKENS = np.arange(1, 13)[None]
 LOSS = "eval/validation/loss"
@@ -56,10 +56,10 @@ def settings(path, *more):
 def start(folder, path, *more):
     """Does what a trainer does, and returns the starting point and its weights."""
     config = settings(path, *more)
-    origin = starting_point(config)
+    origin = run_origin(config)
     (folder / "b").mkdir(exist_ok=True)
     origin.keep_in(folder / "b")
-    shapes = placed_for_training(configured_model(config, origin.architecture, "cpu"), mesh_of())
+    shapes = placed_for_training(model_of(config, origin.architecture, "cpu"), mesh_of())
     origin.check(shapes)
     return origin, origin.weights(shapes)
 
@@ -122,7 +122,7 @@ def test_naming_a_starting_point_reads_no_weights_and_writes_nothing(folder, mon
     before = contents(folder)
     monkeypatch.delattr(fingerprint, "of_every_byte")
     monkeypatch.delattr(Shards, "read")
-    assert starting_point(settings("a")).architecture.hidden_size
+    assert run_origin(settings("a")).architecture.hidden_size
     assert contents(folder) == before and not (folder / "b").exists()
 
 

@@ -43,6 +43,31 @@ def weights(trainer):
     return jax.device_get(named_weights(trainer.model))
 
 
+def test_the_engine_compiles_while_the_data_is_read_and_not_again(monkeypatch):
+    compiled, has_prefill = [], threading.Event()
+
+    def listen(event, duration_secs, fun_name=None, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiled.append(fun_name)
+            if "prefill" in fun_name:
+                has_prefill.set()
+
+    def slow_rows(size, seed):
+        assert has_prefill.wait(120)
+        return PROBLEMS
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        tasks = {"slow": {"generator": slow_rows, "eval": None, "environment": checksum}}
+        with maxqwen.RLTrainer("rl.yml", {"steps": 1}, tasks=tasks) as trainer:
+            trainer.step()
+            programs = [name for name, _ in trainer._programs.engine.lower()]
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    for kind in ("decode", "prefill"):
+        assert sum(kind in name for name in compiled) == programs.count(kind) > 0
+
+
 def test_everything_can_be_given_in_python_in_a_running_loop_and_then_off_the_main_thread():
     seen, ranked = [], []
 

@@ -11,9 +11,7 @@ from maxqwen.config.schema import ModelConfig
 from maxqwen.engine.native import sampler_shapes
 from maxqwen.errors import UserError
 from maxqwen.model import Execution
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.identity import check_same_run, describe_run, newest_identity
-from maxqwen.train.placement import configured_model
 from maxqwen.train.run_folder import read_run_config
 from maxqwen.train.saved import find_model
 from maxqwen.weights.origin import WEIGHTS, Origin
@@ -22,6 +20,7 @@ from tests.models import mesh_of
 from tests.runs import read_metrics
 from tests.weights.test_precision import exported, release, stored_run
 from tests.weights.test_weights import assert_equal_weights
+from tests.workloads import model_of, rl_workload
 
 ADAPTER = "adapter_model.safetensors"
 
@@ -35,7 +34,7 @@ def loaded(path):
 def resumed(run):
     config = read_run_config(run)
     origin = Origin(config.model, config.seed)
-    now = describe_run(RLWorkload(config), origin, configured_model(config, origin.architecture, "cpu"))
+    now = describe_run(config, rl_workload(config), origin, model_of(config, origin.architecture, "cpu"))
     check_same_run(run, newest_identity(run), now)
     return origin
 

@@ -15,16 +15,15 @@ from maxqwen.engine.sync import to_compute_dtype
 from maxqwen.layers import lora
 from maxqwen.layers.weight import named_weights
 from maxqwen.model import placed_for_training
-from maxqwen.rl.workload import RLWorkload
 from maxqwen.train.checkpoints import Checkpoints
 from maxqwen.train.identity import check_same_run, describe_run
-from maxqwen.train.placement import configured_model
 from maxqwen.train.run_folder import write_config
 from maxqwen.weights.origin import Origin
 from maxqwen.weights.precision import config_with_dtype
 from tests.faults.support import STORED, contents, workspace
 from tests.models import GOLDENS, error, golden, load, mesh_of
 from tests.weights.test_weights import assert_equal_weights, tensors_in
+from tests.workloads import model_of, rl_workload, sft_workload
 
 
 def release(name, folder):
@@ -41,14 +40,15 @@ def stored_run(run, source, *settings, platform="cpu", size=1e-4):
     """A run's folder after one small update on `platform`. Gives its origin and its trained model."""
     config = read_config(Config, "quickstart", [f"output_dir={run}", f"model.path={source}", *settings])
     origin, rng = Origin(config.model, config.seed), np.random.default_rng(0)
-    shapes = placed_for_training(configured_model(config, origin.architecture, platform), mesh_of())
+    shapes = placed_for_training(model_of(config, origin.architecture, platform), mesh_of())
     trained, frozen = lora.split(origin.weights(shapes))
     trained = jax.tree.map(
         lambda x: jax.device_put(np.asarray(x) + size * rng.standard_normal(x.shape, np.float32), x.sharding), trained
     )
     run.mkdir(parents=True)
     write_config(run, config)
-    record = {"identity": describe_run(RLWorkload(config), origin, shapes)}
+    workload = sft_workload(config) if config.sft.mtp_weight else rl_workload(config)
+    record = {"identity": describe_run(config, workload, origin, shapes)}
     Checkpoints(run).save(1, {"weights": named_weights(trained)}, record, keep=None)
     return origin, lora.join(trained, frozen)
 
@@ -113,8 +113,8 @@ def test_a_merged_model_gives_the_logits_of_base_and_adapter(tmp_path):
 def test_a_resume_may_compute_in_another_precision(tmp_path):
     config = read_config(Config, "quickstart", [f"output_dir={tmp_path}"])
     origin = Origin(config.model, 0)
-    models = (configured_model(config, origin.architecture, platform) for platform in ("gpu", "cpu"))
-    saved, now = (describe_run(RLWorkload(config), origin, model) for model in models)
+    models = (model_of(config, origin.architecture, platform) for platform in ("gpu", "cpu"))
+    saved, now = (describe_run(config, rl_workload(config), origin, model) for model in models)
     assert saved != now
     check_same_run(tmp_path, saved, now)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 
 from maxqwen.chat import Renderer, load_renderer
-from maxqwen.config.schema import Config
-from maxqwen.config.sources import with_settings
+from maxqwen.config.schema import Config, LoRAConfig
+from maxqwen.config.tasks import task_settings
 from maxqwen.config.vision import VisionShape
 from maxqwen.data.problems import ProblemSet
 from maxqwen.distributed import hosts
@@ -85,8 +85,9 @@ def _prepare(config: Config, name: str, saved: SavedModel, run: Path | None) -> 
     renderer = load_renderer(saved.origin.tokenizer)
     images = image_reader(config.images, saved.origin, renderer, keeps_size=True)
     if run:
-        images = as_trained(images, config, run)
-    tasks = open_tasks(config, renderer, saved.origin.architecture.vocab_size, images=images)
+        images = as_trained(images, run)
+    vocab_size = saved.origin.architecture.vocab_size
+    tasks = open_tasks(task_settings(config), renderer, vocab_size, images=images, has_teacher=config.teacher.is_given)
     sets: list[ProblemSet] = []
     loaders = {task.name: SetLoader(task, config.eval.limit) for task in tasks.values()}
     for task in tasks.values():
@@ -124,16 +125,16 @@ def _build_engine(config: Config, candidate: _Candidate, problems: int) -> Nativ
     architecture = saved.origin.architecture
     rollout = config.rollout
     devices = jax.devices()
-    config = with_settings(config, "lora", **(dict(saved.lora) if saved.lora else {"rank": 0}))
-    trained = configured_model(config, architecture, devices[0].platform).execution
-    execution = replace(trained, mtp=False, quantization=None, vision=candidate.vision)
+    trained = configured_model(config.model, saved.lora or LoRAConfig(), architecture, devices[0].platform).execution
+    execution = replace(trained, quantization=None, vision=candidate.vision)
     mesh = build_mesh(rollout.mesh, devices, "rollout.mesh")
     check_divides(architecture, mesh, SAMPLER_RULES, "rollout.mesh")
     if candidate.vision:
         check_tower_divides(candidate.vision, mesh, trains=False, key="rollout.mesh")
     episodes = problems * config.eval.samples
+    slots = rollout.slots or min(256, episodes)
     # Without drafts, which change no result, so that a model with no MTP layer can be compared.
-    sizes = replace(capacity(config, rollout.slots or min(256, episodes), episodes), draft_tokens=0)
+    sizes = replace(capacity(rollout, task_settings(config).values(), slots, episodes), draft_tokens=0)
     renderer = candidate.renderer
     engine = NativeEngine(architecture, execution, mesh, sizes, renderer.stop_ids, renderer.decode)
     check_fits(engine, candidate.name, "Lower rollout.slots, or split it with rollout.mesh")

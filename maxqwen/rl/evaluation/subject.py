@@ -8,7 +8,8 @@ from pathlib import Path
 
 from maxqwen.config.reader import read_config, read_request, recipes_dir, validate
 from maxqwen.config.schema import Config, ModelConfig
-from maxqwen.config.sources import task_configs, with_settings
+from maxqwen.config.sources import with_settings
+from maxqwen.config.tasks import task_settings
 from maxqwen.config.usage import refuse_unread
 from maxqwen.errors import UserError
 from maxqwen.storage import bucket
@@ -63,9 +64,9 @@ def run_on_own_sets(config: Config, scored: SavedModel) -> Path | None:
     """Returns the run that trained the model, if `config` scores it on any set of that run."""
     with suppress(UserError):  # An export can be scored even if its run's settings cannot be read.
         if run := _run_that_trained(scored):
-            own = [each.data for each in task_configs(read_run_config(run)).values()]
+            own = [each.data for each in task_settings(read_run_config(run)).values()]
             known = {data.train for data in own} | {source for data in own for _, source in data.eval_sources}
-            asked = (source for each in task_configs(config).values() for _, source in each.data.eval_sources)
+            asked = (source for each in task_settings(config).values() for _, source in each.data.eval_sources)
             return None if known.isdisjoint(asked) else run
     return None
 
