@@ -84,11 +84,10 @@ def _activations(model: Model, mesh: AbstractMesh, tokens: int, size: int, keeps
     # The gathered head and, unless it is frozen, its gradient in FP32.
     head = vocabulary * shape.hidden_size * (size + _FP32 * (model.execution.lora is None))
     logits = vocabulary * min(tokens, TILE_TOKENS) * (size + _FP32)  # a tile, with its gradient
-    # One block's backward pass: its gathered weights and its products, each with its gradient unless it is frozen.
+    # One block's backward pass: its gathered weights and its products, each with its gradient.
     routed = 2 * _expert_rows(shape, mesh, tokens) * shape.hidden_size
     in_layers = weights_used(model, mesh) - vocabulary * shape.hidden_size * (1 if shape.tied_embeddings else 2)
-    copies = 1 if model.execution.lora else 2
-    block = copies * size * in_layers / depth + tokens * (max(widths) + routed) * (size + _FP32)
+    block = 2 * size * in_layers / depth + tokens * (max(widths) + routed) * (size + _FP32)
     return tokens * saved * size + head + max(logits, block)  # The logits are gone before any block's turn.
 
 

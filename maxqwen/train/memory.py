@@ -24,6 +24,8 @@ from maxqwen.train.workload import Workload
 Bytes = Counter[str]  # by kind
 # Of a device's memory. The rest is left to the runtime and to fragmentation.
 USABLE_FRACTION = 0.9
+# Under LoRA on a GPU. The runtime has its memory outside jax's share, and frozen weights stay put and leave no gaps.
+_USABLE_WITH_ADAPTERS = 0.93
 
 
 @lru_cache
@@ -103,10 +105,13 @@ def bytes_free_for_caches(model: Model, workload: Workload, placement: Placement
     return (free - training.total()) / 3  # The rest is for the trainer's activations.
 
 
-def bytes_free_for_passes(model: Model, workload: Workload, placement: Placement, device: float) -> float:
+def bytes_free_for_passes(
+    model: Model, workload: Workload, placement: Placement, platform: str, device: float
+) -> float:
     """What a device of the trainer, which has that many bytes, can spare for the activations of a pass."""
     training, sampling = resident_bytes(model, workload, placement)
-    free = USABLE_FRACTION * device - training.total()
+    usable = _USABLE_WITH_ADAPTERS if platform == "gpu" and model.execution.lora else USABLE_FRACTION
+    free = usable * device - training.total()
     if not workload.shares_devices or math.isinf(device):
         return free
     caches = sampling.pop("caches", 0)

@@ -28,7 +28,7 @@ class PassChooser:
     """
 
     def __init__(self, workload: Workload, model: Model, placement: Placement, platform: str, device: float) -> None:
-        self.free_bytes = bytes_free_for_passes(model, workload, placement, device)
+        self.free_bytes = bytes_free_for_passes(model, workload, placement, platform, device)
         options = [Passes()] if platform == "cpu" else _fastest_first(workload, model, placement, platform)
         workloads = [replace(workload, chosen=passes) for passes in options]
         distinct = {each.passes: each for each in workloads}.values()  # The user's settings make some alike.
