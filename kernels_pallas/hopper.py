@@ -11,10 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from kernels_pallas.private_jax import ask_ptxas_once
+from kernels_pallas.private_jax import ask_ptxas_once, leave_kernels_unnumbered
 from kernels_pallas.target import current_target
 
 ask_ptxas_once()
+leave_kernels_unnumbered()
 
 type Ref = Any
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 from kernels_pallas.softmax_terms.gpu import prepare
+from tests.kernels.backends import lower_for_hopper, shaped
+from tests.kernels.test_short_conv import with_gradients
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,6 +51,16 @@ import kernels_pallas.private_jax
 print([name for name in sys.modules.keys() - before if name.startswith("jax.")])
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "[]"
+
+
+def test_a_program_is_the_same_whatever_was_lowered_before_it():
+    def lowered(length):
+        jax.clear_caches()
+        x, taps, ids = shaped(1, length, 2, 128), shaped(4, 2, 128, dtype="float32"), shaped(1, length, dtype="int32")
+        return lower_for_hopper(with_gradients((128,), "auto"), x, taps, ids, x)
+
+    first, _, again = map(lowered, (64, 128, 64))
+    assert "mosaic_gpu" in first and first == again
 
 
 @pytest.mark.gpu
