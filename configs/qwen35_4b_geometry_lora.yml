@@ -1,5 +1,5 @@
 # Qwen3.5-4B on Geometry3K's diagrams, training adapters on one H100 or H200. The vision tower is frozen.
-# This recipe has been compiled and never run. The values are usual ones, not tuned ones.
+# This recipe has run only with random weights. The values are usual ones, not tuned ones.
 output_dir: runs/qwen35_4b_geometry_lora
 steps: 130
 seed: 42
