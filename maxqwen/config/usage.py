@@ -77,7 +77,7 @@ def refuse_unread(kind: str, request: Request) -> None:
             origin = request.origins[tuple(key.split("."))]
             readers = " and ".join(f"`maxqwen {name}`" for name, other in USAGE.items() if other.is_read(key))
             problems.append(f"{origin}: `maxqwen {kind}` does not read {key}, which is for {readers}. Remove it")
-    # `task_configs` refuses the rest. It cannot tell this from a data.train that was left at its default.
+    # `task_settings` refuses the rest. It cannot tell this from a data.train that was left at its default.
     names_train = "data.train" in given.overridden or (checks_file and "data.train" in own)
     if usage.is_read("tasks") and request.settings.get("tasks") and names_train:
         problems.append(f"{request.origins['data', 'train']}: {tasks_conflict('data.train')}")

@@ -23,9 +23,8 @@ class Chip:
 
     @property
     def jax_bytes(self) -> float:
-        """The memory that jax takes in a run. A chip that is not in CHIPS has reported just that."""
-        is_known_gpu = self.platform == "gpu" and self.name in CHIPS
-        return (self.hbm_bytes - _OUT_OF_REACH) * GPU_MEMORY_FRACTION if is_known_gpu else self.hbm_bytes
+        """The memory that jax takes in a run."""
+        return (self.hbm_bytes - _OUT_OF_REACH) * GPU_MEMORY_FRACTION if self.platform == "gpu" else self.hbm_bytes
 
     @property
     def has_kernels(self) -> bool:
@@ -51,3 +50,9 @@ _KINDS = {"v5 lite": "v5e", "v5e": "v5e", "v6": "v6e", "v5": "v5p", " H100": "h1
 def chip_of(device: Any) -> Chip | None:
     """The kind of chip that one of jax's devices is, if it is in CHIPS."""
     return next((CHIPS[name] for kind, name in _KINDS.items() if kind in device.device_kind), None)
+
+
+def unknown_chip(device: Any, jax_bytes: float) -> Chip:
+    """The chip of a device that is not in CHIPS, from the memory that jax has on it."""
+    whole = jax_bytes / GPU_MEMORY_FRACTION + _OUT_OF_REACH if device.platform == "gpu" else jax_bytes
+    return Chip(device.device_kind, device.platform, int(whole))

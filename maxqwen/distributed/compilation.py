@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 GPU_MEMORY_FRACTION = 0.92  # jax's own 75% leaves a quarter of the card idle.
 _YOUNG_OBJECTS = 100_000  # made between two searches for garbage while a run starts. Python's own number is 700.
-_PATIENCE = 1.0  # seconds before `compiling_meanwhile` begins
+_PATIENCE = 5.0  # seconds before `compiling_meanwhile` begins
 # docs/performance.md has what each was worth on an H200.
 _GPU_FLAGS = {
     "xla_gpu_enable_triton_gemm": "false",  # cuBLAS alone is as fast, and compiles sooner
@@ -102,15 +102,16 @@ def compiling(
 def compiling_meanwhile(programs: Iterator[tuple[str, Lowered]]) -> Iterator[list[Future[Compiled]]]:
     """Lowers and compiles programs in threads for as long as the `with` block runs, and leaves the rest in `programs`.
 
-    Its list gets those that were begun, and the caller waits for them. A block that ends within a second begins
-    none, so that a run which is refused at once leaves no compiler at work.
+    Its list gets those that were begun, and the caller waits for them. A block that ends within a few seconds
+    begins none: it would gain little, and if it fails, Python cannot exit until the compiler has finished.
     """
     begun: list[Future[Compiled]] = []
     ended = threading.Event()
     pool = ThreadPoolExecutor()
 
     def begin() -> None:
-        ended.wait(_PATIENCE)
+        if not ended.wait(_PATIENCE):
+            _log.info("Compiling meanwhile")
         while not ended.is_set() and (named := next(programs, None)):
             begun.append(pool.submit(named[1].compile))
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import jax
 
-from maxqwen.distributed.chips import CHIPS, Chip, chip_of
+from maxqwen.distributed.chips import CHIPS, Chip, chip_of, unknown_chip
 from maxqwen.distributed.devices import device_bytes, host_bytes
 from maxqwen.distributed.mesh import split_devices
 from maxqwen.errors import UserError
@@ -81,7 +81,7 @@ def local_target() -> Target:
         size = host_bytes() // jax.local_device_count() if device.platform == "cpu" else device_bytes(device)
         if size == math.inf:
             raise UserError(f"this machine's {device.device_kind} does not report its memory; name a --target")
-        chip = Chip(device.device_kind, device.platform, int(size))
+        chip = unknown_chip(device, size)
     return Target("this machine", chip, len(devices))
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jax.stages import Compiled, Lowered
 
 from maxqwen.chat import Renderer
+from maxqwen.config.vision import VisionShape
 from maxqwen.distributed import hosts
 from maxqwen.distributed.compilation import compiling_meanwhile
 from maxqwen.distributed.devices import available_bytes
@@ -25,6 +26,7 @@ class HeadStart(NamedTuple):
     """An engine that was built before the run's data was read, and how far its programs have come."""
 
     engine: Engine
+    vision: VisionShape | None  # the tower that it was built with
     begun: list[Future[Compiled]]
     left: Iterator[tuple[str, Lowered]]
 
@@ -68,11 +70,14 @@ def lower_engine(engine: Engine | None) -> Iterator[tuple[str, Lowered]]:
 def head_start(
     workload: Workload, model: Model, placement: Placement, renderer: Renderer
 ) -> Iterator[HeadStart | None]:
-    """Compiles the native engine's programs while the block reads the data. Those of a pass depend on the data."""
-    if not (workload.sampler and workload.sampler.rollout.engine == "native"):
+    """Compiles the native engine's programs while the block reads the data. Those of a pass depend on the data.
+
+    Several hosts get no head start. They tune a program together, and each would get as far as its own clock allowed.
+    """
+    if hosts.count() > 1 or not (workload.sampler and workload.sampler.rollout.engine == "native"):
         yield None
         return
     engine = build_engine(workload, model, placement, renderer.stop_ids, renderer.decode)
     programs = lower_engine(engine)
     with compiling_meanwhile(programs) as begun:
-        yield HeadStart(engine, begun, programs)
+        yield HeadStart(engine, workload.vision, begun, programs)

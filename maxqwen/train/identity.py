@@ -35,7 +35,7 @@ def describe_run(config: Config, workload: Workload, origin: Origin, shapes: Mod
     If the run began from an export that has since been set aside, `origin` is first pointed at that one.
     """
     folder = run_path(config.output_dir)
-    weights = newest_identity(folder).get(WEIGHTS) if config.model.init == "pretrained" else None
+    weights = newest_identity(folder).get(WEIGHTS) if workload.model.init == "pretrained" else None
     if shards := search_exports(workload.model.path, weights, folder):
         origin.read_from(shards)
     origin.check(shapes)
@@ -44,11 +44,11 @@ def describe_run(config: Config, workload: Workload, origin: Origin, shapes: Mod
         {_KIND: workload.name, PRECISION: shapes.execution.dtype}
         | origin.describe()
         | {"the tokenizer or its chat template": _tokenizer_digest(origin)}
-        | {"lora": config.lora.summary}
-        | {DRAFTS: "on" if workload.makes_drafts and not config.lora.rank else "off"}
+        | {"lora": workload.lora.summary}
+        | {DRAFTS: "on" if workload.makes_drafts and not workload.lora.rank else "off"}
         | {key: settings[key] for key in workload.fixed_settings}
-        | ({IMAGE_TOKENS: config.images.max_tokens} if workload.vision else {})
-        | ({TOWER: "trained"} if workload.vision and config.images.train_tower else {})
+        | ({IMAGE_TOKENS: workload.images.max_tokens} if workload.vision else {})
+        | ({TOWER: "trained"} if workload.vision and workload.images.train_tower else {})
         | BUILT_IN
     )
 

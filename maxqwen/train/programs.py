@@ -63,10 +63,10 @@ class Programs:
         self.teacher_scorer = Scorer(mesh, temperature=workload.scoring[0])
         self.engine: Engine | None = None
         self.route: Route | None = None
-        self._head_start = head_start
+        self._head_start = head_start if head_start and head_start.vision == workload.vision else None
         if needs := workload.sampler:
-            if head_start and head_start.engine.shapes.execution.vision == workload.vision:
-                self.engine = head_start.engine
+            if self._head_start:
+                self.engine = self._head_start.engine
             else:
                 self.engine = build_engine(workload, model, placement, stop_ids, decode, least_caches=least_caches)
             if isinstance(self.engine, NativeEngine) and not least_caches:
@@ -108,8 +108,7 @@ class Programs:
         All hosts call it together. It may replace `workload` and `scorer`.
         """
         early = self._head_start
-        self._head_start = None
-        sampling = early.left if early and early.engine is self.engine else lower_engine(self.engine)
+        sampling = early.left if early else lower_engine(self.engine)
         programs = itertools.chain(self._lower_training(), self._lower_sync(), sampling, self._lower_checksums())
         with compiling(programs, _PASS_PROGRAMS) as compiled:
             yield

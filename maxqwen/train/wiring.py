@@ -22,7 +22,7 @@ def run_images(config: Config, origin: Origin, renderer: Renderer, *, keeps_size
 
 
 def workload_fields(config: Config) -> dict[str, Any]:
-    """The fields that every `Workload` has. It has a tower from the start only if `images.enabled` asks for one."""
+    """The fields that every `Workload` has. With `images.enabled=true`, it reads the shape of the model's tower."""
     return {
         "model": config.model,
         "images": config.images,

@@ -12,7 +12,8 @@ ENTRY_POINTS = (
 # These read, store, compare or ship all of a run's settings.
 KEEPERS = (
     *("config/", "train/settings.py", "train/run_folder.py", "train/recorder.py", "train/identity.py"),
-    *("rl/evaluation/subject.py", "integrations/xpk/"),
+    *("rl/evaluation/subject.py", "integrations/xpk/launch.py", "integrations/xpk/inputs.py"),
+    "integrations/xpk/payload.py",
 )
 
 

@@ -105,11 +105,12 @@ def test_a_long_block_begins_programs_and_leaves_the_rest(monkeypatch):
     assert list(left) == [("third", None)]
 
 
-def test_a_block_that_fails_at_once_begins_no_program():
+def test_a_block_that_fails_at_once_begins_no_program(monkeypatch):
+    monkeypatch.setattr("maxqwen.distributed.compilation._PATIENCE", 0.5)
     left = iter([("first", None)])
     with pytest.raises(ValueError, match="bad data"), compiling_meanwhile(left):
         raise ValueError("bad data")
-    time.sleep(1.2)
+    time.sleep(0.7)
     assert list(left) == [("first", None)]
 
 

@@ -5,6 +5,7 @@ import math
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -14,6 +15,7 @@ from maxqwen.cli import plan as command
 from maxqwen.cli import rl as train
 from maxqwen.config.reader import read_config
 from maxqwen.config.schema import Config
+from maxqwen.distributed.chips import unknown_chip
 from maxqwen.engine import Request, Sampling, generate
 from maxqwen.errors import RunError, UserError
 from maxqwen.plan import devices
@@ -227,3 +229,18 @@ def test_long_rows_that_do_not_fit_get_suggestions_that_do(test_data, capsys):
     suggestion = json.loads(capsys.readouterr().out)["suggestions"][0]
     assert "mesh.context" in suggestion and "rollout" not in suggestion
     command.main([*arguments, *suggestion.split()])
+
+
+def test_the_passes_that_lora_chooses_fit_the_plan_of_an_unknown_gpu(test_data):
+    recipe, *overrides = arguments_for(test_data, "4B", "lora.rank=8", "rollout.slots=8")
+    config = read_config(Config, recipe, overrides)
+    device = SimpleNamespace(device_kind="NVIDIA A100", platform="gpu")
+
+    def plan(jax_bytes):
+        chip = unknown_chip(device, jax_bytes)
+        assert chip.jax_bytes == pytest.approx(jax_bytes)
+        return plan_of(config, Target("this machine", chip, 1))
+
+    roomy = plan(100 * GIB)
+    tight = plan(roomy.by_activity["training"].total / 0.92)
+    assert tight.workload.passes == roomy.workload.passes and tight.fits

@@ -44,6 +44,7 @@ def weights(trainer):
 
 
 def test_the_engine_compiles_while_the_data_is_read_and_not_again(monkeypatch):
+    monkeypatch.setattr("maxqwen.distributed.compilation._PATIENCE", 0)
     compiled, has_prefill = [], threading.Event()
 
     def listen(event, duration_secs, fun_name=None, **_):

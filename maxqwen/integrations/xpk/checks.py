@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
-from maxqwen.config.schema import Config
-from maxqwen.config.sources import with_settings
+from maxqwen.config.schema import RolloutConfig, TeacherConfig
 from maxqwen.errors import UserError
 from maxqwen.plan.targets import Target, check_split
 from maxqwen.storage import files
@@ -36,30 +35,17 @@ def check_output_dir(output_dir: str, storages: Sequence[str], *, pathways: bool
         )
 
 
-def check_hosts(config: Config, target: Target, *, pathways: bool) -> None:
+def check_hosts(rollout: RolloutConfig, target: Target, *, pathways: bool) -> None:
     """Refuses what cannot run on the slice as xpk makes it, with four chips on each host."""
-    engine = config.rollout.engine
+    engine = rollout.engine
     if engine == "vllm" and pathways:
         raise UserError("rollout.engine=vllm does not run under --pathways; use rollout.engine=native")
     if not pathways:
-        check_split(target, config.rollout.device_fraction, in_fours=True)
+        check_split(target, rollout.device_fraction, in_fours=True)
         if engine != "native" and target.chips > _CHIPS_PER_HOST:
             raise UserError(
                 f"rollout.engine={engine} needs a trainer in one process, and {target.name} has several hosts"
             )
-
-
-def plannable(config: Config, section: str, stand_in: str | None) -> Config:
-    """The config with `stand_in` for the `section`'s model, which it needs if only the job can read that."""
-    if stand_in:
-        return with_settings(config, section, path=stand_in, revision=None)
-    path = getattr(config, section).path
-    if path and os.path.isabs(path) and not os.path.exists(path):
-        raise UserError(
-            f"{section}.path={path} is not on this machine, and the plan needs its config.json. "
-            f"Add --plan-{section} with a hub id or a folder that has the same one"
-        )
-    return config
 
 
 def check_no_token(text: str, where: str) -> None:
@@ -73,11 +59,11 @@ def check_no_token(text: str, where: str) -> None:
         )
 
 
-def check_teacher(config: Config) -> None:
+def check_teacher(teacher: TeacherConfig) -> None:
     """Refuses a teacher's server that only this machine can reach."""
-    host = urlsplit(config.teacher.path or "").hostname if config.teacher.is_served else None
+    host = urlsplit(teacher.path or "").hostname if teacher.is_served else None
     if host and (host in ("localhost", "::1") or host.startswith("127.")):
         raise UserError(
-            f"teacher.path={config.teacher.path} is a server on this machine. Give an address that the job can reach, "
+            f"teacher.path={teacher.path} is a server on this machine. Give an address that the job can reach, "
             "or the teacher's hub id or gs:// path"
         )

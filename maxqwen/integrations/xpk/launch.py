@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from maxqwen.config.reader import Request, dump_config, validate
 from maxqwen.config.schema import Config, SFTConfig
+from maxqwen.config.sources import with_settings
 from maxqwen.config.usage import refuse_unread
 from maxqwen.errors import RunError, UserError
 from maxqwen.integrations.xpk import checks
@@ -74,8 +75,8 @@ def create_workload(request: Request, workload: Workload, *, config_name: str) -
     xpk_type = tpu_type(target)
     checks.check_output_dir(config.output_dir, workload.storage, pathways=workload.pathways)
     if training == "rl":
-        checks.check_hosts(config, target, pathways=workload.pathways)
-        checks.check_teacher(config)
+        checks.check_hosts(config.rollout, target, pathways=workload.pathways)
+        checks.check_teacher(config.teacher)
     if (workload.server_image or workload.proxy_server_image) and not workload.pathways:
         raise UserError("--server-image and --proxy-server-image go with --pathways")
     inputs = Inputs(config, request.given.file, workload.upload_dir, workload.job_has, workload.include)
@@ -107,8 +108,21 @@ def tpu_type(target: Target) -> str:
     return f"{_XPK_PREFIXES[family]}-{target.name.partition('-')[2]}"
 
 
+def _plannable(config: Config, section: str, stand_in: str | None) -> Config:
+    """The config with `stand_in` for the `section`'s model, which it needs if only the job can read that."""
+    if stand_in:
+        return with_settings(config, section, path=stand_in, revision=None)
+    path = getattr(config, section).path
+    if path and os.path.isabs(path) and not os.path.exists(path):
+        raise UserError(
+            f"{section}.path={path} is not on this machine, and the plan needs its config.json. "
+            f"Add --plan-{section} with a hub id or a folder that has the same one"
+        )
+    return config
+
+
 def _check_plan(config: Config, training: str, target: Target, workload: Workload) -> None:
-    config = checks.plannable(checks.plannable(config, "model", workload.plan_model), "teacher", workload.plan_teacher)
+    config = _plannable(_plannable(config, "model", workload.plan_model), "teacher", workload.plan_teacher)
     plan = plan_settings(KINDS[training], config, target)
     print(plan, flush=True)
     is_estimate = plan.memory_source == "estimate"
