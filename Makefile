@@ -8,9 +8,11 @@ PYTEST := $(BIN)/python -m pytest
 # Without cached bytecode, each command that a test starts takes three seconds longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tpu-compiler demo test test-fresh test-slow test-peers test-gpu test-tpu test-gpu-compile test-tpu-compile test-released lint docs
+.PHONY: install peers tpu-compiler demo test test-fresh test-slow test-peers test-gpu test-tpu test-gpu-compile test-tpu-compile test-released lint docs
 
 install: $(INSTALLED)
+
+peers: $(PEERS)
 
 # Without libtpu, the tests that compile for TPU skip and say so.
 tpu-compiler: install .venv-vllm/.installed

@@ -94,6 +94,7 @@ finally: assert not xla_bridge.backends_are_initialized()
     assert roofline["cost"] == pytest.approx(2 * 32 * 10 * roofline["seconds_per_step"] / 3600)
 
 
+@pytest.mark.slow
 def test_resident_bytes_are_those_of_the_real_arrays(tmp_path, monkeypatch):
     overrides = ["rl.kl_beta=0.1", "model.compute_dtype=bfloat16", "model.init=random", "rollout.slots=7"]
     overrides += ["mesh.expert=2", "rollout.device_fraction=0.5", "rollout.mesh.tensor=4", "data.eval=null"]

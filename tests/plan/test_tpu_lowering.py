@@ -100,8 +100,8 @@ def test_every_program_lowers_with_kernels_that_tile_and_fit(laid_out, run):
 @pytest.mark.parametrize(
     ("run", "names"),
     [
-        pytest.param("35b", {"gradient", "sync"}, marks=pytest.mark.ci),
-        pytest.param("128k", {"gradient"}, marks=pytest.mark.ci),
+        ("35b", {"gradient", "sync"}),
+        ("128k", {"gradient"}),
         ("35b", {"update", "score", "copy", "decode"}),
         ("35b_extras", {"teacher", "tower", "prefill"}),
     ],
@@ -129,7 +129,6 @@ def gathered_row(model, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 @pytest.mark.parametrize(("fault", "message"), [(gathered_experts, "all experts"), (gathered_row, "a whole row")])
 def test_the_check_of_buffers_sees_a_program_that_gathers_too_much(laid_out, fault, message):
     layout, target = laid_out("128k")

@@ -311,6 +311,7 @@ def test_a_row_without_pictures_is_not_searched_for_them(folder, monkeypatch, co
     assert problem.task() == row and problem.task()["tests"] is not problem.row["tests"]
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_without_the_images_that_it_left_unread(folder, tmp_path, monkeypatch):
     run = tmp_path / "moved"
     shutil.copytree(folder / "model", run / "export")
