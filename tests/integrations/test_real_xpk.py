@@ -65,6 +65,7 @@ def preempt_after_a_step(container, folder):
 
 
 @pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs /dev/shm, which stands in for a mounted bucket")
+@pytest.mark.slow
 def test_a_preempted_job_saves_restarts_and_resumes_with_its_config_intact(manifest):
     name = 'it\'s a "$RUN" `folder`'
     settings = [

@@ -48,7 +48,8 @@ def test_a_missing_or_untested_tunix_is_refused_with_the_install_command(monkeyp
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("release", ["0.1.8", pytest.param("0.1.7", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.1.8", "0.1.7"])
 def test_the_adapter(release):
     checks = HERE / "tunix_adapter_checks.py"
     report = run_in_tunix("-m", "pytest", "-q", "-p", "no:cacheprovider", checks, devices=2, release=release)
